@@ -1,0 +1,1 @@
+"""All that knows Chainer's insides. Its modules import Chainer; this one does not."""

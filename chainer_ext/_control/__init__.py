@@ -1,0 +1,1 @@
+"""When to act: signals, the safe point, and agreement between ranks."""
