@@ -1,0 +1,124 @@
+"""Finds out whether Chainer, MPI and CUDA work here, by using each in a new process.
+
+A new process is what a user's script gets. It also keeps MPI from starting, and a broken driver
+from crashing, in the one that asks.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from typing import Sequence
+
+_TIMEOUT_S = 120
+_MARK = "probe:"
+
+_CHAINER = """
+import chainer, numpy
+x = chainer.Variable(numpy.ones((1, 2), "f"))
+chainer.functions.sum(chainer.links.Linear(2, 2)(x)).backward()
+answer = f"{chainer.__version__}, on NumPy {numpy.__version__}"
+"""
+_MPI = """
+from mpi4py import MPI
+if MPI.COMM_WORLD.allreduce(1) != 2:
+    raise SystemExit("mpiexec belongs to another MPI than the one that mpi4py uses")
+name, version = MPI.get_vendor()
+answer = f"{name} {'.'.join(map(str, version))}, tried on two ranks"
+"""
+# chainer.cuda.available is true as soon as CuPy imports, with or without a GPU.
+_CUDA = """
+import chainer, cupy
+if not cupy.cuda.is_available():
+    raise SystemExit(f"CuPy {cupy.__version__} finds no GPU")
+chainer.cuda.check_cuda_available()
+float(chainer.functions.sum(chainer.functions.relu(cupy.ones(2, "f"))).array)
+answer = f"CuPy {cupy.__version__}, {cupy.cuda.runtime.getDeviceCount()} GPU(s)"
+"""
+_HOOKED = "from chainer_ext._compat import require_chainer; require_chainer()\n"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Whether something works, with its version if so, and the cause if not."""
+
+    works: bool
+    detail: str
+
+
+def probe_chainer() -> Finding:
+    """Runs a forward and a backward pass."""
+    return _ask(_HOOKED + _CHAINER)
+
+
+def probe_plain_import() -> Finding:
+    """Imports Chainer as a script does that has not imported ``chainer_ext``."""
+    return _ask("import chainer; answer = chainer.__version__")
+
+
+def probe_mpi() -> Finding:
+    """Has two ranks add up a number."""
+    advice = "the `mpich` extra brings mpi4py and mpiexec: pip install mpi4py mpich"
+    if not importlib.util.find_spec("mpi4py"):
+        return Finding(False, f"mpi4py is not installed; {advice}")
+    launcher = mpiexec(2)
+    if not launcher:
+        return Finding(False, f"mpiexec is not on PATH; {advice}")
+    return _ask(_MPI, launcher)
+
+
+def probe_cuda() -> Finding:
+    """Runs one of Chainer's kernels on the first GPU."""
+    if not importlib.util.find_spec("cupy"):
+        advice = "the `cuda` extra brings it: pip install cupy-cuda12x"
+        return Finding(False, f"CuPy is not installed; {advice}")
+    return _ask(_HOOKED + _CUDA)
+
+
+def mpiexec(ranks: int) -> list[str]:
+    """Returns the words that start so many ranks on this machine, or none without ``mpiexec``."""
+    # The environment's own comes first: it is the one that matches its mpi4py.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    program = shutil.which("mpiexec", path=path)
+    if program is None:
+        return []
+    words = [program, "-n", str(ranks)]
+    version = subprocess.run([program, "--version"], capture_output=True).stdout
+    if b"Open MPI" in version or b"OpenRTE" in version:
+        words.append("--oversubscribe")
+        if os.geteuid() == 0:
+            words.append("--allow-run-as-root")
+    return words
+
+
+def _ask(code: str, launcher: Sequence[str] = ()) -> Finding:
+    # One write, so that two ranks' answers cannot run into each other.
+    code += f"\nimport os; os.write(1, f'\\n{_MARK}{{answer}}\\n'.encode())"
+    try:
+        done = subprocess.run(
+            [*launcher, sys.executable, "-c", code],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return Finding(False, f"no answer in {_TIMEOUT_S} s")
+    answers = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
+    if done.returncode == 0 and answers:
+        return Finding(True, answers[0][len(_MARK) :])
+    return Finding(False, _cause(done.stderr) or f"exit status {done.returncode}")
+
+
+def _cause(stderr: str) -> str:
+    """Picks the line of the last exception, or else the first line that says anything."""
+    _, traceback, rest = stderr.rpartition("Traceback (most recent call last):")
+    lines = [line for line in rest.splitlines() if line.strip("- ")]
+    if traceback:
+        lines = [line for line in lines if not line.startswith(" ")]
+    return lines[0] if lines else ""
