@@ -1,0 +1,202 @@
+"""Replacing a file so that a crash at any moment leaves the old one or the new one, whole.
+
+New bytes go to a hidden temporary in the same folder, which is synced and then renamed. The
+temporary's name says which machine and process made it, and its writer holds a lock on it, so
+:func:`sweep` can tell a leftover from a write in progress.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import re
+import shutil
+import stat
+import time
+import zlib
+from typing import BinaryIO, Iterator, Union
+
+Path = Union[str, "os.PathLike[str]"]
+
+_TEMPORARY = re.compile(r"\.chainer_ext-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}\.tmp")
+# A second name for the file being replaced, on its way to becoming `keep_previous`.
+_LINK_SUFFIX = ".old"
+# Some cluster file systems keep locks within one host, so a free lock alone proves nothing.
+_SILENCE_SECONDS = 600
+
+
+@contextlib.contextmanager
+def commit(
+    path: Path, *, keep_previous: Path | None = None, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """Gives a binary file that replaces ``path`` if the block ends without an error.
+
+    A symbolic link stays, and the file it points to is replaced. A device or a pipe is written
+    to directly.
+
+    Args:
+        path: The file to create or replace. Its folder must exist.
+        keep_previous: The name that the file now at ``path`` takes once the new one is whole.
+        durable: Whether the file and its name are on the disk when the block ends.
+    """
+    shown = os.fsdecode(path)
+    try:
+        if _is_special(shown):
+            with open(shown, "wb") as file:
+                yield file
+        else:
+            with _replacing(os.path.realpath(shown), keep_previous, durable) as file:
+                yield file
+    except OSError as error:
+        name = error.filename
+        if error.errno and (name is None or _TEMPORARY.search(str(name))):
+            renamed = type(error)(error.errno, error.strerror, shown)
+            raise renamed.with_traceback(error.__traceback__) from None
+        raise
+
+
+def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replaces ``path`` with ``data``, as :func:`commit` does."""
+    with commit(path, durable=durable) as file:
+        file.write(data)
+
+
+def sweep(directory: Path) -> None:
+    """Removes the temporaries that dead processes left in ``directory``. Never raises.
+
+    One from another machine goes once it is unlocked and has not changed for ten minutes.
+    """
+    try:
+        names = os.listdir(directory)
+    except OSError:
+        return
+    for match in filter(None, map(_TEMPORARY.fullmatch, names)):
+        temporary = os.path.join(directory, match[0])
+        with contextlib.suppress(OSError):
+            if _is_abandoned(temporary, match[1], int(match[2])):
+                _discard(temporary + _LINK_SUFFIX)
+                _discard(temporary)
+
+
+@contextlib.contextmanager
+def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterator[BinaryIO]:
+    folder = os.path.dirname(target)
+    name = f".chainer_ext-{_machine()}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
+    temporary = os.path.join(folder, name)
+    try:
+        # It stays open, and so locked, until it has its real name.
+        with open(temporary, "xb") as file:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+            if keep_previous is not None and os.path.exists(target):
+                _rotate(temporary, target, os.fsdecode(keep_previous), durable)
+            else:
+                os.replace(temporary, target)
+    except BaseException:
+        _discard(temporary)
+        raise
+    if durable:
+        _sync_folder(folder)
+
+
+def _rotate(temporary: str, target: str, previous: str, durable: bool) -> None:
+    link = temporary + _LINK_SUFFIX
+    moved = False
+    try:
+        os.link(target, link)
+        os.replace(link, previous)
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            with open(target, "rb") as old, commit(previous, durable=durable) as copy:
+                shutil.copyfileobj(old, copy)
+        elif os.path.exists(link):
+            raise
+        else:
+            os.replace(target, previous)
+            moved = True
+    finally:
+        # Renaming onto another name of the same file leaves both names.
+        _discard(link)
+    try:
+        os.replace(temporary, target)
+    except OSError:
+        if moved:
+            with contextlib.suppress(OSError):
+                os.replace(previous, target)
+        raise
+    elsewhere = os.path.realpath(os.path.dirname(previous))
+    if durable and elsewhere != os.path.dirname(target):
+        _sync_folder(elsewhere)
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return  # A drop folder can be written to but not opened.
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems have no such call for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _is_special(path: str) -> bool:
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except FileNotFoundError:
+        # With no file name in it, `open` raises the usual error.
+        return not os.path.basename(path)
+
+
+def _discard(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+@functools.lru_cache(maxsize=None)
+def _machine() -> str:
+    """Names the space in which process ids mean the same as here."""
+    identity = os.uname().nodename
+    with contextlib.suppress(OSError):
+        identity += os.readlink("/proc/self/ns/pid")
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            identity += file.read()
+    return f"{zlib.crc32(os.fsencode(identity)):08x}"
+
+
+def _is_abandoned(temporary: str, machine: str, pid: int) -> bool:
+    here = machine == _machine()
+    if here and not _is_running(pid):
+        return True
+    with open(temporary, "rb") as file:
+        status = os.fstat(file.fileno())
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            if here:
+                return False
+        # A writer locks before its first byte, so this process id is now another's.
+        if here and status.st_size:
+            return True
+    return time.time() - status.st_mtime > _SILENCE_SECONDS
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True
