@@ -55,7 +55,15 @@ setup(
     python_requires=">=3.8",
     packages=find_packages(include=["chainer_ext", "chainer_ext.*"]),
     package_data={"chainer_ext._compat": [PTH.name], "chainer_ext.demo": ["*.csv.gz", "*.txt"]},
-    install_requires=["numpy>=1.20", "packaging", "six", "tqdm", "xxhash>=2"],
+    install_requires=[
+        "isal>=1.7",
+        "numpy>=1.20",
+        "packaging",
+        "pyjson5>=1.6",
+        "six",
+        "tqdm",
+        "xxhash>=2",
+    ],
     extras_require={
         # From Python 3.9 on, Chainer builds only under a constraint that no metadata can give, and
         # naming it would fail the whole install. There, `chainer-ext setup` does the rest.
