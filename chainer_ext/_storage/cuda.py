@@ -17,7 +17,7 @@ import numpy
 
 from chainer_ext._storage.layout import Array, as_bytes, blocks
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 4 << 20
 _HOST_ALLOC_PORTABLE = 1  # Pinned for every device, not only the current one.
 
 _streams: dict[int, Any] = {}

@@ -26,7 +26,7 @@ __all__ = ["Archive", "Member"]
 # What one thread takes at a time.
 _SHARE_BYTES = 4 << 20
 # A CRC pass reads through a buffer that stays in the processor's cache.
-_WINDOW_BYTES = 256 << 10
+_WINDOW_BYTES = 512 << 10
 # Below this, threads spend longer handing over the GIL than copying.
 _ALONE_BYTES = 64 << 10
 

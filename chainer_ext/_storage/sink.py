@@ -13,12 +13,12 @@ import os
 from typing import Any, BinaryIO
 
 _GATHER_BYTES = 256 << 10
-_WRITE_BACK_BYTES = 4 << 20
+_WRITE_BACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Sink:
-    """Appends to a binary file, and never seeks.
+    """Appends to a binary file, and never seeks. All is written when its ``with`` block ends.
 
     Args:
         file: Where the bytes go.
@@ -38,6 +38,13 @@ class Sink:
             self.position = 0
         self._written_back = self.position
 
+    def __enter__(self) -> Sink:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._flush()
+
     def write(self, data: bytes | bytearray | memoryview) -> None:
         """Appends ``data``, which the caller may change as soon as this returns."""
         self.position += len(data)
@@ -45,9 +52,9 @@ class Sink:
             self._gathered += data
             if len(self._gathered) < _GATHER_BYTES:
                 return
-            self.flush()
+            self._flush()
         else:
-            self.flush()
+            self._flush()
             self._send(data)
         pending = self.position - self._written_back
         if self._start_write_back and pending >= _WRITE_BACK_BYTES:
@@ -59,8 +66,7 @@ class Sink:
             )
             self._written_back += pending
 
-    def flush(self) -> None:
-        """Hands the gathered pieces to the file."""
+    def _flush(self) -> None:
         if self._gathered:
             gathered, self._gathered = self._gathered, bytearray()
             self._send(gathered)

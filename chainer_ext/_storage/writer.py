@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import itertools
 import os
-from typing import BinaryIO, Iterable, Mapping
+import stat
+from typing import BinaryIO, Iterable, Mapping, Union
 
 import numpy
 from isal import isal_zlib
 
-from chainer_ext._storage import atomic, background, cuda, npy, zipformat
+from chainer_ext._storage import atomic, background, cuda, direct, npy, zipformat
 from chainer_ext._storage.arrays import pieces
 from chainer_ext._storage.layout import Array, is_fortran
 from chainer_ext._storage.sink import Sink
 
 # Up to this size a member is put together in memory, as one copy costs less than a second write.
 _SMALL_BYTES = 64 << 10
+# From this size on, a direct write makes up for its buffers and its thread.
+_DIRECT_BYTES = 16 << 20
 _DEFLATE_LEVEL = 1
+
+_AnySink = Union[Sink, direct.DirectSink]
 
 
 def write_npz(
@@ -42,18 +47,32 @@ def write_npz(
     background.wait()
     if isinstance(file, (str, bytes, os.PathLike)):
         with atomic.commit(file, keep_previous=keep_previous) as opened:
-            _write(Sink(opened, write_back=True), arrays, compression)
+            with _sink_for(opened, arrays) as sink:
+                _write(sink, arrays, compression)
         return
     if keep_previous is not None:
         raise ValueError("keep_previous needs a path, not an open file")
     if not hasattr(file, "write"):
         raise TypeError(f"expected a path or an open binary file, not {type(file).__name__}")
-    _write(Sink(file, write_back=False), arrays, compression)
+    with Sink(file, write_back=False) as sink:
+        _write(sink, arrays, compression)
     if hasattr(file, "flush"):
         file.flush()
 
 
-def _write(sink: Sink, arrays: Mapping[str, Array], compression: bool) -> None:
+def _sink_for(file: BinaryIO, arrays: Mapping[str, Array]) -> _AnySink:
+    large = sum(getattr(array, "nbytes", 0) for array in arrays.values()) >= _DIRECT_BYTES
+    # A device or a pipe reports the file system that its name lies on.
+    if (
+        large
+        and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        and direct.is_suitable(file.fileno())
+    ):
+        return direct.DirectSink(file.fileno())
+    return Sink(file, write_back=True)
+
+
+def _write(sink: _AnySink, arrays: Mapping[str, Array], compression: bool) -> None:
     method = zipformat.DEFLATED if compression else zipformat.STORED
     directory = bytearray()
     for key, array in arrays.items():
@@ -81,10 +100,9 @@ def _write(sink: Sink, arrays: Mapping[str, Array], compression: bool) -> None:
     end = zipformat.end_records(len(arrays), len(directory), sink.position)
     sink.write(directory)
     sink.write(end)
-    sink.flush()
 
 
-def _write_whole(sink: Sink, name: bytes, method: int, data: bytes) -> bytes:
+def _write_whole(sink: _AnySink, name: bytes, method: int, data: bytes) -> bytes:
     """Writes a member that is at hand in one piece, and gives its directory entry."""
     size = len(data)
     if size > 2 * _SMALL_BYTES:
@@ -97,7 +115,7 @@ def _write_whole(sink: Sink, name: bytes, method: int, data: bytes) -> bytes:
 
 
 def _write_streamed(
-    sink: Sink, name: bytes, method: int, parts: Iterable[memoryview], size: int
+    sink: _AnySink, name: bytes, method: int, parts: Iterable[memoryview], size: int
 ) -> bytes:
     """Writes a member piece by piece, with its CRC after it, and gives its directory entry."""
     offset, flags = sink.position, zipformat.UTF8 | zipformat.HAS_DESCRIPTOR
