@@ -1,0 +1,309 @@
+"""A trainer's safe point: after an iteration's last extension, before its stop trigger is asked.
+
+One gate wraps ``trainer.stop_trigger`` and serves every front end, in whatever order they were
+attached. The loop also passes it once before the first update.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from typing import Any, Callable
+
+import chainer
+
+from chainer_ext._chainer import data_state, layout, saving, stop_triggers
+from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.trainer_state import TrainerState
+from chainer_ext._chainer.trigger_proxy import TriggerProxy
+from chainer_ext._control import snapshots
+from chainer_ext._control.generators import CudaSeeds
+from chainer_ext._control.ranks import Ranks, find_ranks, mark_shared
+from chainer_ext._control.safe_point import Participant, SafePoint, require_same
+from chainer_ext._log import logger
+from chainer_ext._storage import background, catalog
+from chainer_ext._storage.record import Record
+from chainer_ext._storage.writer import write_npz
+
+
+class _Escape(BaseException):
+    """Carries an error out of Chainer's loop, which prints a traceback for any ``Exception``."""
+
+
+class Gate:
+    """Runs the safe point of one trainer. Get it with ``Gate.of``.
+
+    Attributes:
+        on_begin: Called on every rank before the first crossing.
+        on_end: Called on every rank with ``"finished"`` or ``"stopped"`` when the loop ends
+            normally. The state is still whole, and ``save`` still works.
+        outcome: ``"finished"``, ``"stopped"``, ``"interrupted"``, or ``None`` before or on a crash.
+        restored: The record of the snapshot that was restored, if any.
+        resume_asked: Whether a resume was asked for, even if there was nothing to restore.
+        length: The period and unit given to ``set_length``, if it was called.
+        tag: The Manager's, written into every snapshot like its ``result``.
+        longest_save: Seconds, on rank 0.
+    """
+
+    @classmethod
+    def of(cls, trainer: Any, comm: Any = None) -> Gate:
+        """Return the trainer's gate, installing it if need be. This is local to the rank."""
+        gate: Gate = vars(trainer).get("_chainer_ext_gate") or cls(trainer)
+        gate._wrap_stop_trigger()
+        if comm is not None:
+            if "point" in vars(gate) and find_ranks(comm) is not gate.ranks:
+                raise ValueError(
+                    "This trainer already uses another communicator. Pass the same comm to the "
+                    "Manager and to each of chainer_ext's extensions."
+                )
+            gate._comm = comm
+        return gate
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.on_begin: list[Callable[[], object]] = []
+        self.on_end: list[Callable[[str], object]] = []
+        self.outcome: str | None = None
+        self.restored: Record | None = None
+        self.resume_asked = False
+        self.length: tuple[float, str] | None = None
+        self.tag: str | None = None
+        self.result: Any = None
+        self.longest_save = 0.0
+        self._comm: Any = None
+        self._proxy: TriggerProxy | None = None
+        self._scripted_length: tuple[float, str] | None = None
+        self._state = (
+            TrainerState(trainer) if isinstance(trainer, chainer.training.Trainer) else None
+        )
+        self._seeds = CudaSeeds()
+        self._cuda: CudaRandom | None = None
+        self._begun = self._stopping = self._closed = self._run_is_ours = False
+        self._before_last_answer: dict[str, Any] | None = None
+        self._folders: dict[str, contextlib.ExitStack] = {}
+        trainer._chainer_ext_gate = self
+        if self._state is not None:
+            trainer.run = functools.partial(self._run, self._state, trainer.run)
+
+    @functools.cached_property
+    def point(self) -> SafePoint:
+        """The safe point. All ranks reach for it together the first time."""
+        comm = self._comm
+        for entry in layout.extension_entries(self.trainer).values():
+            if comm is None and _is_ours(entry.extension):
+                comm = getattr(entry.extension, "_comm", None)
+        return SafePoint(find_ranks(layout.communicator(self.trainer) if comm is None else comm))
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.point.ranks
+
+    @property
+    def in_loop(self) -> bool:
+        """Whether ``trainer.run()`` is under way, so that the safe point will be crossed."""
+        return layout.is_running(self.trainer) and not self._closed
+
+    def join(self, participant: Participant, folder: str | os.PathLike[str] | None = None) -> None:
+        """Add a participant, and hold ``folder`` (by default ``trainer.out``) until ``close``."""
+        self.point.join(participant)
+        self.hold(self.trainer.out if folder is None else folder)
+
+    def hold(self, folder: str | os.PathLike[str]) -> None:
+        """Keep other jobs out of a folder until ``close``."""
+        path = os.path.abspath(folder)
+        if path not in self._folders:
+            stack = contextlib.ExitStack()
+            stack.enter_context(snapshots.holding(self.ranks, folder))
+            self._folders[path] = stack
+
+    def close(self) -> None:
+        """Finish the write in flight, and let go. If this rank alone is failing, abort the job."""
+        error = sys.exc_info()[1]
+        if error is not None and self.outcome is None and self.in_loop:
+            self.ranks.fail(error)
+        self._closed = True
+        background.wait()
+        if self._cuda is not None:
+            self._cuda.close()
+        while self._folders:
+            self._folders.popitem()[1].close()
+
+    def stop(self) -> None:
+        """End the loop normally at this safe point, or at the next. Call it on every rank."""
+        self._stopping = True
+
+    def interrupt(self, error: BaseException) -> None:
+        """Raise ``error`` out of ``trainer.run()``, with no traceback from Chainer."""
+        self.outcome = "interrupted"
+        mark_shared(error)
+        raise _Escape(error) if self._run_is_ours else error
+
+    def set_length(self, length: float, unit: str) -> str | None:
+        """End the run at this epoch or iteration. Returns a caveat for the user, or ``None``."""
+        if self.length is None:
+            self._scripted_length = stop_triggers.length_of(self._trigger)
+        self.length = length, unit
+        stop_triggers.set_length(self.trainer, self._trigger, length, unit)
+        if stop_triggers.length_of(self._trigger) is None:
+            return "the script's own stop trigger has no length, and may still end the run earlier"
+        return None
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        reason: str,
+        *,
+        notes: dict[str, Any] | None = None,
+        on_saved: Callable[[], object] | None = None,
+        **options: Any,
+    ) -> None:
+        """Save a snapshot that resumes exactly, with the options of ``snapshots.save``."""
+        state, updater, started = self._state, self.trainer.updater, time.monotonic()
+        if state is None:
+            self.ranks.on_root(
+                lambda: write_npz(path, saving.as_arrays(saving.collect(self.trainer)))
+            )
+            return
+
+        def saved() -> None:
+            self.longest_save = max(self.longest_save, time.monotonic() - started)
+            if on_saved is not None:
+                on_saved()
+
+        # A run that has ended is saved as it was before the answer, so a longer one can go on.
+        trigger = self._before_last_answer
+        run = {
+            "result": self.result,
+            "length": self.length and (self.length, self._scripted_length),
+            "cuda_seed": self._seeds.base,
+        }
+        epoch = getattr(updater, "epoch", None)
+        record = Record(
+            "trainer",
+            int(updater.iteration),
+            None if epoch is None else int(epoch),
+            reason,
+            self.tag,
+            notes={"elapsed_time": layout.elapsed_time(self.trainer), **(notes or {})},
+        )
+        snapshots.save(
+            self.ranks,
+            path,
+            lambda: state.capture(trigger or stop_triggers.collect(self._trigger), run),
+            record,
+            on_saved=saved,
+            **options,
+        )
+
+    def resume(
+        self,
+        find: Callable[[], str | os.PathLike[str] | list[catalog.Entry]],
+        *,
+        allow_pickle: bool = False,
+    ) -> tuple[snapshots.Snapshot, Any] | None:
+        """Restore what ``find`` gives, as in ``snapshots.opened``.
+
+        Returns:
+            The snapshot, now closed, and the ``result`` in it; or ``None`` if there was none.
+        """
+        if self._state is None or self._begun:
+            raise RuntimeError("Resume a Trainer before its run(), not during or after it.")
+        self.resume_asked = True
+        self._wrap_stop_trigger()
+        with snapshots.opened(self.ranks, "trainer", find, allow_pickle=allow_pickle) as snapshot:
+            if snapshot is None:
+                return None
+            run = self._state.restore(self.ranks, snapshot, self._trigger, allow_pickle)
+        self.restored = snapshot.record
+        self._say("Resumed from %s, at iteration %d.", snapshot.path, snapshot.record.iteration)
+        if run is None:
+            self._say("It is stock Chainer's, without random state, so this resume is not exact.")
+            return snapshot, None
+        self._seeds.base = run["cuda_seed"]
+        if run["length"] is not None:
+            length, scripted = run["length"]
+            if scripted == (self._scripted_length or stop_triggers.length_of(self._trigger)):
+                self.set_length(*length)
+            else:
+                self._say("The script's new stop trigger replaces `until %s %s`.", *length[::-1])
+        return snapshot, run["result"]
+
+    def _say(self, message: str, *args: object) -> None:
+        if self.ranks.rank == 0:
+            logger.info(message, *args)
+
+    def _wrap_stop_trigger(self) -> None:
+        if self._proxy is None or self.trainer.stop_trigger is not self._proxy:
+            if self._proxy is not None:  # The user replaced it, perhaps with a wrapper around it.
+                TriggerProxy.retire(self._proxy)
+            self._trigger = self.trainer.stop_trigger
+            self._proxy = self.trainer.stop_trigger = TriggerProxy(self._trigger, self._pass)
+
+    def _run(
+        self, state: TrainerState, run: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        self._wrap_stop_trigger()
+        entries = layout.extension_entries(self.trainer).values()
+        names = sorted(type(e.extension).__name__ for e in entries if _is_ours(e.extension))
+        self._closed, self._run_is_ours = False, True
+        try:
+            require_same(self.ranks, names)
+            state.before_run()
+            return run(*args, **kwargs)
+        except _Escape as escape:
+            error = escape.args[0]
+        finally:
+            self.close()
+        raise error
+
+    def _begin(self) -> None:
+        self._begun = True
+        if self._state is None:
+            return
+        self._state.begin()
+        cuda = CudaRandom(layout.parameters(self.trainer), self._seeds)
+        self._cuda = cuda if cuda.devices else None
+        if self.ranks.rank == 0:
+            data_state.warn_of_prefetching(layout.iterators(self.trainer))
+        for callback in self.on_begin:
+            callback()
+
+    def _pass(self, trainer: Any) -> bool:
+        first = not self._begun
+        if first:
+            self._begin()
+        self.point.cross()
+        if self._stopping or self._is_over(trainer, first):
+            if self.outcome is None:
+                outcome = "stopped" if self._stopping else "finished"
+                for callback in self.on_end:
+                    callback(outcome)
+                self.outcome = outcome
+            return True
+        if self._cuda is not None:
+            self._cuda.reseed(trainer.updater.iteration)
+        return False
+
+    def _is_over(self, trainer: Any, first: bool) -> bool:
+        trigger, ranks = self._trigger, self.point.ranks
+        before = stop_triggers.collect(trigger) if self._state is not None else None
+        over = bool(trigger(trainer))
+        # An interval fires only as a multiple is passed, which a shortened run is already beyond.
+        if not over and (self.length is not None or (first and self.restored is not None)):
+            length = stop_triggers.length_of(trigger) or self.length
+            over = length is not None and stop_triggers.has_reached(trainer.updater, *length)
+        if ranks.size > 1:
+            # Epochs differ where shards do, and the log counts rank 0's. Any other trigger, such
+            # as early stopping on each rank's own loss, stops all when it fires on one.
+            heard = ranks.rank == 0 or type(trigger) is not chainer.training.IntervalTrigger
+            over = bool(ranks.agree([over and heard])[0])
+        if over:
+            self._before_last_answer = before
+        return over
+
+
+def _is_ours(extension: Any) -> bool:
+    return any(kind.__module__.startswith("chainer_ext.") for kind in type(extension).__mro__)

@@ -1,0 +1,122 @@
+"""Carries hyperparameters across a resume, which Chainer does not save.
+
+A value that changed during the run is restored. One that did not is taken from the script, so
+an edit between runs wins. The same goes for a parameter's own overrides and for freezing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Container, Iterator, Mapping
+
+import numpy
+
+from chainer_ext._chainer import layout
+from chainer_ext._chainer.layout import unwrap
+
+__all__ = ["Hyperparams", "shifters", "unwrap"]
+
+_PLAIN = (bool, int, float, str, numpy.generic, type(None))
+_UNSET = object()
+
+
+def shifters(trainer: Any, optimizer: Any) -> dict[str, str]:
+    """Return, by hyperparameter, the name of the shift extension that keeps setting it."""
+    found = {}
+    for name, entry in layout.extension_entries(trainer).items():
+        # Chainer's shifts share no class, only these two attributes.
+        attributes = getattr(entry.extension, "__dict__", {})
+        if "_attr" in attributes and "_optimizer" in attributes:
+            target = attributes["_optimizer"] or trainer.updater.get_all_optimizers().get("main")
+            if unwrap(target) is unwrap(optimizer):
+                found[attributes["_attr"]] = name
+    return found
+
+
+class Hyperparams:
+    """The settings of some optimizers, told apart from what the script gave them.
+
+    Make it before anything changes them. A setting is named ``main.lr``, or for one parameter
+    ``main/l1/W.enabled``.
+
+    Args:
+        unknown: Settings that may have been changed already.
+    """
+
+    def __init__(self, optimizers: Mapping[str, Any], unknown: Container[str] = ()) -> None:
+        self._optimizers = optimizers
+        self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
+        self._restored: dict[str, Any] = {}
+
+    def capture(self) -> dict[str, dict[str, Any]]:
+        changed, unchanged = {}, {}
+        for name, value in self._read().items():
+            if not _same(value, self._scripted.get(name, _UNSET)):
+                changed[name] = value
+            elif self._is_optimizers(name):
+                unchanged[name] = value
+        scripted = {name: self._scripted[name] for name in changed if name in self._scripted}
+        return {"changed": changed, "scripted": scripted, "unchanged": unchanged}
+
+    def restore(self, state: Mapping[str, Any], leave: Container[str] = ()) -> list[str]:
+        """Set the saved values but for those to ``leave``. Returns lines to tell the user."""
+        lines = []
+        wanted = {n: v for n, v in self._scripted.items() if self._is_optimizers(n)}
+        for name, saved in state["unchanged"].items():
+            if name in wanted and saved != wanted[name]:
+                lines.append(f"{name} is now {wanted[name]}, as the script says; it was {saved}.")
+        for name, saved in state["changed"].items():
+            wanted[name] = saved
+            if name in self._scripted and self._scripted[name] != state["scripted"].get(
+                name, self._scripted[name]
+            ):
+                lines.append(
+                    f"{name} stays {saved}, to which the run had changed it, although the script "
+                    f"now says {self._scripted[name]}."
+                )
+        self._restored = {name: value for name, value in wanted.items() if name not in leave}
+        self._write(self._restored)
+        return lines
+
+    def before_initializers(self) -> None:
+        """Show the script's values again: a shift takes what it finds for its starting value."""
+        now = self._read()
+        # What the user set after the resume stays as it is.
+        self._restored = {n: v for n, v in self._restored.items() if now.get(n, _UNSET) is v}
+        self._write({n: self._scripted[n] for n in self._restored if n in self._scripted})
+
+    def after_initializers(self) -> None:
+        self._write(self._restored)
+        self._restored = {}
+
+    def _is_optimizers(self, name: str) -> bool:
+        return name.rpartition(".")[0] in self._optimizers
+
+    def _scopes(self) -> Iterator[tuple[str, Any, Any]]:
+        for name, optimizer in self._optimizers.items():
+            if hasattr(optimizer, "hyperparam"):
+                yield name, optimizer.hyperparam, None
+            for prefix, _, rule in layout.update_rules(optimizer):
+                yield f"{name}/{prefix[:-1]}", rule.hyperparam, rule
+
+    def _read(self) -> dict[str, Any]:
+        values = {}
+        for scope, hyperparam, rule in self._scopes():
+            if rule is not None:
+                values[f"{scope}.enabled"] = rule.enabled
+            for key, value in vars(hyperparam).items():
+                if key != "_parent" and isinstance(value, _PLAIN):
+                    values[f"{scope}.{key}"] = value
+        return values
+
+    def _write(self, values: Mapping[str, Any]) -> None:
+        scopes = {scope: rest for scope, *rest in self._scopes()} if values else {}
+        for name, value in values.items():
+            scope, _, key = name.rpartition(".")
+            if scope in scopes:
+                hyperparam, rule = scopes[scope]
+                setattr(rule if rule is not None and key == "enabled" else hyperparam, key, value)
+
+
+def _same(one: Any, other: Any) -> bool:
+    # The type counts: NumPy 2 multiplies float32 by float and by float64 differently.
+    return type(one) is type(other) and bool(one == other)

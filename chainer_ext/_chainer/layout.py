@@ -1,0 +1,84 @@
+"""Where a trainer keeps its parts. Chainer has no public way to list most of them."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import chainer
+
+
+def extension_entries(trainer: Any) -> dict[str, Any]:
+    """Return the live table of extensions; each entry has ``extension`` and ``trigger``."""
+    return vars(trainer).get("_extensions", {})  # type: ignore[no-any-return]
+
+
+def is_running(trainer: Any) -> bool:
+    """Say whether a real trainer's ``run`` has been called and has not returned."""
+    real = isinstance(trainer, chainer.training.Trainer)
+    return real and trainer._start_at is not None and not trainer._done
+
+
+def has_finished(trainer: Any) -> bool:
+    return bool(trainer._done)
+
+
+def elapsed_time(trainer: Any) -> float:
+    """Return the seconds trained, also before ``run``, where Chainer's property raises."""
+    started = trainer._start_at is not None
+    return float(trainer.elapsed_time if started else trainer._snapshot_elapsed_time)
+
+
+def optimizers(obj: Any) -> dict[str, Any]:
+    """Return the optimizers inside an object, by the prefix of their keys in its file."""
+    if isinstance(obj, chainer.training.Trainer):
+        return {f"updater/{key}": found for key, found in optimizers(obj.updater).items()}
+    if isinstance(obj, chainer.training.Updater):
+        return {f"optimizer:{name}/": found for name, found in obj.get_all_optimizers().items()}
+    return {"": obj} if isinstance(unwrap(obj), chainer.Optimizer) else {}
+
+
+def unwrap(optimizer: Any) -> Any:
+    """Return the real optimizer inside ChainerMN's wrapper, or the argument itself."""
+    return getattr(optimizer, "__dict__", {}).get("actual_optimizer", optimizer)
+
+
+def parameters(obj: Any) -> Iterator[Any]:
+    if isinstance(obj, chainer.Link):
+        yield from obj.params()
+    for optimizer in optimizers(obj).values():
+        if optimizer.target is not None:
+            yield from optimizer.target.params()
+
+
+def update_rules(obj: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the key prefix, the parameter and the update rule of each optimized parameter."""
+    for prefix, optimizer in optimizers(obj).items():
+        for name, param in optimizer.target.namedparams():
+            if param.update_rule is not None:
+                yield f"{prefix}{name[1:]}/", param, param.update_rule
+
+
+def iterators(obj: Any) -> dict[str, Any]:
+    """Return the iterators of a trainer (its evaluators' too) or an updater, by name."""
+    if isinstance(obj, chainer.dataset.Iterator):
+        return {"main": obj}
+    if not isinstance(obj, chainer.training.Trainer):
+        held = getattr(obj, "__dict__", {}).get("_iterators")
+        return dict(held) if isinstance(held, dict) else {}
+    found = iterators(obj.updater)
+    for name, entry in extension_entries(obj).items():
+        found.update((f"{name}/{key}", it) for key, it in iterators(entry.extension).items())
+    return found
+
+
+def unwrap_iterator(iterator: Any) -> Any:
+    """Return the real iterator inside ChainerMN's wrappers, or the argument itself."""
+    return getattr(iterator, "__dict__", {}).get("actual_iterator", iterator)
+
+
+def communicator(trainer: Any) -> Any:
+    """Return the communicator of the trainer's ChainerMN optimizer, or ``None``."""
+    for optimizer in optimizers(trainer).values():
+        if unwrap(optimizer) is not optimizer:
+            return optimizer.communicator
+    return None

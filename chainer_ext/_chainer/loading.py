@@ -1,0 +1,198 @@
+"""Loads a file into an object, all or nothing, straight into the object's own arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from typing import Any, Callable, Iterator, Mapping
+
+import chainer
+import numpy
+
+from chainer_ext._chainer import layout
+from chainer_ext._chainer.mends import mended
+from chainer_ext._chainer.rollback import Provider, Rollback
+from chainer_ext._storage.arrays import is_array
+from chainer_ext._storage.errors import MissingKeyError, SnapshotError
+
+_DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
+
+
+@dataclasses.dataclass
+class Loader:
+    """One load from ``source``, an ``Archive`` or what reads like one.
+
+    Attributes:
+        scalar_types: Given for an exact resume, as made by ``scalar_types``. Scalars then come
+            back as the types that were saved, and arrays are never cast.
+        used: The keys that were read.
+    """
+
+    source: Any
+    path: str = ""
+    strict: bool = True
+    ignore: Callable[[str], bool] | None = None
+    allow_pickle: bool = False
+    scalar_types: Mapping[str, str] | None = None
+    used: set[str] = dataclasses.field(default_factory=set)
+    _stateless: set[str] = dataclasses.field(default_factory=set)
+
+    def load(self, obj: Any) -> None:
+        """Load into ``obj``, which is unchanged if this raises."""
+        with self.checked(obj):
+            self.apply(obj)
+
+    @contextlib.contextmanager
+    def checked(self, obj: Any) -> Iterator[Rollback]:
+        """Check the file against ``obj``, and put ``obj`` back if the block raises."""
+        keys = [key for key in self.source.members if key.startswith(self.path)]
+        self.source.verify(keys)
+        self._check_update_rules(obj)
+        rollback = Rollback(obj, self.path)
+        # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
+        rollback.keep_arrays(needed=not all(self._fits(*item) for item in rollback.values.items()))
+        try:
+            yield rollback
+        except BaseException:
+            rollback.restore()
+            raise
+
+    def apply(self, obj: Any) -> None:
+        with mended(obj):
+            obj.serialize(Provider(self.fetch, self.path))
+
+    def fetch(self, key: str, value: Any) -> Any:
+        """Return what the file has for ``key``, loaded into ``value`` if that is an array."""
+        if self.ignore is not None and self.ignore(key):
+            return value
+        member = self.source.members.get(key)
+        if member is None:
+            if not self.strict or key in self._stateless:
+                return value
+            raise MissingKeyError(self._missing(key))
+        self.used.add(key)
+        if member.is_none:
+            return None
+        if isinstance(value, chainer.get_array_types()):
+            self._fill(key, member, value)
+            return value
+        saved = self.source.read(key, allow_pickle=self.allow_pickle)
+        if self.scalar_types is not None and saved.shape == ():
+            kind = self.scalar_types.get(key)
+            if kind is None:
+                return saved.item()
+            return saved if kind == "array" and value is None else saved[()]
+        return saved if value is None else self._convert(key, saved, type(value))
+
+    def _fill(self, key: str, member: Any, out: Any) -> None:
+        misfit = self._misfit(member, out)
+        if misfit:
+            raise SnapshotError(f"{self.source.name} does not fit: {key} has {misfit}.")
+        if is_array(out) and not member.dtype.hasobject:
+            self.source.read_into(key, out)
+            return
+        saved = self.source.read(key, allow_pickle=self.allow_pickle)
+        if isinstance(out, chainer.backends.intel64.mdarray):
+            chainer.backends.intel64.ideep.basic_copyto(out, saved)
+        else:
+            out[...] = chainer.backend.get_device_from_array(out).send(saved)
+
+    def _misfit(self, member: Any, out: Any) -> str | None:
+        if member.shape != out.shape:
+            return f"shape {member.shape} in the file and {out.shape} here"
+        if member.dtype != out.dtype:
+            casting: Any = "same_kind" if self.scalar_types is None else "equiv"
+            if not numpy.can_cast(member.dtype, out.dtype, casting):
+                return f"dtype {member.dtype} in the file and {out.dtype} here"
+        return None
+
+    def _convert(self, key: str, saved: numpy.ndarray, kind: type) -> Any:
+        with contextlib.suppress(TypeError, ValueError):
+            if saved.dtype.hasobject and saved.shape == ():
+                return saved.item()
+            if kind in (list, tuple):
+                return kind(saved.tolist())
+            whole = kind is int and saved.dtype.kind in "iu"
+            if whole or saved.dtype.kind not in "iufc" or numpy.can_cast(saved.dtype, kind):
+                return kind(saved[()] if saved.shape == () else saved)
+        raise SnapshotError(
+            f"{self.source.name} does not fit: {key} is {saved.dtype} with shape {saved.shape} "
+            f"in the file, and {kind.__name__} here."
+        )
+
+    def _fits(self, key: str, value: Any) -> bool:
+        member = self.source.members.get(key)
+        if member is None:
+            return not self.strict or (self.ignore is not None and self.ignore(key))
+        if member.is_none:
+            return True
+        if member.dtype.hasobject:
+            return False
+        if isinstance(value, chainer.get_array_types()):
+            return self._misfit(member, value) is None
+        if value is None or self.scalar_types is not None:
+            return True
+        if isinstance(value, numpy.generic):
+            return bool(member.shape == () and member.dtype == value.dtype)
+        return member.shape == () and member.dtype.kind in _DTYPE_KINDS.get(type(value), "")
+
+    def _check_update_rules(self, obj: Any) -> None:
+        """Check optimizer state that is not there yet, which Chainer would take on trust."""
+        members = self.source.members
+        names: dict[tuple[type, int, int], list[str]] = {}
+        for prefix, param, rule in layout.update_rules(obj):
+            at = self.path + prefix
+            if rule.state is not None or at + "t" not in members:
+                continue
+            sort = type(rule), id(rule.hyperparam.parent), len(vars(rule.hyperparam))
+            if sort not in names:
+                names[sort] = _state_names(rule)
+            keys = [
+                at + name for name in names[sort] if not (self.ignore and self.ignore(at + name))
+            ]
+            absent = [key for key in keys if key not in members]
+            if absent == keys and (
+                self.scalar_types is not None
+                or not rule.enabled
+                or param.array is None
+                or self.source.read(at + "t") == 0
+            ):
+                self._stateless.update(keys)  # It was frozen, or had not been updated yet.
+            elif absent and self.strict:
+                raise MissingKeyError(self._missing(absent[0]))
+            elif param.array is not None and type(rule).__module__.startswith("chainer."):
+                for key in set(keys) - set(absent):
+                    if members[key].shape != param.shape and not members[key].is_none:
+                        raise SnapshotError(
+                            f"{self.source.name} does not fit: {key} has shape "
+                            f"{members[key].shape} in the file and {param.shape} here."
+                        )
+
+    def _missing(self, key: str) -> str:
+        message = f"{self.source.name} does not fit: it has no {key}."
+        if self.scalar_types is not None:
+            return f"{message} Resume with the model and extensions that it was saved with."
+        tail = "/" + key[len(self.path) :]
+        homes = [name for name in self.source.members if ("/" + name).endswith(tail)]
+        if homes:
+            return f"{message} It has {homes[-1]}: pass path={homes[-1][: 1 - len(tail)]!r}."
+        return f"{message} To load only the keys that it has, pass strict=False."
+
+
+def scalar_types(values: Mapping[str, Any]) -> dict[str, str]:
+    """Note the scalars that are not Python's own: float32 and float add up differently."""
+    return {
+        key: "numpy" if isinstance(value, numpy.generic) else "array"
+        for key, value in values.items()
+        if getattr(value, "shape", None) == ()
+    }
+
+
+def _state_names(rule: Any) -> list[str]:
+    # A rule names its state only by making it, so make it on a copy, as Chainer does.
+    twin = copy.copy(rule)
+    twin._state = {}
+    one = numpy.empty(1, numpy.float32)
+    twin.init_state(chainer.Variable(one, grad=one))
+    return list(twin._state)

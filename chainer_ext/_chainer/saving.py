@@ -1,0 +1,54 @@
+"""Lists an object's state under Chainer's keys, without copying an array or leaving its device."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import chainer
+import numpy
+
+from chainer_ext._chainer.mends import mended
+from chainer_ext._storage.arrays import is_array
+
+
+class Collector(chainer.Serializer):  # type: ignore[misc]
+    """Notes each value as it is, in ``target``."""
+
+    def __init__(self, target: dict[str, Any], path: str = "") -> None:
+        self.target = target
+        self.path = path
+
+    def __getitem__(self, key: str) -> Collector:
+        return Collector(self.target, f"{self.path}{key.strip('/')}/")
+
+    def __call__(self, key: str, value: Any) -> Any:
+        self.target[self.path + key.lstrip("/")] = value
+        return value
+
+
+def collect(obj: Any, path: str = "") -> dict[str, Any]:
+    """Return the values that ``obj`` serializes, by key. Its arrays are live, not copies."""
+    values: dict[str, Any] = {}
+    with mended(obj):
+        obj.serialize(Collector(values, path))
+    return values
+
+
+def as_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values as NumPy or CuPy arrays."""
+    return {
+        key: value if type(value) is numpy.ndarray else as_array(value)
+        for key, value in values.items()
+    }
+
+
+def as_array(value: Any) -> Any:
+    if value is None or isinstance(value, (int, float, str, numpy.generic)):
+        return numpy.asarray(value)
+    if isinstance(value, chainer.Variable):
+        return as_array(value.array)
+    if is_array(value):
+        return value
+    if isinstance(value, chainer.get_array_types()):  # ChainerX and iDeep
+        return chainer.backend.CpuDevice().send(value)
+    return numpy.asarray(value)

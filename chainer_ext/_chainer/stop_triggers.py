@@ -1,0 +1,79 @@
+"""The insides of stop triggers: their unsaved state, and the length of the run that they set."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from chainer.training import extensions, triggers
+
+from chainer_ext._chainer import layout
+from chainer_ext._chainer.saving import Collector
+from chainer_ext._storage.arrays import is_array
+from chainer_ext._storage.record import PREFIX
+
+STOCK_KEYS = "stop_trigger/"
+OUR_KEYS = PREFIX + "early_stopping/"
+
+
+def collect(trigger: Any) -> dict[str, Any]:
+    """Return the trigger's state by snapshot key. It runs at every iteration, so it is quick."""
+    if type(trigger) is triggers.IntervalTrigger:
+        return {
+            "stop_trigger/previous_iteration": trigger._previous_iteration,
+            "stop_trigger/previous_epoch_detail": trigger._previous_epoch_detail,
+        }
+    values: dict[str, Any] = {}
+    if hasattr(trigger, "serialize"):
+        trigger.serialize(Collector(values, STOCK_KEYS))
+    if isinstance(trigger, triggers.EarlyStoppingTrigger):
+        serialize_early_stopping(trigger, Collector(values, OUR_KEYS))
+    return {key: value.copy() if is_array(value) else value for key, value in values.items()}
+
+
+def serialize_early_stopping(trigger: Any, serializer: Any) -> None:
+    """Stand in for the ``serialize`` that ``EarlyStoppingTrigger`` lacks."""
+    trigger.count = serializer("count", trigger.count)
+    trigger.best = serializer("best", trigger.best)
+    trigger._summary.serialize(serializer["summary"])
+    for name in ("_max_trigger", "_interval_trigger"):
+        if hasattr(getattr(trigger, name), "serialize"):
+            getattr(trigger, name).serialize(serializer[name])
+
+
+def after_load(trigger: Any) -> None:
+    # The saved moment to fire is the old period, which would override a longer one.
+    if isinstance(trigger, triggers.TimeTrigger):
+        trigger._next_time = trigger._period
+
+
+def start_from_now(trigger: Any, updater: Any) -> None:
+    """Keep a new interval trigger from firing at once for the intervals before a resume."""
+    if isinstance(trigger, triggers.IntervalTrigger):
+        trigger._previous_iteration = updater.iteration
+        trigger._previous_epoch_detail = getattr(updater, "epoch_detail", 0.0)
+
+
+def length_of(trigger: Any) -> tuple[float, str] | None:
+    """Return the period and unit that end the run, if the trigger has them."""
+    interval = _interval(trigger)
+    return None if interval is None else (interval.period, interval.unit)
+
+
+def set_length(trainer: Any, trigger: Any, length: float, unit: str) -> None:
+    interval = _interval(trigger)
+    if interval is None:
+        return
+    interval.period, interval.unit = length, unit
+    for entry in layout.extension_entries(trainer).values():
+        if isinstance(entry.extension, extensions.ProgressBar):  # It asks for the length once.
+            entry.extension._pbar.training_length = entry.extension._pbar.status_template = None
+
+
+def has_reached(updater: Any, length: float, unit: str) -> bool:
+    return bool((updater.iteration if unit == "iteration" else updater.epoch_detail) >= length)
+
+
+def _interval(trigger: Any) -> Any:
+    if isinstance(trigger, triggers.EarlyStoppingTrigger):
+        trigger = trigger._max_trigger
+    return trigger if isinstance(trigger, triggers.IntervalTrigger) else None

@@ -1,0 +1,48 @@
+"""Sits in ``trainer.stop_trigger`` and passes for the trigger that it wraps."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+
+class TriggerProxy:
+    """Sends calls to ``call``, and everything else to ``trigger``.
+
+    ``ProgressBar`` and user code read and set the trigger's attributes, and test its class.
+    """
+
+    __slots__ = ("_call", "_wrapped")
+
+    def __init__(self, trigger: Any, call: Callable[[Any], bool]) -> None:
+        object.__setattr__(self, "_wrapped", trigger)
+        object.__setattr__(self, "_call", call)
+
+    @staticmethod
+    def retire(proxy: TriggerProxy) -> None:
+        """Send calls straight to the trigger from now on."""
+        object.__setattr__(proxy, "_call", proxy._wrapped)
+
+    def __call__(self, trainer: Any) -> Any:
+        return self._call(trainer)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._wrapped, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._wrapped, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._wrapped.__reduce_ex__(protocol)
+
+    def __str__(self) -> str:
+        return str(self._wrapped)
+
+    def __repr__(self) -> str:
+        return repr(self._wrapped)

@@ -1,0 +1,146 @@
+"""The snapshots in a folder, and the one idea of "newest" that every front end shares."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import time
+from typing import Iterable
+
+from chainer_ext._storage.errors import DamagedError, SnapshotError
+from chainer_ext._storage.reader import Archive
+from chainer_ext._storage.record import Record, read_record
+
+# Only snapshots go by these names, so one that cannot be read is a loss to report. Any other
+# file with "snapshot" in its name counts only if it turns out to be one.
+_CLAIMED = re.compile(
+    r"(trainer_snapshot(\.previous)?\.npz|snapshot_(iter|epoch|step)_\d+(\.npz)?"
+    r"|itr_-?\d+\.npz|params\.npz)"
+)
+_last_order: dict[str, int] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A file that is, or was, a snapshot.
+
+    Attributes:
+        record: Its label, if that can be read. Stock Chainer's snapshots get one with order 0.
+        problem: Otherwise, why not. ``DamagedError`` lets an older snapshot stand in.
+    """
+
+    path: str
+    record: Record | None = None
+    problem: Exception | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The newest whole snapshot, open and verified, and the damaged ones passed over."""
+
+    archive: Archive
+    record: Record
+    damaged: list[Entry]
+
+
+def describe(archive: Archive) -> Record:
+    """Return the record of a snapshot, ours or stock Chainer's."""
+    record = read_record(archive)
+    if record is not None:
+        return record
+    if not {"updater/iteration", "_snapshot_elapsed_time"} & archive.members.keys():
+        held = ", ".join(sorted(archive.members)[:3]) or "nothing"
+        raise SnapshotError(
+            f"{archive.name} is not a snapshot of a trainer: it holds {held}. "
+            "Load a model's file with load_npz(file, model)."
+        )
+    iteration, epoch = (
+        int(archive.read(key)) if key in archive.members else None
+        for key in ("updater/iteration", "updater/iterator:main/epoch")
+    )
+    return Record("trainer", iteration or 0, epoch, reason="stock")
+
+
+def scan(directory: str | os.PathLike[str]) -> list[Entry]:
+    """List the snapshots in a folder: unreadable ones first, then from the newest down.
+
+    Only labels are read, so a listed snapshot may still be damaged further in.
+    """
+    try:
+        names = sorted(os.listdir(directory))
+    except FileNotFoundError:
+        return []
+    entries = []
+    for name in names:
+        claimed = _CLAIMED.fullmatch(name)
+        path = os.path.join(directory, name)
+        if not claimed and ("snapshot" not in name or name.startswith(".")):
+            continue
+        if not os.path.isfile(path):
+            if claimed and os.path.lexists(path):
+                entries.append(Entry(path, problem=DamagedError(f"{path} is not a file.")))
+            continue
+        try:
+            with Archive(path) as archive:
+                entries.append(Entry(path, describe(archive)))
+        except FileNotFoundError:
+            continue  # A live run pruned it just now.
+        except (SnapshotError, OSError) as error:
+            if claimed:
+                entries.append(Entry(path, problem=error))
+    return sorted(entries, key=_age)
+
+
+def choose(entries: Iterable[Entry], kind: str | None = None) -> Choice | None:
+    """Open the first whole snapshot of this kind among ``entries``, or return ``None``.
+
+    Raises:
+        SnapshotError: If all are damaged, or if one is foreign or too new. To pass over those
+            would silently lose training.
+    """
+    damaged = []
+    for entry in entries:
+        if isinstance(entry.problem, DamagedError):
+            damaged.append(entry)
+        elif entry.problem is not None:
+            raise entry.problem
+        elif entry.record is not None and kind in (None, entry.record.kind):
+            try:
+                return Choice(*open_whole(entry.path), damaged)
+            except DamagedError as error:
+                damaged.append(Entry(entry.path, problem=error))
+    if damaged:
+        raise DamagedError(
+            "\n".join(str(entry.problem) for entry in damaged)
+            + "\nNo whole snapshot is left. Restore one from a backup, or move these files away "
+            "to start afresh."
+        )
+    return None
+
+
+def open_whole(path: str | os.PathLike[str]) -> tuple[Archive, Record]:
+    """Open a snapshot and check every byte of it. The caller closes the archive."""
+    with contextlib.ExitStack() as stack:
+        archive = stack.enter_context(Archive(path))
+        record = describe(archive)
+        archive.verify()
+        stack.pop_all()
+    return archive, record
+
+
+def next_order(directory: str | os.PathLike[str]) -> int:
+    """Return an order above that of every snapshot in the folder, even if the clock went back."""
+    folder = os.path.realpath(directory)
+    if folder not in _last_order:
+        _last_order[folder] = max((e.record.order for e in scan(folder) if e.record), default=0)
+    _last_order[folder] = max(_last_order[folder] + 1, time.time_ns() // 1000)
+    return _last_order[folder]
+
+
+def _age(entry: Entry) -> tuple[bool, int, int, int]:
+    if entry.record is None:
+        return False, 0, 0, 0
+    # A kill in mid-rotation leaves one snapshot under two names; the shorter is the usual one.
+    return True, -entry.record.order, -entry.record.iteration, len(entry.path)

@@ -1,0 +1,212 @@
+"""The context manager around ``trainer.run()``."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import pickle
+from signal import SIGINT, SIGTERM, SIGUSR1
+from types import TracebackType
+from typing import Any, Iterable
+
+from chainer_ext._compat import require_chainer
+from chainer_ext._control import snapshots
+from chainer_ext._control.clocks import find_deadline
+from chainer_ext._control.ranks import mark_shared
+from chainer_ext._control.signals import SignalWatch
+from chainer_ext._log import logger
+from chainer_ext._storage import background, catalog
+from chainer_ext.manager import _result
+from chainer_ext.manager._schedule import make_trigger
+
+
+class Manager:
+    """Makes a training safe to signal or kill, and resumes it bit for bit.
+
+    Inside the ``with`` block, a signal to any rank stops all ranks at the same iteration, saves
+    ``trainer_snapshot.npz`` in ``trainer.out``, and raises ``InterruptedError`` out of
+    ``trainer.run()``. A run that ends normally leaves a final snapshot and is added to ``result``.
+    Under MPI, every rank makes the same calls.
+
+    Args:
+        tag: Names this training in messages, snapshots and ``result``.
+        trainer: The Chainer trainer.
+        result: A dict with ``training_time`` and ``observation`` that several trainings share.
+        is_snapshot: ``False`` stops on a signal as well, but never saves.
+        comm: An mpi4py or ChainerMN communicator. The default is the ChainerMN optimizer's, else
+            the world under ``mpiexec``. ``MPI.COMM_SELF`` keeps the ranks independent.
+        signals: The signals that interrupt the run.
+        trigger: When to save in the background: any Chainer trigger, a time such as
+            ``(30, "second")`` or ``(2, "hour")``, or ``None`` for never.
+        exit_code: End an interrupted block in ``SystemExit`` with this status.
+        time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
+            passed since the Manager was made. The default follows ``SLURM_JOB_END_TIME``;
+            ``math.inf`` sets no limit.
+    """
+
+    def __init__(
+        self,
+        tag: Any,
+        trainer: Any,
+        result: dict[str, Any] | None = None,
+        is_snapshot: bool = True,
+        *,
+        comm: Any = None,
+        signals: Iterable[int] = (SIGINT, SIGTERM, SIGUSR1),
+        trigger: Any = (10, "minute"),
+        exit_code: int | None = None,
+        time_limit: float | datetime.timedelta | None = None,
+    ) -> None:
+        require_chainer()
+        import chainer
+
+        from chainer_ext._chainer.gate import Gate
+        from chainer_ext.manager._keeper import Keeper
+
+        if not isinstance(trainer, chainer.training.Trainer):
+            raise TypeError(f"Manager takes a tag and then a Chainer Trainer, not {trainer!r}.")
+        if exit_code is not None and exit_code not in range(256):
+            raise ValueError(f"exit_code must be from 0 to 255, or None; not {exit_code!r}.")
+        periodic, deadline = make_trigger(trigger), find_deadline(time_limit)
+        self._tag = tag
+        self._trainer = trainer
+        self._result = _result.completed(result)
+        self._exit_code = exit_code
+        self._watch = SignalWatch(signals)
+        self._gate = Gate.of(trainer, comm)
+        self._gate.tag, self._gate.result = str(tag), self._result
+        self._keeper = Keeper(self._gate, self._watch, periodic, deadline, is_snapshot)
+        self._allow_to_run = True
+        self._recorded = False
+        self._entered: contextlib.ExitStack | None = None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The ``training_time`` and last ``observation`` of the trainings that have finished."""
+        return self._result
+
+    @property
+    def allow_to_run(self) -> bool:
+        """The answer of ``check_to_resume``, and ``True`` before it is called."""
+        return self._allow_to_run
+
+    def resume(
+        self, path: str | os.PathLike[str] | None = None, *, allow_pickle: bool = False
+    ) -> bool:
+        """Restore the newest whole snapshot in ``trainer.out``, or the file at ``path``.
+
+        Args:
+            path: One of our snapshots, or one of stock Chainer's.
+            allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object.
+
+        Returns:
+            Whether there was a snapshot.
+
+        Raises:
+            SnapshotError: If every snapshot is damaged, or the newest does not fit the trainer,
+                which is then unchanged.
+            FileNotFoundError: If there is nothing at ``path``.
+        """
+        from chainer_ext.manager._keeper import NEWEST
+
+        out = self._trainer.out
+        found = self._gate.resume(
+            lambda: catalog.scan(out) if path is None else path, allow_pickle=allow_pickle
+        )
+        if found is None:
+            return False
+        snapshot, saved = found
+        self._keeper.newest_is_damaged = NEWEST in map(os.path.basename, snapshot.damaged)
+        if snapshot.record.tag not in (None, self._gate.tag) and self._gate.ranks.rank == 0:
+            logger.warning(
+                "%s was saved under the tag %r, not %r. Give each training a folder of its own.",
+                snapshot.path,
+                snapshot.record.tag,
+                self._gate.tag,
+            )
+        if snapshot.record.reason == "stock":
+            saved = self._gate.ranks.on_root(lambda: _hdnnp_result(snapshot.path, allow_pickle))
+        if saved is not None:
+            if snapshot.record.reason in ("finished", "stopped"):
+                seconds = snapshot.record.notes["elapsed_time"]
+                _result.retract(self._result, saved, self._tag, seconds)
+            _result.merge(self._result, saved)
+        return True
+
+    def check_to_resume(self, resume_tag: Any, *, allow_pickle: bool = False) -> None:
+        """Decide ``allow_to_run`` in a loop of trainings that was interrupted at ``resume_tag``.
+
+        That training is resumed. Any other may run only if its folder holds no snapshot.
+
+        Raises:
+            FileNotFoundError: If the tag is this one's, and there is no snapshot.
+        """
+        out = self._trainer.out
+        if resume_tag != self._tag:
+            self._allow_to_run = self._gate.ranks.on_root(lambda: not catalog.scan(out))
+            return
+        if not self.resume(allow_pickle=allow_pickle):
+            raise mark_shared(
+                FileNotFoundError(
+                    f"{out} has no snapshot to resume {resume_tag!r} from. Check the folder, or "
+                    "call resume(), which starts afresh when there is none."
+                )
+            )
+        self._allow_to_run = True
+
+    def __enter__(self) -> Manager:
+        if self._entered is not None:
+            raise RuntimeError("This Manager has been entered already.")
+        gate, keeper = self._gate, self._keeper
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._watch)  # First, as starting MPI takes a while.
+            stack.enter_context(snapshots.holding(gate.ranks, self._trainer.out))
+            stack.callback(background.release)
+            self._watch.ready(gate.ranks)
+            gate.point.join(keeper)
+            gate.on_begin.append(keeper.begin)
+            gate.on_end.append(keeper.end)
+            stack.callback(gate.point.leave, keeper)
+            stack.callback(gate.on_begin.remove, keeper.begin)
+            stack.callback(gate.on_end.remove, keeper.end)
+            self._entered = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        from chainer_ext._chainer.layout import has_finished
+
+        stack, self._entered = self._entered or contextlib.ExitStack(), None
+        trainer, keeper, late = self._trainer, self._keeper, None
+        with stack:
+            if has_finished(trainer) and not self._recorded:
+                self._recorded = True
+                _result.record(self._result, self._tag, trainer.elapsed_time, trainer.observation)
+            if error is not None:
+                self._gate.ranks.fail(error)
+            elif keeper.interruption is None:
+                late = keeper.take_late_signal()
+        interrupted = keeper.interruption is not None and error in (None, keeper.interruption)
+        if interrupted and self._exit_code is not None:
+            raise SystemExit(self._exit_code) from None
+        if late is not None:
+            raise mark_shared(late)
+
+
+def _hdnnp_result(snapshot: str, allow_pickle: bool) -> Any:
+    """Return the result that HDNNP's own Manager left beside its snapshot, if it may be read."""
+    from chainer_ext.manager._keeper import INTERIM_RESULT
+
+    path = os.path.join(os.path.dirname(snapshot), INTERIM_RESULT)
+    if not os.path.isfile(path):
+        return None
+    if not allow_pickle:
+        logger.warning("%s is a pickle, and is not read without allow_pickle=True.", path)
+        return None
+    with open(path, "rb") as file:
+        return pickle.load(file)

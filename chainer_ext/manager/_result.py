@@ -1,0 +1,65 @@
+"""The ``result`` dict that a loop of trainings shares, kept right across resumes."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Dict, Mapping
+
+Result = Dict[str, Any]
+
+
+def completed(result: Result | None) -> Result:
+    """Return the user's own dict, with the two entries that it must have."""
+    if result is None:
+        result = {}
+    if not hasattr(result, "setdefault"):
+        raise TypeError(f"result must be a dict or None, not {type(result).__name__}.")
+    result.setdefault("training_time", 0.0)
+    result.setdefault("observation", [])
+    return result
+
+
+def record(result: Result, tag: Any, seconds: float, observation: Mapping[str, Any]) -> None:
+    """Add a finished training."""
+    result["training_time"] += seconds
+    result["observation"].append({"tag": tag, **{k: _plain(v) for k, v in observation.items()}})
+
+
+def merge(result: Result, saved: Mapping[str, Any]) -> None:
+    """Add the earlier trainings that a snapshot knows of, but for those already here."""
+    here = _tags(result)
+    missing = []
+    for row in saved["observation"]:
+        here[_tag(row)] -= 1
+        if here[_tag(row)] < 0:
+            missing.append(row)
+    if len(missing) == len(saved["observation"]):
+        result["training_time"] += saved["training_time"]
+    else:  # The saved time includes trainings that are counted here already.
+        result["training_time"] = max(result["training_time"], saved["training_time"])
+    result["observation"].extend(missing)
+    for key, value in saved.items():
+        result.setdefault(key, value)
+
+
+def retract(result: Result, saved: Mapping[str, Any], tag: Any, seconds: float) -> None:
+    """Take out the record of a training that is resumed, as its end will record it again."""
+    if _tags(result)[str(tag)] > _tags(saved)[str(tag)]:
+        rows = result["observation"]
+        del rows[max(i for i, row in enumerate(rows) if _tag(row) == str(tag))]
+        result["training_time"] = max(0.0, result["training_time"] - seconds)
+
+
+def _tag(row: Any) -> str:
+    return str(row.get("tag") if isinstance(row, Mapping) else row)
+
+
+def _tags(result: Mapping[str, Any]) -> collections.Counter[str]:
+    return collections.Counter(map(_tag, result["observation"]))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    value = getattr(value, "array", value)  # A Variable.
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,35 @@
+import functools
+import importlib.util
+import os
+
+import pytest
+
+import harness
+from chainer_ext._compat import require_chainer
+
+require_chainer()
+
+
+@functools.lru_cache(maxsize=None)
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.is_available()
+    except Exception:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs CuPy and a CUDA device")
+    has_mpi = importlib.util.find_spec("mpi4py") and harness.find_mpiexec()
+    if item.get_closest_marker("mpi") and not has_mpi:
+        give_up = pytest.fail if os.environ.get("CHAINER_EXT_REQUIRE_MPI") else pytest.skip
+        give_up("needs mpi4py and mpiexec: install the mpich extra")
+
+
+@pytest.fixture(autouse=True)
+def no_process_outlives_its_test():
+    yield
+    harness.close_all()
