@@ -75,7 +75,8 @@ setup(
         ],
         "mpi": ["mpi4py"],
         "mpich": ["mpi4py>=4.1", "mpich"],
-        "cuda": ["cupy-cuda12x"],
+        # CuPy needs fastrlock, whose next release does not build on Python 3.8.
+        "cuda": ["cupy-cuda12x", "fastrlock<0.8.4; python_version < '3.9'"],
         "plot": ["matplotlib"],
         "test": [
             "hypothesis",

@@ -43,6 +43,8 @@ MENDS = {
     "chainer.functions.array.resize_images": {"dtype=numpy.float)": "dtype=float)"},
     # In NumPy 2, copy=False no longer means "only if needed" but "never".
     "chainermn.communicators._memory_utility": {"xp.array(v, copy=False, ": "xp.asarray(v, "},
+    # Since NumPy 2.4, an array of one element is no longer a number.
+    "chainermn.iterators.multi_node_iterator": {"int(_size)": "int(_size[0])"},
 }
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,17 @@ from dataclasses import dataclass
 from typing import Sequence
 
 _TIMEOUT_S = 120
-_MARK = "probe:"
 
+# The answer is one write, so that two ranks' answers cannot run into each other.
+_FRAME = r"""
+import os, sys
+try:
+    exec(sys.argv[1])
+    line = f"yes {answer}"
+except Exception as error:
+    line = f"no {str(error) or type(error).__name__}"
+os.write(1, ("\nprobe " + " ".join(line.split()) + "\n").encode())
+"""
 _CHAINER = """
 import chainer, numpy
 x = chainer.Variable(numpy.ones((1, 2), "f"))
@@ -27,7 +37,7 @@ answer = f"{chainer.__version__}, on NumPy {numpy.__version__}"
 _MPI = """
 from mpi4py import MPI
 if MPI.COMM_WORLD.allreduce(1) != 2:
-    raise SystemExit("mpiexec belongs to another MPI than the one that mpi4py uses")
+    raise RuntimeError("mpiexec belongs to another MPI than the one that mpi4py uses")
 name, version = MPI.get_vendor()
 answer = f"{name} {'.'.join(map(str, version))}, tried on two ranks"
 """
@@ -35,7 +45,7 @@ answer = f"{name} {'.'.join(map(str, version))}, tried on two ranks"
 _CUDA = """
 import chainer, cupy
 if not cupy.cuda.is_available():
-    raise SystemExit(f"CuPy {cupy.__version__} finds no GPU")
+    raise RuntimeError(f"CuPy {cupy.__version__} finds no GPU")
 chainer.cuda.check_cuda_available()
 float(chainer.functions.sum(chainer.functions.relu(cupy.ones(2, "f"))).array)
 answer = f"CuPy {cupy.__version__}, {cupy.cuda.runtime.getDeviceCount()} GPU(s)"
@@ -97,11 +107,9 @@ def mpiexec(ranks: int) -> list[str]:
 
 
 def _ask(code: str, launcher: Sequence[str] = ()) -> Finding:
-    # One write, so that two ranks' answers cannot run into each other.
-    code += f"\nimport os; os.write(1, f'\\n{_MARK}{{answer}}\\n'.encode())"
     try:
         done = subprocess.run(
-            [*launcher, sys.executable, "-c", code],
+            [*launcher, sys.executable, "-W", "ignore", "-c", _FRAME, code],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
@@ -109,16 +117,8 @@ def _ask(code: str, launcher: Sequence[str] = ()) -> Finding:
         )
     except subprocess.TimeoutExpired:
         return Finding(False, f"no answer in {_TIMEOUT_S} s")
-    answers = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
-    if done.returncode == 0 and answers:
-        return Finding(True, answers[0][len(_MARK) :])
-    return Finding(False, _cause(done.stderr) or f"exit status {done.returncode}")
-
-
-def _cause(stderr: str) -> str:
-    """Picks the line of the last exception, or else the first line that says anything."""
-    _, traceback, rest = stderr.rpartition("Traceback (most recent call last):")
-    lines = [line for line in rest.splitlines() if line.strip("- ")]
-    if traceback:
-        lines = [line for line in lines if not line.startswith(" ")]
-    return lines[0] if lines else ""
+    answer = re.search(r"^probe (yes|no) (.*)$", done.stdout, re.MULTILINE)
+    if answer:
+        return Finding(answer[1] == "yes", answer[2])
+    said = [line.strip() for line in done.stderr.splitlines() if line.strip("-= ")]
+    return Finding(False, said[0] if said else f"exit status {done.returncode}")
