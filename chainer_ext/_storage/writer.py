@@ -46,9 +46,9 @@ def write_npz(
     """
     background.wait()
     if isinstance(file, (str, bytes, os.PathLike)):
-        with atomic.commit(file, keep_previous=keep_previous) as opened:
-            with _sink_for(opened, arrays) as sink:
-                _write(sink, arrays, compression)
+        committing = atomic.commit(file, keep_previous=keep_previous)
+        with committing as opened, _sink_for(opened, arrays) as sink:
+            _write(sink, arrays, compression)
         return
     if keep_previous is not None:
         raise ValueError("keep_previous needs a path, not an open file")
