@@ -3,6 +3,10 @@
 # Nothing is imported up front: the command line and the import hook start from this module.
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
+if TYPE_CHECKING:
+    from typing import Any
+
 _HOMES = {
     "Manager": "manager",
     "ChainedOrderSampler": "order_sampler",
@@ -32,7 +36,7 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import importlib

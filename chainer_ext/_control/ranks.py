@@ -135,10 +135,18 @@ def find_ranks(comm: Any = None) -> Ranks:
     if ranks is None:
         ranks = Ranks(comm)
         comm.Set_attr(_cache_key(), ranks)
+        sys.excepthook = functools.partial(_fail_uncaught, ranks, sys.excepthook)
     return ranks
 
 
 _ALONE = Ranks()
+
+
+def _fail_uncaught(ranks: Ranks, earlier: Callable[..., object], *exc_info: Any) -> None:
+    # Between two trainings, too, a rank that dies alone would leave the others waiting.
+    if not sys.modules["mpi4py.MPI"].Is_finalized():
+        ranks.fail(exc_info[1])
+    earlier(*exc_info)
 
 
 @functools.lru_cache(maxsize=None)

@@ -50,6 +50,7 @@ def describe(archive: Archive) -> Record:
     record = read_record(archive)
     if record is not None:
         return record
+    archive.verify(())  # A flipped bit in the record's name must not make it an old stock file.
     if not {"updater/iteration", "_snapshot_elapsed_time"} & archive.members.keys():
         held = ", ".join(sorted(archive.members)[:3]) or "nothing"
         raise SnapshotError(

@@ -1,0 +1,12 @@
+import chainer_ext
+
+project = "chainer_ext"
+release = chainer_ext.__version__
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+default_role = "literal"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+napoleon_use_ivar = True
+html_show_copyright = False
+html_theme_options = {"page_width": "1100px"}

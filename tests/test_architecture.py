@@ -1,0 +1,78 @@
+"""Imports point one way, and nothing heavy is imported before it is needed."""
+
+import ast
+from pathlib import Path
+
+import chainer_ext
+import harness
+
+PACKAGE = Path(chainer_ext.__file__).parent
+# A part may import those in lower layers, and none in its own.
+LAYERS = [
+    {"_log", "_compat"},
+    {"_storage"},
+    {"_control"},
+    {"_steering", "_launch", "_inspect"},
+    {"_chainer"},
+    {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
+    {"demo"},
+    {"cli"},
+    {"__main__"},
+]
+WITHOUT_CHAINER = {"_storage", "_control", "_steering", "_launch", "_inspect", "cli"}
+
+
+def imports():
+    """Yield each part of the package, a file of it, and a module that the file imports."""
+    for path in PACKAGE.rglob("*.py"):
+        part = Path(path.relative_to(PACKAGE).parts[0]).stem
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((part, path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ((part, path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_point_one_way():
+    layer = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+    upward = [
+        (str(path), module)
+        for part, path, module in imports()
+        if part != "__init__" and module.startswith("chainer_ext.")
+        for target in [module.split(".")[1]]
+        if target != part and layer.get(target, -1) >= layer[part]
+    ]
+    assert upward == []
+
+
+def test_the_core_and_the_command_line_never_import_chainer():
+    found = [
+        (str(path), module)
+        for part, path, module in imports()
+        if part in WITHOUT_CHAINER
+        and (module.split(".")[0] in ("chainer", "chainermn") or "._chainer" in module)
+    ]
+    assert found == []
+
+
+def test_only_commands_extension_needs_chainer_to_be_imported(tmp_path):
+    names = ", ".join(sorted(set(chainer_ext.__all__) - {"CommandsExtension"}))
+    source = f"from chainer_ext import {names}\nassert 'chainer' not in sys.modules"
+    harness.start_script(tmp_path, source).wait(0)
+    assert all(callable(getattr(chainer_ext, name)) for name in chainer_ext.__all__)
+
+
+def test_a_single_process_on_the_cpu_does_not_start_mpi(tmp_path):
+    source = """
+import job, chainer_ext
+before = set(sys.modules)
+trainer = job.build("result", epochs=1)
+trainer.extend(chainer_ext.CommandsExtension())
+with chainer_ext.Manager("job", trainer) as manager:
+    manager.resume()
+    trainer.run()
+assert not [name for name in set(sys.modules) - before if name.startswith(("mpi4py", "cupy"))]
+assert "mpi4py.MPI" not in sys.modules
+"""
+    harness.start_script(tmp_path, source).wait(0)
