@@ -15,8 +15,9 @@ from typing import Any, Callable
 
 import chainer
 
-from chainer_ext._chainer import data_state, layout, saving, stop_triggers
+from chainer_ext._chainer import data_state, layout, saving
 from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.ending import Ending
 from chainer_ext._chainer.trainer_state import TrainerState
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
 from chainer_ext._control import snapshots
@@ -43,7 +44,6 @@ class Gate:
         outcome: ``"finished"``, ``"stopped"``, ``"interrupted"``, or ``None`` before or on a crash.
         restored: The record of the snapshot that was restored, if any.
         resume_asked: Whether a resume was asked for, even if there was nothing to restore.
-        length: The period and unit given to ``set_length``, if it was called.
         tag: The Manager's, written into every snapshot like its ``result``.
         longest_save: Seconds, on rank 0.
     """
@@ -69,20 +69,18 @@ class Gate:
         self.outcome: str | None = None
         self.restored: Record | None = None
         self.resume_asked = False
-        self.length: tuple[float, str] | None = None
         self.tag: str | None = None
         self.result: Any = None
         self.longest_save = 0.0
         self._comm: Any = None
         self._proxy: TriggerProxy | None = None
-        self._scripted_length: tuple[float, str] | None = None
+        self._ending = Ending(trainer)
         self._state = (
             TrainerState(trainer) if isinstance(trainer, chainer.training.Trainer) else None
         )
         self._seeds = CudaSeeds()
         self._cuda: CudaRandom | None = None
         self._begun = self._stopping = self._closed = self._run_is_ours = False
-        self._before_last_answer: dict[str, Any] | None = None
         self._folders: dict[str, contextlib.ExitStack] = {}
         trainer._chainer_ext_gate = self
         if self._state is not None:
@@ -100,6 +98,11 @@ class Gate:
     @property
     def ranks(self) -> Ranks:
         return self.point.ranks
+
+    @property
+    def length(self) -> tuple[float, str] | None:
+        """The period and unit given to ``set_length``, if it was called."""
+        return self._ending.length
 
     @property
     def in_loop(self) -> bool:
@@ -143,13 +146,7 @@ class Gate:
 
     def set_length(self, length: float, unit: str) -> str | None:
         """End the run at this epoch or iteration. Returns a caveat for the user, or ``None``."""
-        if self.length is None:
-            self._scripted_length = stop_triggers.length_of(self._trigger)
-        self.length = length, unit
-        stop_triggers.set_length(self.trainer, self._trigger, length, unit)
-        if stop_triggers.length_of(self._trigger) is None:
-            return "the script's own stop trigger has no length, and may still end the run earlier"
-        return None
+        return self._ending.set_length(length, unit)
 
     def save(
         self,
@@ -173,11 +170,9 @@ class Gate:
             if on_saved is not None:
                 on_saved()
 
-        # A run that has ended is saved as it was before the answer, so a longer one can go on.
-        trigger = self._before_last_answer
         run = {
             "result": self.result,
-            "length": self.length and (self.length, self._scripted_length),
+            "length": self._ending.capture_length(),
             "cuda_seed": self._seeds.base,
         }
         epoch = getattr(updater, "epoch", None)
@@ -192,7 +187,7 @@ class Gate:
         snapshots.save(
             self.ranks,
             path,
-            lambda: state.capture(trigger or stop_triggers.collect(self._trigger), run),
+            lambda: state.capture(self._ending.trigger_state(), run),
             record,
             on_saved=saved,
             **options,
@@ -216,19 +211,15 @@ class Gate:
         with snapshots.opened(self.ranks, "trainer", find, allow_pickle=allow_pickle) as snapshot:
             if snapshot is None:
                 return None
-            run = self._state.restore(self.ranks, snapshot, self._trigger, allow_pickle)
+            run = self._state.restore(self.ranks, snapshot, self._ending.trigger, allow_pickle)
         self.restored = snapshot.record
         self._say("Resumed from %s, at iteration %d.", snapshot.path, snapshot.record.iteration)
         if run is None:
             self._say("It is stock Chainer's, without random state, so this resume is not exact.")
             return snapshot, None
         self._seeds.base = run["cuda_seed"]
-        if run["length"] is not None:
-            length, scripted = run["length"]
-            if scripted == (self._scripted_length or stop_triggers.length_of(self._trigger)):
-                self.set_length(*length)
-            else:
-                self._say("The script's new stop trigger replaces `until %s %s`.", *length[::-1])
+        if line := self._ending.restore_length(run["length"]):
+            self._say("%s", line)
         return snapshot, run["result"]
 
     def _say(self, message: str, *args: object) -> None:
@@ -239,8 +230,8 @@ class Gate:
         if self._proxy is None or self.trainer.stop_trigger is not self._proxy:
             if self._proxy is not None:  # The user replaced it, perhaps with a wrapper around it.
                 TriggerProxy.retire(self._proxy)
-            self._trigger = self.trainer.stop_trigger
-            self._proxy = self.trainer.stop_trigger = TriggerProxy(self._trigger, self._pass)
+            self._ending.trigger = self.trainer.stop_trigger
+            self._proxy = self.trainer.stop_trigger = TriggerProxy(self._ending.trigger, self._pass)
 
     def _run(
         self, state: TrainerState, run: Callable[..., None], *args: Any, **kwargs: Any
@@ -272,11 +263,12 @@ class Gate:
             callback()
 
     def _pass(self, trainer: Any) -> bool:
-        first = not self._begun
-        if first:
+        just_resumed = False
+        if not self._begun:
+            just_resumed = self.restored is not None
             self._begin()
         self.point.cross()
-        if self._stopping or self._is_over(trainer, first):
+        if self._stopping or self._ending.is_reached(self.ranks, just_resumed):
             if self.outcome is None:
                 outcome = "stopped" if self._stopping else "finished"
                 for callback in self.on_end:
@@ -286,23 +278,6 @@ class Gate:
         if self._cuda is not None:
             self._cuda.reseed(trainer.updater.iteration)
         return False
-
-    def _is_over(self, trainer: Any, first: bool) -> bool:
-        trigger, ranks = self._trigger, self.point.ranks
-        before = stop_triggers.collect(trigger) if self._state is not None else None
-        over = bool(trigger(trainer))
-        # An interval fires only as a multiple is passed, which a shortened run is already beyond.
-        if not over and (self.length is not None or (first and self.restored is not None)):
-            length = stop_triggers.length_of(trigger) or self.length
-            over = length is not None and stop_triggers.has_reached(trainer.updater, *length)
-        if ranks.size > 1:
-            # Epochs differ where shards do, and the log counts rank 0's. Any other trigger, such
-            # as early stopping on each rank's own loss, stops all when it fires on one.
-            heard = ranks.rank == 0 or type(trigger) is not chainer.training.IntervalTrigger
-            over = bool(ranks.agree([over and heard])[0])
-        if over:
-            self._before_last_answer = before
-        return over
 
 
 def _is_ours(extension: Any) -> bool:

@@ -63,9 +63,9 @@ def holding(ranks: Ranks, directory: str | os.PathLike[str]) -> Iterator[None]:
 
         def take() -> None:
             stack.enter_context(lock.hold(directory))
+            atomic.sweep(directory)
+            stack.callback(atomic.sweep, directory)  # Another host's are swept only once old.
             stack.callback(background.wait)
-            with contextlib.suppress(OSError):
-                atomic.sweep(directory)
 
         ranks.on_root(take)
         yield

@@ -44,7 +44,8 @@ comm = chainermn.create_communicator("naive")
 def train(out, stop=None):
     trainer = job.build(out, style="chainermn", epochs=2)
     shared = chainer.iterators.SerialIterator(job.dataset(80, 0), 8)
-    trainer.updater._iterators["main"] = chainermn.iterators.create_multi_node_iterator(shared, comm)
+    shared = chainermn.iterators.create_multi_node_iterator(shared, comm)
+    trainer.updater._iterators["main"] = shared
     side = trainer.updater.get_optimizer("side").target
     side.add_persistent("own", numpy.zeros((300, 301)).T)
 
