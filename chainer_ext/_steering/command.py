@@ -1,0 +1,178 @@
+"""One command, however it was typed, and the errors that reading or running one can give."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Iterable, Mapping, NamedTuple
+
+STOP = "stop"
+SNAPSHOT = "take_snapshot"
+ADJUST = "adjust_hyperparams"
+SET_LENGTH = "set_length"
+BUILT_IN = (STOP, SNAPSHOT, ADJUST, SET_LENGTH)
+#: These change the run's state, so a resume from an earlier snapshot applies them again.
+DECISIONS = (ADJUST, SET_LENGTH)
+SHORT_NAMES = {"snapshot": SNAPSHOT, "set": ADJUST, "until": SET_LENGTH}
+
+SUCCESS = "SUCCESS"
+FAILURE = "FAILURE"
+
+MAX_DEPTH = 64
+# In the file a body lies inside the list, the entry and the request.
+_MAX_BODY_DEPTH = MAX_DEPTH - 3
+
+
+class CommandError(ValueError):
+    """A command cannot be carried out. The text becomes the response's message."""
+
+
+class UnreadableError(ValueError):
+    """The file as a whole cannot be read, so none of it may be trusted."""
+
+    @classmethod
+    def at(cls, text: str, index: int, cause: str) -> UnreadableError:
+        """The error for ``cause`` at an offset into ``text``, given as line and column."""
+        line = text.count("\n", 0, index) + 1
+        column = index - text.rfind("\n", 0, index)
+        return cls(f"line {line}, column {column}: {cause}")
+
+
+class Schedule(NamedTuple):
+    """A point in a run: ``key`` is ``"epoch"`` or ``"iteration"``."""
+
+    key: str
+    value: int
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.value}"
+
+
+@dataclass(frozen=True)
+class Command:
+    """An entry of the commands file.
+
+    Attributes:
+        problem: Why it cannot be carried out, if that shows in its text alone.
+        extra: The rest of its request, such as ``created_at``.
+        uid: Its identity, once a run or the command line has given it one.
+        revision: The rewrite of the file that this copy of the entry comes from.
+    """
+
+    name: str
+    body: Any = None
+    schedule: Schedule | None = None
+    problem: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    uid: str | None = None
+    revision: str | None = None
+    response: Mapping[str, Any] | None = None
+
+    def request(self) -> dict[str, Any]:
+        """The request as ChainerUI reads it."""
+        schedule = self.schedule and self.schedule._asdict()
+        request = {"body": self.body, "schedule": schedule, "status": "OPEN", **self.extra}
+        if self.problem and not self.response:
+            # Read back without this, a stop with a misspelt schedule would be a plain stop.
+            request["cannot_run"] = self.problem
+        return {**request, "uid": self.uid} if self.uid else request
+
+    def entry(self) -> dict[str, Any]:
+        """The whole entry as ChainerUI reads it."""
+        return {"name": self.name, "request": self.request(), "response": self.response}
+
+    def fingerprint(self) -> str:
+        """Equal for commands that ask for the same thing and were not made at different times."""
+        asked = [self.name, self.body, self.schedule, self.problem, self.extra.get("created_at")]
+        return digest(json.dumps(asked, sort_keys=True).encode())
+
+    def is_due(self, iteration: int, epoch: int) -> bool:
+        """Whether its schedule, if any, has been reached or passed."""
+        if self.schedule is None:
+            return True
+        return (epoch if self.schedule.key == "epoch" else iteration) >= self.schedule.value
+
+    def __str__(self) -> str:
+        words = [self.name, "" if self.body is None else json.dumps(self.body)]
+        if self.name == SNAPSHOT:
+            words[0] = "snapshot"
+        elif self.name == ADJUST and isinstance(self.body, dict):
+            values = self.body.get("hyperparam")
+            if isinstance(values, dict):
+                prefix = f"{self.body['target']}." if self.body.get("target") else ""
+                words = ["set", *(f"{prefix}{k}={v}" for k, v in values.items() if v is not None)]
+        elif self.name == SET_LENGTH and isinstance(self.body, dict) and len(self.body) == 1:
+            words = ["until", *(f"{k} {v}" for k, v in self.body.items())]
+        at = f" at {self.schedule}" if self.schedule else ""
+        return shorten(" ".join(words).strip()) + at
+
+
+def new_uid() -> str:
+    """A fresh identity. It draws on no generator that the training uses."""
+    return os.urandom(8).hex()
+
+
+def digest(data: bytes) -> str:
+    """A short hash, for telling texts apart."""
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def now() -> str:
+    """The local time, as ChainerUI writes it."""
+    return datetime.now().isoformat(timespec="microseconds")
+
+
+def shorten(text: str, limit: int = 120) -> str:
+    """Cuts what a user typed down to a size that fits in a message."""
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def near_match(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that ``word`` is most likely a slip for."""
+    import difflib
+
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word[:100].lower(), by_lower, 1, cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the near match, or nothing."""
+    match = near_match(word, known)
+    return f"; did you mean {match}?" if match else ""
+
+
+def to_json(value: Any, depth: int = _MAX_BODY_DEPTH) -> Any:
+    """Turns a body into strict JSON data.
+
+    Arrays and NumPy scalars become lists and numbers. What JSON cannot hold, NaN included,
+    becomes text, because one such value would keep a browser from reading the whole file.
+
+    Raises:
+        CommandError: It is nested too deep to be written back, or contains itself.
+    """
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-8", "replace").decode()
+    if isinstance(value, int):
+        return int(value) if value.bit_length() <= 1024 else hex(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, (Mapping, list, tuple, set, frozenset)):
+        if depth <= 0:
+            raise CommandError(f"the body is nested over {_MAX_BODY_DEPTH} deep")
+        if isinstance(value, Mapping):
+            return {str(to_json(k, 1)): to_json(v, depth - 1) for k, v in value.items()}
+        return [to_json(item, depth - 1) for item in value]
+    # A chainer.Variable holds its values in `array`.
+    array = value if hasattr(type(value), "tolist") else getattr(value, "array", None)
+    if hasattr(type(array), "tolist"):
+        plain = array.tolist()  # type: ignore[union-attr]
+        if type(plain) is not type(array):
+            return to_json(plain, depth)
+    return to_json(str(value))

@@ -1,0 +1,97 @@
+"""How a run says that it is alive and how far it has come, and how others read that.
+
+A thread repeats the run's last report, so a long iteration does not look like a dead run. It
+touches nothing of the training.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from chainer_ext._steering.folder import Folder
+from chainer_ext._storage import atomic, lock
+
+VERSION = 1
+BEAT_SECONDS = 1.0
+#: After this long without a beat, a run whose lock cannot be seen counts as dead.
+SILENCE_SECONDS = 30.0
+
+RUNNING, STOPPED, DEAD = "running", "stopped", "dead"
+
+
+class Heartbeat:
+    """Writes ``report`` to the folder once a second, from now until `end`."""
+
+    def __init__(self, folder: Folder, report: dict[str, Any]) -> None:
+        self.report = report
+        self._folder = folder
+        self._locked = False
+        with contextlib.suppress(OSError):
+            # Where locks do not work, the lock's file stays empty.
+            size = os.path.getsize(os.path.join(folder.directory, lock.FILE_NAME))
+            self._locked = size > 0 and lock.holder(folder.directory) is not None
+        self._ended = threading.Event()
+        self._write(RUNNING)
+        self._thread = threading.Thread(target=self._beat, name="chainer_ext heartbeat")
+        self._thread.daemon = True
+        self._thread.start()
+
+    def end(self) -> None:
+        """Stops beating, and marks the run as stopped."""
+        self.abandon()
+        self._thread.join()
+        self._write(STOPPED)
+
+    def abandon(self) -> None:
+        """Stops beating."""
+        self._ended.set()
+
+    def _beat(self) -> None:
+        while not self._ended.wait(BEAT_SECONDS):
+            self._write(RUNNING)
+
+    def _write(self, state: str) -> None:
+        beat = {"version": VERSION, "state": state, "time": time.time(), "pid": os.getpid()}
+        beat.update(host=os.uname().nodename, locked=self._locked, **self.report)
+        with contextlib.suppress(OSError):
+            atomic.write_bytes(self._folder.heartbeat, json.dumps(beat).encode(), durable=False)
+
+
+def read(folder: Folder) -> dict[str, Any] | None:
+    """The last beat, whose ``state`` may now be ``"dead"``; ``None`` if no run has left one.
+
+    Raises:
+        ValueError: It is of a newer format.
+    """
+    beat = _load(folder)
+    if beat is None or beat["state"] != RUNNING or lock.holder(folder.directory) is not None:
+        return beat
+    # It may have stopped, and let go of its lock, since we read.
+    beat = _load(folder) or beat
+    lock_is_seen = beat.get("locked") and beat.get("host") == os.uname().nodename
+    if beat["state"] == RUNNING and (lock_is_seen or time.time() - beat["time"] > SILENCE_SECONDS):
+        beat["state"] = DEAD
+    return beat
+
+
+def _load(folder: Folder) -> dict[str, Any] | None:
+    try:
+        with open(folder.heartbeat, "rb") as file:
+            beat: dict[str, Any] = json.load(file)
+        newer = beat["version"] > VERSION
+        if not newer:
+            return {**beat, "state": str(beat["state"]), "time": float(beat["time"])}
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        # It is not synced, so a power cut may leave it empty.
+        return {"state": RUNNING, "time": os.path.getmtime(folder.heartbeat)}
+    raise ValueError(
+        f"{folder.heartbeat} is of format version {beat['version']}, and this chainer_ext reads "
+        f"up to {VERSION}. Upgrade chainer-ext."
+    )

@@ -1,0 +1,181 @@
+"""``adjust_hyperparams``: checks a whole request first, so that it applies all or nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping, MutableMapping
+
+import six
+
+from chainer_ext._steering import values
+from chainer_ext._steering.command import CommandError, did_you_mean, near_match
+from chainer_ext._steering.loop import Loop
+
+_FIELDS = ("optimizer", "target", "hyperparam")
+_RATES = ("lr", "alpha", "learning_rate", "learningrate", "rate")
+# Chainer's optimizers divide by 1 - beta, and lay out their state by these switches.
+_BELOW_ONE = ("beta", "beta1", "beta2")
+_FIXED = ("amsgrad", "adabound")
+_FLOAT32_RANGE = 1.5e-45, 3.4e38
+
+
+def current(optimizer: Any) -> dict[str, Any]:
+    """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
+    hyperparam = getattr(optimizer, "hyperparam", {})
+    return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
+
+
+def adjust(loop: Loop, body: Any) -> dict[str, Any]:
+    """Carries out a request, and returns the response's body."""
+    optimizers = loop.optimizers()
+    changes, ignored = plan(loop, body)
+    answers: dict[str, dict[str, Any]] = {}
+    notes = []
+    for target, wanted in six.iteritems(changes):
+        optimizer = optimizers[target]
+        shifters = loop.shifters(optimizer)
+        for key, value in six.iteritems(wanted):
+            if isinstance(optimizer.hyperparam, MutableMapping):
+                optimizer.hyperparam[key] = value
+            else:
+                setattr(optimizer.hyperparam, key, value)
+            if key in shifters:
+                notes.append(f"{shifters[key]} will overwrite {key} the next time that it runs")
+        answers[target] = {"optimizer": type(optimizer).__name__, "hyperparam": current(optimizer)}
+    answer: dict[str, Any] = {"targets": answers}
+    if len(answers) == 1:
+        target, answer = answers.popitem()
+        answer.update({"target": target} if len(optimizers) > 1 else {})
+    if ignored:
+        answer["ignored"] = ignored
+    if notes:
+        answer["note"] = "; ".join(notes)
+    return answer
+
+
+def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Checks a request, and changes nothing.
+
+    Returns:
+        The new values by optimizer, and the keys that would be ignored.
+
+    Raises:
+        CommandError: It cannot be carried out.
+    """
+    fields, optimizers = _fields(body), loop.optimizers()
+    changes: dict[str, dict[str, Any]] = {}
+    unknown: dict[str, str] = {}
+    for typed, value in six.iteritems(fields["hyperparam"]):
+        prefix, _, word = str(typed).strip().rpartition(".")
+        target = _target(optimizers, prefix or fields.get("target"), fields.get("optimizer"))
+        known = current(optimizers[target])
+        key = _spelling(word, known)
+        if key is not None:
+            wanted = changes.setdefault(target, {})
+            if value is not None and key in wanted:
+                raise CommandError(f"{key} is set twice")
+            if value is not None:
+                wanted[key] = _checked(key, value, known[key], optimizers[target])
+        elif value is not None or not (changes or unknown):
+            unknown[typed] = _no_such_key(word, optimizers[target])
+    ignored = [typed for typed in unknown if fields["hyperparam"][typed] is not None]
+    if not changes or (ignored and not any(changes.values())):
+        raise CommandError(unknown[(ignored or list(unknown))[0]])
+    return changes, ignored
+
+
+def _fields(body: Any) -> dict[str, Any]:
+    example = 'the body must be like {"hyperparam": {"lr": 0.01}}'
+    if not isinstance(body, Mapping):
+        raise CommandError(f"{example}, not {values.show(body)}")
+    fields = {str(key).strip().lower(): value for key, value in six.iteritems(body)}
+    for key in fields.keys() - set(_FIELDS):
+        if near_match(key, _FIELDS, 0.75):
+            hint = did_you_mean(key, _FIELDS)
+            raise CommandError(f"the body has the unknown key {values.show(key)}{hint}")
+    if not isinstance(fields.get("hyperparam"), Mapping) or not fields["hyperparam"]:
+        raise CommandError(f"{example}, not {values.show(body)}")
+    return fields
+
+
+def _spelling(word: str, known: Mapping[str, Any]) -> str | None:
+    same = [word] if word in known else [key for key in known if key.lower() == word.lower()]
+    return same[0] if len(same) == 1 else None
+
+
+def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
+    if not optimizers:
+        raise CommandError("this run has no optimizer to adjust")
+    listed = ", ".join(f"{name} ({type(o).__name__})" for name, o in six.iteritems(optimizers))
+    names = list(optimizers)
+    if target:
+        found = _spelling(str(target).strip(), optimizers)
+        if found is None:
+            hint = did_you_mean(str(target), optimizers)
+            raise CommandError(
+                f"no optimizer is named {values.show(target)}: it has {listed}{hint}"
+            )
+        names = [found]
+    if kind:
+        names = [n for n in names if type(optimizers[n]).__name__.lower() == str(kind).lower()]
+        if not names:
+            raise CommandError(f"the optimizer is not {values.show(kind)}: the run has {listed}")
+    if "main" in names or len(names) == 1:
+        return "main" if "main" in names else names[0]
+    raise CommandError(
+        f'the run has the optimizers {listed}: pick one with "target", or as in '
+        f"set {names[0]}.KEY=VALUE"
+    )
+
+
+def _no_such_key(word: str, optimizer: Any) -> str:
+    known = current(optimizer)
+    rate = next((key for key in _RATES if key in known), None)
+    hint = f"; its rate is {rate}" if rate and word.lower() in _RATES else did_you_mean(word, known)
+    return (
+        f"{type(optimizer).__name__} has no hyperparameter {values.show(word)}: "
+        f"it has {', '.join(sorted(known)) or 'none'}{hint}"
+    )
+
+
+def _checked(key: str, typed: Any, old: Any, optimizer: Any) -> Any:
+    shown = values.show(typed)
+    if isinstance(old, bool) or type(old).__name__ in ("bool", "bool_"):
+        switch = {"true": True, "false": False}.get(str(typed).strip().lower())
+        if switch is None:
+            raise CommandError(f"{key} must be true or false, not {shown}")
+        if key in _FIXED and switch != old:
+            raise CommandError(f"{key} cannot change during a run: the optimizer's state needs it")
+        return switch
+    if isinstance(old, six.string_types):
+        if not isinstance(typed, six.string_types):
+            raise CommandError(f"{key} must be text, not {shown}")
+        return typed
+    if old is not None and (not hasattr(old, "__float__") or getattr(old, "ndim", 0) > 0):
+        raise CommandError(f"{key} is a {type(old).__name__}, which a command cannot set")
+    value: Any = values.number(typed) if isinstance(typed, six.string_types) else typed
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        comma = isinstance(typed, six.string_types) and "," in typed
+        hint = " (write a decimal point, and no separators)" if comma else ""
+        raise CommandError(f"{key} must be a number, not {shown}{hint}")
+    if not abs(value) <= _FLOAT32_RANGE[1]:
+        raise CommandError(f"{key} must be a finite number, not {shown}")
+    if value < 0 and (old is None or old >= 0):
+        raise CommandError(f"{key} must not be negative, and {shown} is")
+    if key in _BELOW_ONE and value >= 1 and old is not None and old < 1:
+        raise CommandError(f"{key} must be below 1, not {shown}")
+    if key == "gamma" and value < _FLOAT32_RANGE[0] and current(optimizer).get("adabound"):
+        raise CommandError(f"gamma must be above 0, not {shown}")
+    if key == "eps" and value and _underflows(value, old, optimizer):
+        raise CommandError(f"eps={shown} is too small for the type of the parameters")
+    whole = isinstance(old, six.integer_types) and value == math.floor(value) and value < 2**31
+    return int(value) if whole else float(value)
+
+
+def _underflows(value: float, old: Any, optimizer: Any) -> bool:
+    """Chainer raises in mid-update if ``eps`` rounds to zero."""
+    if value < _FLOAT32_RANGE[0]:
+        return True
+    params: Any = getattr(getattr(optimizer, "target", None), "params", tuple)()
+    types = {param.dtype.type for param in params if param.array is not None}
+    return value < 1 and any(kind(value) == 0 != kind(old or 1) for kind in types)

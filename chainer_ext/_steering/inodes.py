@@ -1,0 +1,66 @@
+"""Two things that Linux can do on a local disk, and what stands in for them elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import signal
+import sys
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+# ext, XFS, Btrfs, tmpfs, overlay, ZFS, F2FS. NFS refuses a lease whether or not anyone writes.
+_LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010}
+
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+
+
+def has_writer(descriptor: int) -> bool | None:
+    """Whether any process has this file open for writing; ``None`` where that cannot be told."""
+    if _libc is None:
+        return None
+    statfs = (ctypes.c_long * 32)()
+    if _libc.fstatfs(descriptor, statfs) or statfs[0] & 0xFFFFFFFF not in _LOCAL:
+        return None
+    try:
+        # A read lease is refused while there is a writer. One who comes in the instant that we
+        # hold it makes the kernel signal us: with SIGIO, which kills, unless told otherwise.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return True if error.errno == errno.EAGAIN else None
+    return False
+
+
+def exchange(new: str, path: str) -> None:
+    """Puts the file ``new`` at ``path``, and whatever was at ``path`` under the name ``new``.
+
+    Where the system cannot do it in one step, a file renamed onto ``path`` between our two steps
+    is overwritten. Where there are no hard links either, nothing is left at ``new``.
+    """
+    renameat2 = getattr(_libc, "renameat2", None)
+    names = _AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(path)
+    if renameat2 is not None and renameat2(*names, _RENAME_EXCHANGE) == 0:
+        return
+    with contextlib.suppress(OSError):
+        os.link(path, new + "~")
+    os.replace(new, path)
+    with contextlib.suppress(OSError):
+        os.replace(new + "~", new)
+
+
+def create(new: str, path: str) -> bool:
+    """Moves the file ``new`` to ``path``, unless somebody has just put a file there."""
+    try:
+        os.link(new, path)
+    except OSError:
+        if os.path.exists(path):
+            return False
+        os.replace(new, path)
+    else:
+        os.unlink(new)
+    return True

@@ -1,0 +1,212 @@
+"""What a run knows of its commands: an append-only file of events, one JSON object a line.
+
+The commands file belongs to its many writers; the journal belongs to the run alone, and is what
+says that a command has run. All state here follows from the events, so reading them back gives
+the same state. Events that cannot be written stay in memory until the disk takes them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from chainer_ext._steering.command import Command, Schedule, new_uid, now
+
+FORMAT = "chainer_ext.commands-journal"
+VERSION = 1
+
+
+@dataclass
+class Record:
+    """A command and what has become of it.
+
+    Attributes:
+        base: The text that it was typed into: a revision of ours, or a draft (see `Draft`).
+        fingerprint: That of the command as typed.
+        shown: The first revision of the file that listed it.
+        number: Its place among the answers, from 1.
+    """
+
+    uid: str
+    command: Command
+    base: str | None
+    fingerprint: str | None
+    shown: int | None = None
+    started: bool = False
+    number: int = 0
+
+
+@dataclass
+class Draft:
+    """The commands typed into one text, which an editor may still hold and save again."""
+
+    typed: list[str] = field(default_factory=list)
+    last_save: list[str] = field(default_factory=list)
+    saves: int = 0
+    digest: str = ""
+
+
+class Journal:
+    """The events of one run, and the state that they add up to.
+
+    Attributes:
+        records: Every command by uid, in the file's order. Cancelled ones are included.
+        waiting: Those neither answered nor cancelled, in the file's order.
+        drafts: By base, the most recently saved last.
+        starts: The ``start`` events, one for each launch.
+        end: The ``end`` event, unless the last launch left none.
+
+    Raises:
+        ValueError: The file is of a newer format.
+    """
+
+    def __init__(self, path: str, *, read: bool = True) -> None:
+        self.path = path
+        self.run = new_uid()[:8]
+        self.records: dict[str, Record] = {}
+        self.waiting: dict[str, Record] = {}
+        self.drafts: dict[str, Draft] = {}
+        self.starts: list[dict[str, Any]] = []
+        self.end: dict[str, Any] | None = None
+        self.revision = self.answers = self.damaged_lines = 0
+        self._unreplaced: str | None = None
+        self._content = bytearray()
+        self._synced = 0
+        self._cut_at: int | None = 0
+        if read:
+            self._read()
+        if not self._content:
+            self.add("header", format=FORMAT, version=VERSION, run=self.run)
+
+    def add(self, event: str, **fields: Any) -> None:
+        """Applies an event. It reaches the disk with the next `flush`."""
+        fields = {"event": event, **fields}
+        self._apply(fields)
+        self._content += json.dumps(fields).encode() + b"\n"
+
+    def receive(self, command: Command, base: str | None = None) -> Record:
+        """Takes in a new command. One that came with a response is history, and never runs."""
+        uid = command.uid or new_uid()
+        self.add(
+            "received",
+            uid=uid,
+            name=command.name,
+            body=command.body,
+            schedule=command.schedule,
+            problem=command.problem,
+            extra={"created_at": now(), **command.extra},
+            response=command.response,
+            base=base,
+            fingerprint=base and command.fingerprint(),
+        )
+        return self.records[uid]
+
+    def listed(self) -> list[Record]:
+        """The commands that the file should show: all but the cancelled."""
+        return [r for r in self.records.values() if r.command.response or r.uid in self.waiting]
+
+    def is_unreplaced(self, digest: str) -> bool:
+        """Whether this is the text last read, which no rewrite of ours has followed."""
+        return digest == self._unreplaced
+
+    def flush(self, *, durable: bool = True) -> None:
+        """Writes what the disk lacks: after a failed write the rest, after a removal all.
+
+        Raises:
+            OSError: The disk is full or gone. Nothing is forgotten.
+        """
+        if self._synced == len(self._content) and os.path.exists(self.path):
+            return
+        with open(self.path, "ab") as file:
+            size = file.tell()
+            if self._cut_at is not None and size > self._cut_at:
+                size = file.truncate(self._cut_at)
+            self._cut_at = None
+            file.write(self._content[size:])
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+                self._synced = len(self._content)
+
+    def _read(self) -> None:
+        try:
+            with open(self.path, "rb") as file:
+                content = file.read()
+        except FileNotFoundError:
+            return
+        # A kill can cut the last line short; what it was to record had not yet counted.
+        content = content[: content.rfind(b"\n") + 1]
+        for line in content.splitlines():
+            try:
+                event = json.loads(line)
+                newer = event["event"] == "header" and event["version"] > VERSION
+                if not newer:
+                    self._apply(event)
+            except (ValueError, LookupError, TypeError, RecursionError):
+                self.damaged_lines += 1
+                continue
+            if newer:
+                raise ValueError(
+                    f"{self.path} is of format version {event['version']}, and this chainer_ext "
+                    f"reads up to {VERSION}. Upgrade chainer-ext."
+                )
+        self._content += content
+        self._synced = self._cut_at = len(content)
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        kind = event["event"]
+        if kind == "header":
+            self.run = event["run"]
+        elif kind == "start":
+            self.starts.append(event)
+            self.end = None
+        elif kind == "end":
+            self.end = event
+        elif kind == "received":
+            self._received(event)
+        elif kind == "saved":
+            draft = self.drafts[event["base"]] = self.drafts.pop(event["base"], Draft())
+            draft.last_save = [uid for uid in event["uids"] if uid in self.records]
+            draft.digest = self._unreplaced = event["digest"]
+            draft.saves += 1
+        elif kind == "shown":
+            self.revision, self._unreplaced = event["revision"], None
+            for record in self.waiting.values():
+                record.shown = record.shown or self.revision
+        elif kind == "started":
+            self.records[event["uid"]].started = True
+        elif kind == "answered":
+            record = self.waiting.pop(event["uid"])
+            record.command = replace(record.command, response=event["response"])
+            record.number = self.answers = self.answers + 1
+        elif kind == "cancelled":
+            self.waiting.pop(event["uid"]).shown = None
+        elif kind == "restored":
+            record = self.records.pop(event["uid"])
+            self.records[record.uid] = self.waiting[record.uid] = record
+        elif kind == "ordered":
+            moved, order = set(event["uids"]), iter(event["uids"])
+            uids = [next(order) if uid in moved else uid for uid in self.records]
+            self.records = {uid: self.records[uid] for uid in uids}
+            self.waiting = {uid: self.records[uid] for uid in uids if uid in self.waiting}
+
+    def _received(self, event: dict[str, Any]) -> None:
+        uid, base = event["uid"], event["base"]
+        command = Command(
+            event["name"],
+            event["body"],
+            event["schedule"] and Schedule(*event["schedule"]),
+            event["problem"],
+            event["extra"],
+            uid,
+            response=event["response"],
+        )
+        self.records[uid] = record = Record(uid, command, base, event["fingerprint"])
+        if command.response is None:
+            self.waiting[uid] = record
+        if base is not None:
+            draft = self.drafts.setdefault(base, Draft())
+            draft.typed.append(uid)
+            draft.last_save.append(uid)

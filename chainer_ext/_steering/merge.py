@@ -1,0 +1,216 @@
+"""What a version of the commands file adds, cancels or merely repeats.
+
+Each entry that we write carries a ``uid``, which says which command it is, and a ``revision``,
+which says which of our rewrites its writer was looking at. A waiting entry missing from a text
+is therefore cancelled only if that writer had seen it. A typed command has no uid; it is known
+by its content among those typed into the same text, its *base*. The base is the revision, or,
+for a text with no entry of ours, the earlier draft that it resembles.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field, replace
+from typing import Sequence
+
+from chainer_ext._steering.command import DECISIONS, Command, new_uid
+from chainer_ext._steering.journal import Journal, Record
+
+_DRAFT = "draft-"
+_DRAFTS_COMPARED = 8
+
+
+class Change(enum.Enum):
+    """How a version came about."""
+
+    APPENDED = "only the commands after those already read are given"
+    GROWN = "the whole text, which starts with what was already read"
+    SAVED = "the whole text, written anew"
+    LEFT_OVER = "a replaced text, which a killed run had not finished reading"
+
+
+@dataclass
+class Outcome:
+    """What a merge did. ``base`` is to be passed along with what is appended to this text."""
+
+    base: str | None
+    new: list[Record] = field(default_factory=list)
+    repeated: list[Record] = field(default_factory=list)
+    cancelled: list[Record] = field(default_factory=list)
+
+
+def stamp(run: str, revision: int) -> str:
+    """The text of ``revision`` in an entry."""
+    return f"{run}-{revision}"
+
+
+def merge(
+    journal: Journal,
+    commands: Sequence[Command],
+    change: Change,
+    *,
+    base: str | None = None,
+    digest: str = "",
+    unhurried: bool = False,
+) -> Outcome:
+    """Brings the journal up to date with a version of the file.
+
+    Args:
+        journal: Gets the events.
+        commands: The version's entries.
+        change: How it came about.
+        base: That of the text appended to.
+        digest: Of the version's bytes.
+        unhurried: The text that it replaced had stood long enough for a person to see it.
+    """
+    revision = _revision(journal, commands)
+    entries = _identify(journal, commands)
+    typed = [command for command in entries if command.uid is None]
+    if change is not Change.APPENDED:
+        if revision is not None:
+            base = stamp(journal.run, revision)
+        else:
+            base = _resembled_draft(journal, typed, change, digest)
+        if revision and revision > journal.revision:
+            # The run was killed between rewriting the file and recording that.
+            journal.add("shown", revision=revision)
+    fresh = base is None
+    outcome = Outcome(base or (_DRAFT + new_uid() if typed else None))
+    earlier = {} if change is Change.APPENDED else _typed_before(journal, base, change)
+    present: list[Record] = []
+    for command in entries:
+        record = journal.records.get(command.uid or "")
+        if command.uid is None:
+            same = earlier.get(command.fingerprint())
+            record = same.popleft() if same else None
+            if record and record.command.response and not command.response:
+                outcome.repeated.append(record)
+        if record is None:
+            record = journal.receive(command, None if command.uid else outcome.base)
+            outcome.new.append(record)
+        if command.response is None or record.command.response:
+            present.append(record)
+    if change in (Change.SAVED, Change.GROWN):
+        _follow(journal, present)
+        # ChainerUI only ever adds, and takes a file that is not strict JSON for an empty one.
+        from_server = revision is None and all("created_at" in c.extra for c in entries)
+        if not (from_server and outcome.new):
+            _cancel(journal, present, outcome, revision, fresh, unhurried)
+        if outcome.base is not None:
+            uids = [record.uid for record in present if record.base == outcome.base]
+            if uids or outcome.base in journal.drafts:
+                journal.add("saved", base=outcome.base, uids=uids, digest=digest)
+    return outcome
+
+
+def _revision(journal: Journal, commands: Sequence[Command]) -> int | None:
+    stamps = (text.partition("-") for text in {command.revision or "" for command in commands})
+    own = [n for run, _, n in stamps if run == journal.run and n.isdecimal() and len(n) < 12]
+    return max(map(int, own), default=None)
+
+
+def _identify(journal: Journal, commands: Sequence[Command]) -> list[Command]:
+    """Takes the uid off entries that were edited or copied: they are commands of their own."""
+    seen = {command.uid for command in commands if command.response}
+    entries = []
+    for command in commands:
+        if command.uid is not None and command.response is None:
+            record = journal.records.get(command.uid)
+            if command.uid in seen or (record and _asks(record.command) != _asks(command)):
+                extra = {k: v for k, v in command.extra.items() if k != "created_at"}
+                command = replace(command, uid=None, extra=extra)
+            seen.add(command.uid)
+        entries.append(command)
+    return entries
+
+
+def _asks(command: Command) -> tuple[object, ...]:
+    return command.name, command.body, command.schedule, command.problem
+
+
+def _resembled_draft(
+    journal: Journal, typed: list[Command], change: Change, digest: str
+) -> str | None:
+    """The draft that an editor is saving again, or ``None`` for a text written from scratch."""
+    now: Counter[str | None] = Counter(command.fingerprint() for command in typed)
+    bases = [base for base in journal.drafts if base.startswith(_DRAFT)][-_DRAFTS_COMPARED:]
+    best, most = None, 0
+    before: Counter[str | None] = Counter()
+    for base in bases:
+        saved = Counter(journal.records[uid].fingerprint for uid in journal.drafts[base].last_save)
+        shared = sum((saved & now).values())
+        if shared >= max(most, 1):
+            best, most, before = base, shared, saved
+    if best is None or change is not Change.SAVED:
+        return best
+    if any("created_at" in c.extra and c.fingerprint() in before for c in typed):
+        return best
+    draft = journal.drafts[best]
+    if now == before:
+        # `echo snapshot > commands` and `cp plan commands` mean it each time; an editor shows
+        # itself by having saved before, or by changing a comment.
+        return best if len(typed) > 1 and (draft.saves > 1 or draft.digest != digest) else None
+    if len(typed) > 1:
+        return best
+    removed = (uid for uid in draft.last_save if journal.records[uid].fingerprint not in now)
+    return best if all(uid in journal.waiting for uid in removed) else None
+
+
+def _typed_before(journal: Journal, base: str | None, change: Change) -> dict[str, deque[Record]]:
+    """By fingerprint, the commands that a text on this base may be repeating."""
+    found: dict[str, deque[Record]] = defaultdict(deque)
+    if base is None or base not in journal.drafts:
+        return found
+    draft = journal.drafts[base]
+    last = set(draft.last_save)
+    for uid in sorted(draft.typed, key=lambda uid: uid not in last):
+        record = journal.records[uid]
+        # A line typed again after a save without it is meant again: lr=0.1, 0.01, 0.1. But many
+        # writers may share a revision, so there only what is harmless to repeat counts so.
+        again = base.startswith(_DRAFT) or record.command.name in DECISIONS
+        if uid in last or change is Change.LEFT_OVER or not again:
+            found[record.fingerprint or ""].append(record)
+    return found
+
+
+def _follow(journal: Journal, present: list[Record]) -> None:
+    """Puts back what was cancelled and has returned, and adopts the text's order."""
+    order = list(dict.fromkeys(r.uid for r in present if not r.command.response))
+    for uid in order:
+        if uid not in journal.waiting:
+            journal.add("restored", uid=uid)
+    listed = set(order)
+    if order != [uid for uid in journal.waiting if uid in listed]:
+        journal.add("ordered", uids=order)
+
+
+def _cancel(
+    journal: Journal,
+    present: list[Record],
+    outcome: Outcome,
+    revision: int | None,
+    fresh: bool,
+    unhurried: bool,
+) -> None:
+    """Cancels the waiting commands that the text's writer saw and left out."""
+    uids = {record.uid for record in present}
+    new_names = {record.command.name for record in outcome.new}
+    siblings = {r.shown for r in present if r.base == outcome.base} - {None}
+    for record in list(journal.waiting.values()):
+        scheduled = record.command.schedule is not None
+        if record.uid in uids:
+            continue
+        if fresh:
+            seen = record.shown is not None or (record.base is not None and scheduled)
+        elif record.base != outcome.base:
+            seen = revision is not None and (record.shown or revision + 1) <= revision
+        elif revision is None:
+            seen = True
+        else:
+            # Typed into the same revision, by this writer or by another: look for signs.
+            edited = record.command.name in new_names or record.shown in siblings
+            seen = (not outcome.new and unhurried) or (scheduled and (edited or not outcome.new))
+        if seen:
+            journal.add("cancelled", uid=record.uid)
+            outcome.cancelled.append(record)

@@ -1,0 +1,108 @@
+"""A run as seen from outside, from the files in its folder. Nothing here writes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from chainer_ext._steering import heartbeat, reader
+from chainer_ext._steering.command import Command, UnreadableError, digest, to_json
+from chainer_ext._steering.folder import Folder
+from chainer_ext._steering.journal import Journal
+from chainer_ext._steering.merge import Change, merge
+from chainer_ext._storage import lock
+
+_NOT_METRICS = ("epoch", "iteration", "elapsed_time")
+
+
+def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
+    """The JSON data of ``chainer-ext status``.
+
+    Raises:
+        ValueError: The folder holds no sign of a run.
+    """
+    beat = heartbeat.read(folder) or {}
+    commands, problem = read_commands(folder)
+    log = read_log(os.path.join(folder.directory, log_name))
+    snapshot = next(iter(snapshots(folder.directory)), None)
+    # A run with no CommandsExtension has no heartbeat, but it holds the folder.
+    held = not beat and lock.holder(folder.directory) is not None
+    if not (beat or commands or problem or log or snapshot or held):
+        raise ValueError(f"{folder.directory} holds no run. Give the trainer's `out` folder.")
+    known = [beat] if "iteration" in beat else [*log[-1:], *([snapshot] if snapshot else [])]
+    latest = max(known, key=lambda row: row.get("iteration") or 0, default={})
+    state = beat.get("state", heartbeat.RUNNING if held else heartbeat.STOPPED)
+    logged = {k: v for k, v in (log[-1] if log else {}).items() if k not in _NOT_METRICS}
+    return {
+        "version": 1,
+        "state": state,
+        "iteration": latest.get("iteration"),
+        "epoch": latest.get("epoch"),
+        "epoch_detail": latest.get("epoch_detail"),
+        "elapsed_time": latest.get("elapsed_time"),
+        "length": beat.get("length"),
+        "seconds_left": beat.get("seconds_left") if state == heartbeat.RUNNING else None,
+        "host": beat.get("host"),
+        "pid": beat.get("pid"),
+        "heartbeat_age": max(time.time() - beat["time"], 0.0) if beat else None,
+        "error": beat.get("error"),
+        "metrics": to_json(logged) or beat.get("metrics", {}),
+        "hyperparams": beat.get("hyperparams", {}),
+        "snapshot": snapshot,
+        "waiting": [{**c.entry(), "line": str(c)} for c in commands if not c.response],
+        "answered": [{**c.entry(), "line": str(c)} for c in commands if c.response],
+        "problem": problem or beat.get("problem"),
+    }
+
+
+def read_commands(folder: Folder) -> tuple[list[Command], str | None]:
+    """The commands as the run will know them after its next reading, and the file's problem."""
+    problem = None
+    # In this order, a command that the run moves on meanwhile is seen twice and not missed.
+    posted = list(folder.posted())
+    try:
+        data = reader.read_file(folder.commands)
+        commands = reader.parse(data)
+    except UnreadableError as error:
+        problem = f"{folder.commands} cannot be read: {error}"
+    journal = Journal(folder.journal)
+    if problem is None:
+        was_read = journal.is_unreplaced(digest(data))
+        merge(journal, commands, Change.GROWN if was_read else Change.SAVED, digest=digest(data))
+    for _, command in posted:
+        if command.uid not in journal.records:
+            journal.receive(command)
+    return [record.command for record in journal.listed()], problem
+
+
+def read_log(path: str) -> list[dict[str, Any]]:
+    """The rows of ``LogReport``'s file; none if it is missing or is something else."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        rows = json.load(file)
+        if isinstance(rows, list):
+            return [row for row in rows if isinstance(row, dict)]
+    return []
+
+
+def snapshots(directory: str) -> list[dict[str, Any]]:
+    """The readable snapshots in a folder, newest first."""
+    # The catalog needs NumPy, which takes longer to import than all the rest takes to run.
+    if not any("snapshot" in name or name.endswith(".npz") for name in os.listdir(directory)):
+        return []
+    from chainer_ext._storage import catalog
+
+    return [
+        {
+            "path": entry.path,
+            "iteration": record.iteration,
+            "epoch": record.epoch,
+            "reason": record.reason,
+            "time": record.time or None,
+        }
+        for entry in catalog.scan(directory)
+        for record in [entry.record]
+        if record is not None
+    ]

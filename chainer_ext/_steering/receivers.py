@@ -1,0 +1,76 @@
+"""The receivers that every run has, written against `Loop`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable
+
+from chainer_ext._steering import hyperparams, values
+from chainer_ext._steering.command import (
+    ADJUST,
+    SET_LENGTH,
+    SHORT_NAMES,
+    SNAPSHOT,
+    STOP,
+    CommandError,
+    Schedule,
+    did_you_mean,
+)
+from chainer_ext._steering.loop import Loop
+
+Receiver = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A receiver of ours. It is safe to run again, and can check a body without acting on it."""
+
+    loop_of: Callable[[Any], Loop]
+    run: Callable[[Loop, Any], Any]
+    check: Callable[[Loop, Any], object] = lambda loop, body: None
+
+    def __call__(self, subject: Any, body: Any) -> Any:
+        """Acts on the loop of ``subject``."""
+        return self.run(self.loop_of(subject), body)
+
+
+def built_in(loop_of: Callable[[Any], Loop]) -> dict[str, Receiver]:
+    """The default receivers of a front end, given how to get from a subject to its loop."""
+    return {
+        SNAPSHOT: BuiltIn(loop_of, lambda loop, body: loop.snapshot()),
+        ADJUST: BuiltIn(loop_of, hyperparams.adjust, hyperparams.plan),
+        STOP: BuiltIn(loop_of, lambda loop, body: loop.stop()),
+        SET_LENGTH: BuiltIn(loop_of, _set_length, _length),
+    }
+
+
+def register(receivers: dict[str, Receiver], name: str | None, function: Receiver) -> None:
+    """Adds a user's receiver, with ChainerUI's checks."""
+    if name is None:
+        raise ValueError("command name is not given")
+    if not callable(function):
+        raise ValueError("receiver is not callable")
+    receivers[name] = function
+
+
+def unknown(name: str, names: Iterable[str]) -> str:
+    """The message for a name that no receiver has."""
+    hint = did_you_mean(name, [*SHORT_NAMES, *map(str, names)])
+    if "=" in name:
+        hint = f"; did you mean set {name}?"
+    return f"{name} command is not available or supported{hint}"
+
+
+def _length(loop: Loop, body: Any) -> Schedule:
+    length = values.point(body, "length")
+    if length.value < 1:
+        raise CommandError(f"the length must be 1 {length.key} or more; stop ends a run at once")
+    return length
+
+
+def _set_length(loop: Loop, body: Any) -> dict[str, Any]:
+    length, progress = _length(loop, body), loop.progress()
+    note = loop.set_length(length.value, length.key)
+    if getattr(progress, length.key) >= length.value:
+        note = f"the run has already reached {length}, and ends now"
+    return {length.key: length.value, **({"note": note} if note else {})}

@@ -1,0 +1,78 @@
+"""Numbers and points in a run, as people type them. An ambiguous one is refused."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from chainer_ext._steering.command import CommandError, Schedule, did_you_mean, shorten
+
+_UNITS = {
+    "epoch": "epoch",
+    "epochs": "epoch",
+    "iteration": "iteration",
+    "iterations": "iteration",
+    "iter": "iteration",
+}
+_NUMBER = re.compile(r"[+-]?(\d+(_\d{3})*(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_POINT = re.compile(r"([^\W\d_]+)[\s:=]*(\S+)")
+
+
+def number(text: str) -> int | float | None:
+    """The number that ``text`` spells, NaN and infinities included, or ``None``."""
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    if len(text) > 100:
+        return None
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").replace("_", "").isdigit() else float(text)
+    if re.fullmatch(r"[+-]?(nan|inf|infinity)", text, re.IGNORECASE | re.ASCII):
+        return float(text)
+    return None
+
+
+def show(value: Any) -> str:
+    """A value as it stands in a message."""
+    return shorten(repr(value), 60)
+
+
+def point(value: Any, what: str = "schedule") -> Schedule:
+    """Reads ``{"key": "epoch", "value": 3}``, ``{"epoch": 3}``, ``[3, "epoch"]`` or ``epoch 3``.
+
+    Raises:
+        CommandError: It is none of these.
+    """
+    if isinstance(value, dict):
+        fields = {key.strip().lower(): item for key, item in value.items()}
+        if len(value) == 2 and set(fields) == {"key", "value"}:
+            return _point(fields["key"], fields["value"], what)
+        if len(value) == 1 and not set(fields) & {"key", "value"}:
+            return _point(*fields.popitem(), what)
+    elif isinstance(value, list) and len(value) == 2:
+        return _point(value[1], value[0], what)
+    elif isinstance(value, str) and len(value) < 200:
+        match = _POINT.fullmatch(value.strip())
+        if match and not value.strip().isalpha():
+            return _point(match.group(1), match.group(2), what)
+    raise CommandError(
+        f"cannot read the {what} {show(value)}: give a unit and a number, as in 'epoch 3' "
+        'or {"key": "iteration", "value": 500}'
+    )
+
+
+def _point(unit: Any, count: Any, what: str) -> Schedule:
+    key = _UNITS.get(str(unit).strip().lower())
+    if key is None:
+        hint = did_you_mean(str(unit), ["epoch", "iteration"])
+        raise CommandError(f"a {what} counts in epoch or iteration, not {show(unit)}{hint}")
+    value = count
+    if isinstance(count, str):
+        # 1.000 is one in some countries and a thousand in others.
+        value = None if re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", count) else number(count)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise CommandError(
+            f"the {what}'s {key} must be a whole number, 0 or more, written without "
+            f"separators, not {show(count)}"
+        )
+    return Schedule(key, value)

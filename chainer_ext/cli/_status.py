@@ -1,0 +1,129 @@
+"""``chainer-ext status``: whether a run lives, how far it is, and what it has been told."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any, Iterator
+
+from chainer_ext.cli._steer import add_folder_arguments, folder_of
+
+_COMMANDS_SHOWN = 10
+
+
+def register(subparsers: Any) -> None:
+    """Adds the subcommand."""
+    parser = subparsers.add_parser(
+        "status",
+        help="show a run's state, progress and commands",
+        description="Show whether a run is running, stopped or dead, its progress and time left, "
+        "latest metrics, hyperparameters, newest snapshot and commands, and any problem with its "
+        "commands file. It only reads, so it is safe on a live run.",
+        epilog="Example: chainer-ext status result --json",
+    )
+    add_folder_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print all of it as one JSON object")
+    add_log_argument(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_log_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds the argument that names ``LogReport``'s file."""
+    parser.add_argument(
+        "--log", default="log", metavar="NAME", help="LogReport's file in DIR (default: log)"
+    )
+
+
+def _run(args: argparse.Namespace) -> int:
+    import json
+
+    from chainer_ext._steering.overview import overview
+
+    status = overview(folder_of(args), args.log)
+    if args.json:
+        print(json.dumps(status, indent=2))
+        return 0
+    previous = None
+    for label, text in _rows(status):
+        print(f"{label if label != previous else '':<12} {text}")
+        previous = label
+    return 0
+
+
+def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "state", _state(status)
+    if status["problem"]:
+        yield "problem", status["problem"]
+    if status["iteration"] is not None:
+        yield "progress", _progress(status)
+    if status["metrics"]:
+        yield "metrics", _pairs(status["metrics"])
+    for name, optimizer in status["hyperparams"].items():
+        yield "optimizer", f"{name} ({optimizer['optimizer']})  {_pairs(optimizer['hyperparam'])}"
+    snapshot = status["snapshot"]
+    if snapshot:
+        age = f", {_duration(time.time() - snapshot['time'])} ago" if snapshot["time"] else ""
+        yield (
+            "snapshot",
+            "{path}, at iteration {iteration} ({reason}".format(**snapshot) + age + ")",
+        )
+    waiting, answered = status["waiting"], status["answered"]
+    for entry in waiting[:_COMMANDS_SHOWN]:
+        yield "waiting", entry["line"]
+    if len(waiting) > _COMMANDS_SHOWN:
+        yield "waiting", f"and {len(waiting) - _COMMANDS_SHOWN} more; --json lists all"
+    if len(answered) > _COMMANDS_SHOWN:
+        yield "answered", f"{len(answered) - _COMMANDS_SHOWN} earlier ones; --json lists all"
+    answered = sorted(answered, key=lambda entry: str(entry["response"].get("executed_at")))
+    for entry in answered[-_COMMANDS_SHOWN:]:
+        response = entry["response"]
+        body = response.get("body") if isinstance(response.get("body"), dict) else {}
+        remark = body.get("message") or body.get("note")
+        remark = remark or (body.get("ignored") and f"ignored: {body['ignored']}")
+        text = f"{response.get('status')} at iteration {response.get('iteration')}: {entry['line']}"
+        yield "answered", f"{text} ({remark})" if remark else text
+
+
+def _state(status: dict[str, Any]) -> str:
+    state, age = status["state"], status["heartbeat_age"]
+    if age is None:
+        return f"{state} (no run has taken commands in this folder)"
+    if state == "stopped":
+        return f"stopped {_duration(age)} ago" + (
+            f" ({status['error']})" if status["error"] else ""
+        )
+    where = f"process {status['pid']} on {status['host']}, " if status["pid"] else ""
+    return f"{state} ({where}last heartbeat {_duration(age)} ago)"
+
+
+def _progress(status: dict[str, Any]) -> str:
+    parts = [f"iteration {status['iteration']}"]
+    epoch, length = status["epoch_detail"] or status["epoch"], status["length"]
+    if epoch is not None:
+        parts.append(f"epoch {round(epoch, 2):g}")
+    if length:
+        done = status["iteration"] if length["key"] == "iteration" else epoch or 0
+        share = min(done / length["value"], 1) if length["value"] else 1
+        parts.append(f"{share:.0%} of {length['value']:.15g} {length['key']}s")
+    if status["elapsed_time"] is not None:
+        parts.append(f"{_duration(status['elapsed_time'])} trained")
+    if status["seconds_left"] is not None:
+        parts.append(f"about {_duration(status['seconds_left'])} left")
+    return ", ".join(parts)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
+    )
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(round(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

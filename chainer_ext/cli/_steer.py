@@ -1,0 +1,124 @@
+"""``chainer-ext stop``, ``snapshot``, ``set``, ``until`` and ``send``: one command to a run."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any
+
+_DEFAULT_TIMEOUT = 60.0
+_EPILOG = (
+    "Example: chainer-ext {}. Without --wait the status is 0 once the command is queued. With no "
+    "run going, it is added to the commands file for the next launch."
+)
+
+
+def register(subparsers: Any) -> None:
+    """Adds the subcommands."""
+    _add(subparsers, "stop", "end a run normally", "stop result --at epoch:5")
+    _add(subparsers, "snapshot", "have a run save a snapshot", "snapshot result --wait")
+    parser = _add(subparsers, "set", "change hyperparameters", "set result lr=0.01 momentum=0.8")
+    parser.add_argument(
+        "values",
+        nargs="+",
+        metavar="KEY=VALUE",
+        help="such as lr=0.01, or gen.alpha=1e-4 to pick one of several optimizers",
+    )
+    parser = _add(subparsers, "until", "lengthen or shorten a run", "until result epoch:50")
+    parser.add_argument("length", nargs="+", metavar="UNIT:N", help="epoch:50 or iteration:9000")
+    example = """send result evaluate '{"split": "test"}' --wait"""
+    parser = _add(subparsers, "send", "send any command, such as one of your own", example)
+    parser.add_argument("name", metavar="NAME", help="the receiver's name")
+    parser.add_argument("body", nargs="?", metavar="JSON", help="the body, as relaxed JSON")
+
+
+def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that say which run is meant."""
+    parser.add_argument("directory", metavar="DIR", help="the run's folder, trainer.out")
+    parser.add_argument(
+        "--file-name",
+        default="commands",
+        metavar="NAME",
+        help="the commands file in DIR, if the run was given another (default: commands)",
+    )
+
+
+def folder_of(args: argparse.Namespace) -> Any:
+    """The ``Folder`` that those arguments name."""
+    from chainer_ext._steering.folder import Folder
+
+    if not os.path.isdir(args.directory):
+        raise ValueError(f"{args.directory} is not a folder. Give the trainer's `out` folder.")
+    return Folder(args.directory, args.file_name)
+
+
+def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=summary, description=f"{summary.capitalize()}.", epilog=_EPILOG.format(example)
+    )
+    add_folder_arguments(parser)
+    parser.add_argument(
+        "--at", metavar="UNIT:N", help="run it once epoch:N or iteration:N is reached or passed"
+    )
+    parser.add_argument(
+        "--wait",
+        action="store_true",
+        help="print the response; the status is 1 on FAILURE, on a timeout, or if the run is "
+        "stopped or dead",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long to wait; implies --wait (default: {_DEFAULT_TIMEOUT:g}; with --at, none)",
+    )
+    parser.set_defaults(run=_run, verb=name)
+    return parser
+
+
+def _command(args: argparse.Namespace) -> Any:
+    from chainer_ext._steering import lines, relaxed_json, values
+    from chainer_ext._steering.command import Command, to_json
+
+    body: Any = None
+    if args.verb == "set":
+        body = lines.assignments(args.values)
+    elif args.verb == "until":
+        length = values.point(" ".join(args.length), "length")
+        body = {length.key: length.value}
+    elif args.verb == "send" and args.body is not None:
+        body = relaxed_json.read_whole(args.body)
+    schedule = None if args.at is None else values.point(args.at)
+    if args.verb != "send":
+        return Command(lines.canonical(args.verb, ()), to_json(body), schedule)
+    if not args.name.strip():
+        raise ValueError("NAME is empty.")
+    return Command(to_json(args.name), to_json(body), schedule)
+
+
+def _run(args: argparse.Namespace) -> int:
+    import json
+
+    from chainer_ext._steering import heartbeat, sending
+    from chainer_ext._steering.command import SUCCESS
+
+    command, folder = _command(args), folder_of(args)
+    state, wait = sending.state(folder), args.wait or args.timeout is not None
+    if wait and state in (heartbeat.STOPPED, heartbeat.DEAD):
+        raise ValueError(
+            f"The run in {args.directory} is {state}, so nothing was sent. Without --wait the "
+            "command is queued for the next launch."
+        )
+    command = sending.send(folder, command, live=state == heartbeat.RUNNING)
+    if state != heartbeat.RUNNING:
+        why = f"The run is {state}" if state else "No run has taken commands in this folder yet"
+        print(f"{why}: `{command}` is queued in {folder.commands}.", file=sys.stderr)
+    elif not wait:
+        print(f"Sent `{command}`.")
+    if not wait:
+        return 0
+    timeout = _DEFAULT_TIMEOUT if args.timeout is None and args.at is None else args.timeout
+    response = sending.wait(folder, command, timeout)
+    print(json.dumps(response, indent=2))
+    return 0 if response["status"] == SUCCESS else 1

@@ -1,0 +1,125 @@
+"""The Trainer extension that obeys a commands file."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, ClassVar, Mapping
+
+from chainer import serializer as serializer_module
+from chainer import training
+
+from chainer_ext._chainer.gate import Gate
+from chainer_ext._steering import receivers as our_receivers
+from chainer_ext._steering.participant import Steering
+from chainer_ext._steering.receivers import Receiver
+from chainer_ext.commands._trainer_loop import TrainerLoop
+
+
+class CommandsExtension(training.Extension):  # type: ignore[misc]
+    """Lets an editor, a shell, ``chainer-ext`` or ChainerUI steer a run through a file.
+
+    Each command in the file runs once, after the iteration's last extension, and its response is
+    written back. Under MPI, extend the trainer on every rank: rank 0 reads, and all ranks run the
+    command at the same iteration.
+
+    Args:
+        trigger: When to read the file and run what is due. That also happens once before the
+            first update.
+        receivers: More receivers by name, or replacements for the default ones. A receiver is
+            ``function(trainer, body)``, and what it returns is the response's body.
+        file_name: The commands file in ``trainer.out``.
+        comm: The mpi4py or ChainerMN communicator. By default it is found as the Manager's is.
+
+    Attributes:
+        default_receivers: ``take_snapshot``, ``adjust_hyperparams``, ``stop`` and ``set_length``.
+    """
+
+    priority = training.PRIORITY_READER
+    default_receivers: ClassVar[dict[str, Receiver]] = our_receivers.built_in(TrainerLoop)
+
+    def __init__(
+        self,
+        trigger: Any = (1, "iteration"),
+        receivers: Mapping[str, Receiver] | None = None,
+        file_name: str = "commands",
+        *,
+        comm: Any = None,
+    ) -> None:
+        self._trigger = training.trigger.get_trigger(trigger)
+        self._always = isinstance(trigger, tuple) and trigger == (1, "iteration")
+        self._receivers = dict(self.default_receivers)
+        for name, function in (receivers or {}).items():
+            self.add_receiver(name, function)
+        self._file_name = file_name
+        self._comm = comm
+        self._saved = ""
+        self._session: tuple[TrainerLoop, Steering] | None = None
+        self._in_loop = False
+
+    def add_receiver(self, command_name: str, function: Receiver) -> None:
+        """Adds or replaces the receiver ``function(trainer, body)`` of a command.
+
+        Raises:
+            ValueError: The name is ``None``, or the function cannot be called.
+        """
+        our_receivers.register(self._receivers, command_name, function)
+
+    def initialize(self, trainer: Any) -> None:
+        """Marks the job as running, and takes over the folder's commands."""
+        self._close_steering(None)
+        gate = Gate.of(trainer, self._comm)
+        loop = TrainerLoop(trainer)
+        steering = Steering(loop, gate.ranks, trainer.out, self._file_name, self._receivers)
+        self._session, self._in_loop = (loop, steering), gate.in_loop
+        self._hand_over()
+        if self._in_loop:
+            # It begins at the first safe point, as a later initializer may yet load a snapshot.
+            gate.join(steering)
+        else:
+            gate.hold(trainer.out)
+            steering.begin()
+
+    def __call__(self, trainer: Any) -> None:
+        """Has the due commands run: at the end of this iteration, or at once outside a run."""
+        if self._session is None:
+            self.initialize(trainer)
+            assert self._session is not None
+        if self._always or self._trigger(trainer):
+            if self._in_loop:
+                self._session[1].listen()
+            else:
+                self._session[1].run_now()
+
+    def finalize(self) -> None:
+        """Marks the job as stopped."""
+        if self._session is not None:
+            gate = self._session[0].gate
+            # A run inside an `except` block sees that block's exception here.
+            ended = gate.outcome in ("finished", "stopped") or not self._in_loop
+            try:
+                self._close_steering(None if ended else sys.exc_info()[1])
+            finally:
+                gate.close()
+
+    def serialize(self, serializer: Any) -> None:
+        """Saves or loads which changes of hyperparameters and length the state holds."""
+        loading = isinstance(serializer, serializer_module.Deserializer)
+        state = self._session[1].state() if self._session else self._saved
+        # A snapshot from before this extension was added has none of these keys.
+        with contextlib.suppress(*((KeyError,) if loading else ())):
+            state = str(serializer("commands", state))
+            if loading:
+                self._saved = state
+                self._hand_over()
+            if not self._always and hasattr(self._trigger, "serialize"):
+                self._trigger.serialize(serializer["trigger"])
+
+    def _hand_over(self) -> None:
+        if self._session is not None and self._saved:
+            loop, steering = self._session
+            loop.was_loaded, steering.saved, self._saved = True, self._saved, ""
+
+    def _close_steering(self, error: BaseException | None) -> None:
+        if self._session is not None:
+            self._session[1].close(error)

@@ -1,0 +1,64 @@
+"""A Trainer as the loop that commands act on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Mapping
+
+import chainer
+
+from chainer_ext._chainer import hyperparams, layout, stop_triggers
+from chainer_ext._chainer.gate import Gate
+from chainer_ext._steering.loop import Origin, Progress
+
+
+class TrainerLoop:
+    """Implements ``Loop`` for a Trainer, or for a stand-in with a mock updater."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.subject = trainer
+        self.gate = Gate.of(trainer)
+        self.was_loaded = False
+        self._real = isinstance(trainer, chainer.training.Trainer)
+
+    def origin(self) -> Origin:
+        restored = self.gate.restored
+        if restored is not None and restored.reason != "stock":
+            return Origin.RESTORED
+        if restored is not None or self.was_loaded or self.progress().iteration > 0:
+            return Origin.LOADED
+        return Origin.NOTHING_FOUND if self.gate.resume_asked else Origin.FRESH
+
+    def progress(self) -> Progress:
+        trainer, updater = self.subject, self.subject.updater
+        # An updater of the user's own need not count epochs.
+        epoch = int(getattr(updater, "epoch", None) or 0)
+        detail = float(getattr(updater, "epoch_detail", None) or epoch)
+        elapsed = layout.elapsed_time(trainer) if self._real else float(trainer.elapsed_time)
+        return Progress(int(updater.iteration), epoch, detail, elapsed)
+
+    def optimizers(self) -> Mapping[str, Any]:
+        updater = self.subject.updater
+        found = getattr(updater, "get_all_optimizers", lambda: None)()
+        if not isinstance(found, Mapping):
+            found = {"main": updater.get_optimizer("main")}
+        return {name: hyperparams.unwrap(optimizer) for name, optimizer in found.items()}
+
+    def shifters(self, optimizer: Any) -> Mapping[str, str]:
+        return hyperparams.shifters(self.subject, optimizer)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return getattr(self.subject, "observation", {})
+
+    def length(self) -> tuple[float, str] | None:
+        return stop_triggers.length_of(self.subject.stop_trigger) or self.gate.length
+
+    def set_length(self, length: int, unit: str) -> str | None:
+        return self.gate.set_length(length, unit)
+
+    def stop(self) -> None:
+        self.gate.stop()
+
+    def snapshot(self) -> None:
+        name = f"snapshot_iter_{self.progress().iteration}"
+        self.gate.save(os.path.join(self.subject.out, name), "command")
