@@ -11,7 +11,7 @@ import time
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Iterable
 
-from chainer_ext._control import supervisor
+from chainer_ext._control import supervisor, workers
 from chainer_ext._log import logger
 
 if TYPE_CHECKING:
@@ -38,12 +38,15 @@ class SignalWatch:
         self._first_ctrl_c: float | None = None
         self._earlier: dict[signal.Signals, Any] = {}
         self._announced = False
+        self._shelter = contextlib.ExitStack()
 
     def __enter__(self) -> SignalWatch:
         self.received, self._first_ctrl_c = 0, None
         if threading.current_thread() is threading.main_thread():
             _held.append(self)
             self._earlier = {number: signal.signal(number, self._note) for number in self.signals}
+            if self.signals:
+                self._shelter.enter_context(workers.sheltered(self.signals))
         elif self.signals:
             logger.warning(
                 "Python gives signals to the main thread only, so a signal will not save this "
@@ -55,16 +58,18 @@ class SignalWatch:
         """Wait until every rank holds its handlers, and tell the launcher so."""
         for number in self._earlier:
             signal.signal(number, self._note)  # Starting MPICH takes SIGUSR1 over.
-        listening = all(ranks.allgather(signal.SIGUSR1 in self._earlier))
-        if ranks.rank == 0 and listening:
+        common = set.intersection(*map(set, ranks.allgather(list(self._earlier))))
+        if ranks.rank == 0 and common:
             self._announced = True
-            supervisor.tell("ready")
+            request = signal.SIGUSR1 if signal.SIGUSR1 in common else max(common)
+            supervisor.tell(f"ready {request:d}")
             supervisor.warn_if_needed_and_absent()
 
     def __exit__(self, *exc_info: object) -> None:
         if self._announced:
             self._announced = False
             supervisor.tell("busy")
+        self._shelter.close()
         for number, handler in self._earlier.items():
             if handler in (None, signal.SIG_DFL):
                 # The supervisor's request may be on its way; it asks again at the next "ready".
@@ -107,8 +112,9 @@ def spare_traceback(error: BaseException, ranks: Ranks) -> None:
 
 
 def _detach_forked_worker() -> None:
-    # A loader worker that dies of a signal to the group leaves the iteration unfinished, and one
-    # that keeps our handlers hangs Pool.terminate(). So it leaves the group, then drops them.
+    # A home-made loader's worker that dies of a signal to the group leaves the iteration
+    # unfinished, and one that keeps our handlers cannot be terminated. So it leaves the group,
+    # then drops them.
     numbers = {number for watch in _held for number in watch.signals}
     if numbers:
         with contextlib.suppress(OSError):

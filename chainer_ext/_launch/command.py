@@ -1,0 +1,73 @@
+"""Starts the user's command, and knows how MPI launchers differ from other programs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import subprocess
+from typing import Sequence
+
+from chainer_ext._control import supervisor
+from chainer_ext._launch import processes
+
+_MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
+_RANK_0 = {b"PMI_RANK=0", b"PMIX_RANK=0", b"OMPI_COMM_WORLD_RANK=0"}
+
+
+class Command:
+    """A command line whose trainings report to the file ``events``."""
+
+    def __init__(self, words: Sequence[str], events: str) -> None:
+        self.words = words
+        self.events = events
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Start it in a session of its own, so that it gets only the signals that it is sent."""
+        # Slurm signals every process of a job, and Open MPI's launcher would answer by killing
+        # the ranks in mid-save. It does not hand its mask down to them.
+        blocked = [signal.SIGINT, signal.SIGTERM] if self._is_open_mpi else []
+
+        def prepare() -> None:
+            processes.die_with_parent()
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+
+        return subprocess.Popen(
+            self.words,
+            env={**os.environ, supervisor.VARIABLE: self.events},
+            close_fds=False,  # Ours are not inheritable, and the caller's are meant for the job.
+            start_new_session=True,
+            preexec_fn=prepare,
+        )
+
+    @property
+    def is_launcher(self) -> bool:
+        """Whether it hands SIGUSR1 on to ranks."""
+        return self.is_mpi or os.path.basename(self._program) == "srun"
+
+    def has_rank_0_here(self) -> bool:
+        mark = os.fsencode(f"{supervisor.VARIABLE}={self.events}")
+        return any(mark in found and _RANK_0 & found for found in processes.environments())
+
+    @property
+    def _program(self) -> str:
+        return next((w for w in self.words if w != "env" and "=" not in w), self.words[0])
+
+    @property
+    def is_mpi(self) -> bool:
+        return bool(_MPI_LAUNCHER.fullmatch(os.path.basename(self._program)))
+
+    @functools.cached_property
+    def _is_open_mpi(self) -> bool:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            if self.is_mpi:
+                version = subprocess.run(
+                    [self._program, "--version"],
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    timeout=30,
+                )
+                return bool(re.search(rb"Open MPI|OpenRTE|PRRTE", version.stdout + version.stderr))
+        return False

@@ -1,0 +1,73 @@
+"""``chainer-ext run``: starts a job so that any signal ends in a clean save."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import math
+import os
+
+
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Adds the subcommand."""
+    parser = subparsers.add_parser(
+        "run",
+        help="start a job, and turn TERM, INT and USR1 into a clean save",
+        usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] -- COMMAND ...",
+        description="Start a command, such as `mpiexec -n 4 python train.py`. SIGTERM, SIGINT, "
+        "SIGUSR1 and SIGHUP make its training save and stop, under any MPI. No process is left "
+        "behind. The exit status is 75 if the run was interrupted and saved, else the command's.",
+    )
+    parser.add_argument(
+        "--grace",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="kill the job this long after the signal (default: let the save take its time)",
+    )
+    parser.add_argument(
+        "--restarts",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="start a crashed job again, up to N times, while that saves something new",
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to start")
+    parser.set_defaults(run=functools.partial(_run, parser))
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    import tempfile
+
+    from chainer_ext._launch import job, pair
+    from chainer_ext._launch.command import Command
+
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        parser.error("give a command, as in `chainer-ext run -- mpiexec -n 4 python train.py`")
+    descriptor, events = tempfile.mkstemp(prefix="chainer-ext-run-")
+    with open(descriptor, "wb") as file:
+        file.write(b"\n")  # Takes a block now, so that reports still fit once the disk is full.
+
+    def remove_events() -> None:
+        with contextlib.suppress(OSError):
+            os.remove(events)
+
+    command = Command(words, events)
+    return pair.run(
+        lambda inbox: job.supervise(command, inbox, args.grace, args.restarts), remove_events
+    )
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 25")
+
+
+def _count(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 3")
