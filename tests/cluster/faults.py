@@ -1,0 +1,336 @@
+"""The catalogue of faults. Each takes a ``Trial``, and ends by checking its final weights."""
+
+import functools
+import os
+import re
+import shutil
+import signal
+import time
+
+import harness
+from cluster import damage, saboteur
+from cluster.trial import (
+    NEWEST,
+    PERIOD,
+    PREVIOUS,
+    environment,
+    need_namespaces,
+    processes,
+    signal_all,
+    whole_iterations,
+)
+
+CATALOGUE = {}
+ONLY_WITH_RANKS = {"no_shared_folder", "unequal_shards", "kill_one_rank"}
+
+
+def fault(*variants):
+    def enter(function):
+        for variant in variants:
+            name = f"{function.__name__}.{getattr(variant, '__name__', variant)}"
+            CATALOGUE[name] = functools.partial(function, how=variant)
+        if not variants:
+            CATALOGUE[function.__name__] = function
+        return function
+
+    return enter
+
+
+def _kill_at_random(trial, kill, **changes):
+    reached = trial.random.randint(1, 18)
+    process = trial.start(delay=0.003, events=[[20, None, "hang"]], **changes)
+    process.wait_for(rf"^iteration {reached}$")
+    time.sleep(trial.random.uniform(0, 0.02))  # Picks the moment within an iteration or a save.
+    kill(process)
+    trial.end(process)
+    trial.resume_after_crash(reached)
+
+
+@fault()
+def kill_one_rank(trial):
+    _kill_at_random(trial, lambda process: process.signal(signal.SIGKILL, trial.rank()))
+
+
+@fault()
+def kill_all(trial):
+    _kill_at_random(trial, lambda process: signal_all(trial.folder, signal.SIGKILL))
+
+
+@fault()
+def kill_wrapper(trial):
+    trial.options["iterator"] = "process"
+    _kill_at_random(trial, lambda process: process.signal(signal.SIGKILL), wrap=[])
+
+
+@fault()
+def kill_holder_of_workers(trial):
+    trial.options["iterator"] = "process"
+    _kill_at_random(trial, lambda process: process.signal(signal.SIGKILL, 0))
+
+
+@fault("write", *range(len(saboteur.COMMIT_CALLS) + 1))
+def kill_in_commit(trial, how):
+    at = trial.moment()
+    final = trial.random.random() < 0.5
+    at -= 0 if final else at % PERIOD
+    blow = ["die_in_commit", how]
+    if how == "write":
+        blow = ["die_in_write", trial.random.randint(4096, 16384)]
+    # A periodic save is written while the training goes on, so that waits for it.
+    events = [[at, trial.rank(), "SIGTERM"] if final else [at + 1, None, "hang"]]
+    trial.end(trial.start(wrap=[], sabotage=[[at, 0, *blow]], events=events))
+    renamed = how != "write" and how >= len(saboteur.COMMIT_CALLS) - 1
+    trial.resume(at if renamed else (at - 1) // PERIOD * PERIOD)
+
+
+@fault()
+def kill_and_restart(trial):
+    process = trial.start(wrap=["--restarts", "1"], events=[[trial.moment(), 0, "wait"]])
+    process.wait_for("^waiting")
+    process.signal(signal.SIGKILL, trial.rank())
+    process.wait_for("Restart 1 of 1")
+    (trial.folder / "go").touch()
+    assert "Resumed from" in trial.end(process, 0)
+    trial.check()
+
+
+_BAD_DISKS = {
+    "full": ("unmount", "No space left on device"),
+    "read_only": ("unmount", "Read-only file system"),
+    "failing_fsync": ("mend_fsync", "Input/output error"),
+    "unplug": ("plug_in", r"result(/\S+)?'"),
+}
+
+
+def _own_mounts(how):
+    return need_namespaces("--mount") if _BAD_DISKS[how][0] == "unmount" else []
+
+
+@fault(*_BAD_DISKS)
+def periodic_save_fails(trial, how):
+    mend, message = _BAD_DISKS[how]
+    at = trial.moment() // PERIOD * PERIOD
+    sabotage = [[at, 0, how], [at + 1, 0, mend], [at + PERIOD + 1, 0, "stall"]]
+    process = trial.start(prefix=_own_mounts(how), sabotage=sabotage)
+    process.wait_for("^waiting")
+    assert sorted(whole_iterations(trial.out)) == [at - PERIOD, at + PERIOD]
+    (trial.folder / "go").touch()
+    output = trial.end(process, 0)
+    assert len(re.findall(rf"could not be saved \(.*{message}.*Training goes on", output)) == 1
+    trial.check()
+
+
+@fault(*_BAD_DISKS)
+def final_save_fails(trial, how):
+    at = trial.random.choice([trial.moment(), 20])
+    events = [[at, trial.rank(), trial.signal_name()]] * (at < 20)
+    process = trial.start([], _own_mounts(how), sabotage=[[at, 0, how]], events=events)
+    output = trial.end(process)
+    assert len(re.findall(rf"\[Errno \d+\] .*?{_BAD_DISKS[how][1]}", output)) >= (
+        trial.ranks or 1
+    ), output
+    if how == "unplug":
+        trial.out.unlink()
+        (trial.folder / "unplugged").rename(trial.out)
+    trial.resume((at - 1) // PERIOD * PERIOD)
+
+
+@fault()
+def folder_is_removed(trial):
+    at = trial.moment()
+    trial.interrupt(at, sabotage=[[trial.random.randint(1, at), 0, "remove_folder"]])
+    trial.resume(at)
+
+
+@fault(damage.cut_short, damage.empty, damage.flip_weight, damage.huge_header)
+def newest_is_damaged(trial, how):
+    trial.start_from_interrupted()
+    how(trial.out / NEWEST, trial.random)
+    output = trial.resume(9)
+    assert re.search(rf"{NEWEST} is (damaged|empty|cut short)", output), output
+
+
+@fault()
+def bit_flips_anywhere(trial):
+    trial.start_from_interrupted()
+    damage.flip_bit(trial.out / NEWEST, trial.random)
+    # Some bits of a zip file, such as a date's, mean nothing.
+    output = trial.resume(9, 11)
+    assert "at iteration 11" in output or "Using the newest whole snapshot" in output
+
+
+def _refused_until_restored(trial, spoil, message):
+    trial.start_from_interrupted()
+    backup = shutil.copy(trial.out / NEWEST, trial.folder / "backup")
+    spoil()
+    trial.refuse(message)
+    shutil.copy(backup, trial.out / NEWEST)
+    trial.resume(11)
+
+
+@fault()
+def all_are_damaged(trial):
+    def spoil():
+        for name in (NEWEST, PREVIOUS):
+            how = trial.random.choice([damage.cut_short, damage.empty, damage.flip_weight])
+            how(trial.out / name, trial.random)
+
+    _refused_until_restored(trial, spoil, "No whole snapshot is left")
+
+
+@fault(damage.newer_format, damage.model_file)
+def newest_is_foreign(trial, how):
+    message = "Upgrade chainer_ext" if how is damage.newer_format else "not a snapshot of a trainer"
+    _refused_until_restored(trial, lambda: how(trial.out / NEWEST, trial.random), message)
+
+
+@fault()
+def other_dataset_size(trial):
+    trial.start_from_interrupted()
+    size = trial.random.choice([72, 81, 160])
+    trial.refuse(f"dataset size .* is 80 in the file and {size} here", examples=size)
+    trial.resume(11)
+
+
+@fault()
+def other_world_size(trial):
+    trial.start_from_interrupted()
+    other = trial.random.choice([n for n in (1, 2, 3) if n != trial.ranks])
+    trial.refuse(f"world size of {trial.ranks}, and this run has {other}", ranks=other)
+    trial.resume(11)
+
+
+@fault("raise", "exit")
+def one_rank_ends(trial, how):
+    at = trial.moment()
+    output = trial.end(trial.start(events=[[at, trial.rank(), how]]))
+    assert how == "exit" or "the job's own bug" in output, output
+    trial.resume_after_crash(at)
+
+
+@fault()
+def signal_in_set_up(trial):
+    process = trial.start(wrap=[], sabotage=[[0, 0, "stall"], [1, 0, "await_signal"]])
+    process.wait_for("^waiting")
+    process.signal(getattr(signal, trial.signal_name()))
+    process.wait_for("as soon as it is ready")
+    (trial.folder / "go").touch()
+    trial.end(process, 75)
+    trial.resume(0, 1)
+
+
+@fault()
+def signal_in_resume(trial):
+    trial.start_from_interrupted()
+    sabotage = [[0, trial.rank(), "signal_in_resume", trial.signal_name()]]
+    trial.end(trial.start(sabotage=sabotage), 75)
+    trial.resume(11)
+
+
+@fault()
+def signal_in_evaluation(trial):
+    sabotage = [[0, trial.rank(), "signal_in_evaluation", trial.signal_name()]]
+    trial.end(trial.start(sabotage=sabotage), 75)
+    trial.resume(10)
+
+
+@fault("periodic", "final")
+def signal_in_save(trial, how):
+    at = trial.moment() // PERIOD * PERIOD
+    sabotage = [[at, 0, "signal_in_save", "SIGTERM"], [at + 1, 0, "stall"]]
+    (trial.folder / "go").touch()  # So the stall is only for the save in flight.
+    events = [[at, trial.rank(), trial.signal_name()]] * (how == "final")
+    trial.end(trial.start(sabotage=sabotage, events=events), 75)
+    trial.resume(at + (how == "periodic"))
+
+
+def _signal_while_waiting(trial, send, wrap):
+    at = trial.moment()
+    process = trial.start(wrap=wrap, sabotage=[[at, 0, "await_signal"]])
+    process.wait_for("^waiting")
+    send(process)
+    assert "Traceback" not in trial.end(process, 75)
+    trial.resume(at)
+
+
+@fault()
+def two_signals_at_once(trial):
+    def send(process):
+        for rank in (trial.rank(), None):
+            process.signal(getattr(signal, trial.signal_name()), rank)
+
+    _signal_while_waiting(trial, send, [])
+
+
+@fault()
+def ctrl_c_with_workers(trial):
+    trial.options["iterator"] = "process"
+    wrap = [] if trial.ranks and harness.is_open_mpi() else None
+    _signal_while_waiting(trial, lambda process: os.killpg(process.popen.pid, signal.SIGINT), wrap)
+
+
+@fault()
+def sigterm_to_every_process(trial):
+    def send(process):
+        assert len(processes(trial.folder)) >= 2 + 3 * (trial.ranks or 1)
+        signal_all(trial.folder, signal.SIGTERM)
+
+    trial.options["iterator"] = "process"
+    _signal_while_waiting(trial, send, [])
+
+
+@fault()
+def manager_in_a_thread(trial):
+    at = trial.moment()
+    source = (
+        "import threading, job\n"
+        f"sys.argv[1:] = [{trial.command(events=[[at, trial.rank(), 'SIGTERM']])[-1]!r}]\n"
+        "if 'chainermn' in sys.argv[1]: import mpi4py.MPI\n"
+        "thread = threading.Thread(target=job.main); thread.start(); thread.join()"
+    )
+    process = harness.start_script(trial.folder, source, trial.ranks, environment(trial.folder))
+    assert "signals to the main thread only" in trial.end(process)
+    trial.resume_after_crash(at)
+
+
+@fault()
+def second_job(trial):
+    first = trial.start(sabotage=[[trial.moment(), None, "stall"]])
+    first.wait_for("^waiting")
+    second = trial.start()
+    assert second.wait() not in (0, 75)
+    assert f"is in use by process {first.pid(0)} on {os.uname().nodename}" in second.output
+    (trial.folder / "go").touch()
+    trial.end(first, 0)
+    trial.check()
+
+
+@fault()
+def no_locks(trial):
+    trial.start_from_interrupted()
+    assert trial.resume(11, sabotage=[[0, 0, "no_locks"]]).count("cannot be locked") == 1
+
+
+@fault()
+def no_shared_folder(trial):
+    at, trial.out = trial.moment(), trial.folder / "result0"
+    trial.interrupt(at, out="result{rank}")
+    trial.resume(at, out="result{rank}")
+    assert not list(trial.folder.glob("result[1-9]/*.npz"))
+
+
+@fault()
+def unequal_shards(trial):
+    # Without a Manager, ranks whose last epochs end at different iterations would hang.
+    trial.options.update(uneven=trial.random.choice([1, 5]), sabotage=[[0, None, "stop_at", 20]])
+    at = trial.moment()
+    trial.interrupt(at)
+    trial.resume(at)
+
+
+@fault("frozen", "unfrozen")
+def layer_between_runs(trial, how):
+    at, frozen = trial.moment(), how == "frozen"
+    trial.interrupt(at, frozen=not frozen)
+    trial.options.update(frozen=not frozen, sabotage=[[at, None, "freeze", frozen]])
+    trial.resume(at, frozen=frozen, sabotage=[])

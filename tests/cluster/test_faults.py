@@ -1,0 +1,62 @@
+"""The fault harness. After each fault the run must end with the unbroken run's weights.
+
+By default a few faults are tried. ``CHAINER_EXT_FAULTS=long`` tries the whole catalogue, on one
+process and under this environment's MPI, and ``CHAINER_EXT_FAULT_SEED`` draws other moments.
+A trial is repeated by its id: ``-k`` and the same two variables.
+"""
+
+import os
+import random
+
+import pytest
+
+from cluster.faults import CATALOGUE, ONLY_WITH_RANKS
+from cluster.trial import Trial
+
+SEED = os.environ.get("CHAINER_EXT_FAULT_SEED", "0")
+QUICK = [
+    ("kill_in_commit.5", None),
+    ("periodic_save_fails.full", None),
+    ("newest_is_damaged.flip_weight", None),
+    ("ctrl_c_with_workers", None),
+    ("kill_one_rank", 2),
+    ("final_save_fails.failing_fsync", 2),
+    ("sigterm_to_every_process", 2),
+]
+# These depend most on the moment, or the bit, that is drawn.
+REPEATED = ["kill_all", "kill_one_rank", "bit_flips_anywhere", "two_signals_at_once"]
+REPEATS = 6
+
+
+def long_setting():
+    draw = random.Random(SEED)
+    for name in CATALOGUE:
+        for repeat in range(REPEATS if name in REPEATED else 1):
+            if name not in ONLY_WITH_RANKS | {"other_world_size"}:
+                yield name, None, repeat
+            sizes = [2, 2, 2, 2, 3, 4] + [1] * (name not in ONLY_WITH_RANKS)
+            yield name, draw.choice(sizes), repeat
+
+
+def trials():
+    setting = os.environ.get("CHAINER_EXT_FAULTS", "quick")
+    assert setting in ("quick", "long"), "CHAINER_EXT_FAULTS must be quick or long."
+    chosen = long_setting() if setting == "long" else [(*trial, 0) for trial in QUICK]
+    for name, ranks, repeat in chosen:
+        label = f"{name}-{f'n{ranks}' if ranks else 'alone'}-{repeat}"
+        mark = pytest.mark.mpi if ranks else pytest.mark.slow
+        yield pytest.param(name, ranks, f"{SEED} {label}", id=label, marks=mark)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return {}
+
+
+@pytest.mark.parametrize(("name", "ranks", "seed"), list(trials()))
+def test_run_ends_with_the_unbroken_weights(tmp_path, shared, name, ranks, seed):
+    trial = Trial(tmp_path, shared, ranks, seed)
+    try:
+        CATALOGUE[name](trial)
+    finally:
+        trial.close()
