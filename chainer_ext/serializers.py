@@ -8,9 +8,10 @@ from typing import Any, BinaryIO, Callable, Mapping, Sequence, Union
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._storage import background as writer_thread
+from chainer_ext._storage.errors import MissingKeyError
 from chainer_ext._storage.reader import Archive
 from chainer_ext._storage.record import PREFIX, read_record
-from chainer_ext._storage.writer import write_npz
+from chainer_ext._storage.writer import is_open, write_npz
 
 __all__ = ["load_npz", "save_npz"]
 
@@ -45,7 +46,7 @@ def save_npz(
         write_npz(file, arrays, compression=compression)
         return None
     # The working directory may change before the writer opens the file.
-    target = os.path.abspath(file) if isinstance(file, (str, os.PathLike)) else file
+    target = file if is_open(file) else os.path.abspath(file)  # type: ignore[arg-type,type-var]
     return writer_thread.submit(
         arrays, lambda copies: write_npz(target, copies, compression=compression)
     )
@@ -90,6 +91,8 @@ def load_npz(
             loader.load(_Entries(obj))
         else:
             keys = [k for k in archive.members if k.startswith(path) and not k.startswith(PREFIX)]
+            if path and strict and not keys:
+                raise MissingKeyError(f"{archive.name} does not fit: it has no key under {path!r}.")
             wanted = [key for key in keys if not (ignore and ignore(key))]
             obj.update({key[len(path) :]: loader.fetch(key, None) for key in wanted})
 
@@ -101,15 +104,25 @@ class _Entries:
         self._entries = entries
 
     def serialize(self, serializer: Any) -> None:
+        from chainer import Variable
+
         for key, value in self._entries.items():
-            self._entries[key] = serializer(key, value)
+            if isinstance(value, Variable):
+                value.array = serializer.verbatim(key, value.array)
+            else:
+                self._entries[key] = serializer.verbatim(key, value)
 
 
 def _checked(obj: Any) -> Any:
     if isinstance(obj, Mapping):
-        for key in obj:
+        for key, value in obj.items():
             if not isinstance(key, str):
                 raise TypeError(f"The keys of an npz file are text, so {key!r} cannot be one.")
+            if hasattr(value, "serialize"):
+                raise TypeError(
+                    f"A dict must hold arrays, and {key!r} is a {type(value).__name__}. "
+                    "Give that its own file."
+                )
     elif not hasattr(obj, "serialize"):
         raise TypeError(
             f"obj must have a serialize method or be a dict of arrays, not {type(obj).__name__}. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import itertools
 from typing import Any, Callable, Iterator, Mapping
 
 import chainer
@@ -37,6 +38,7 @@ class Loader:
     scalar_types: Mapping[str, str] | None = None
     used: set[str] = dataclasses.field(default_factory=set)
     _stateless: set[str] = dataclasses.field(default_factory=set)
+    _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def load(self, obj: Any) -> None:
         """Load into ``obj``, which is unchanged if this raises."""
@@ -51,7 +53,10 @@ class Loader:
         self._check_update_rules(obj)
         rollback = Rollback(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
-        rollback.keep_arrays(needed=not all(self._fits(*item) for item in rollback.values.items()))
+        fits = all(itertools.starmap(self._fits, rollback.values.items()))
+        rollback.keep_arrays(needed=not fits)
+        if fits and rollback.is_predictable:
+            self._at_once = self._foreseen(rollback.values)
         try:
             yield rollback
         except BaseException:
@@ -59,11 +64,17 @@ class Loader:
             raise
 
     def apply(self, obj: Any) -> None:
+        # Threads pay only over many arrays. Of two keys for one array, the later wins.
+        last = {id(out): key for key, out in self._at_once.items()}
+        self.source.read_many({key: self._at_once[key] for key in last.values()})
         with mended(obj):
             obj.serialize(Provider(self.fetch, self.path))
 
     def fetch(self, key: str, value: Any) -> Any:
         """Return what the file has for ``key``, loaded into ``value`` if that is an array."""
+        if value is not None and self._at_once.get(key) is value:
+            self.used.add(key)
+            return value
         if self.ignore is not None and self.ignore(key):
             return value
         member = self.source.members.get(key)
@@ -85,12 +96,25 @@ class Loader:
             return saved if kind == "array" and value is None else saved[()]
         return saved if value is None else self._convert(key, saved, type(value))
 
+    def _foreseen(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arrays among ``values`` that the file will overwrite."""
+        members, ignore = self.source.members, self.ignore
+        return {
+            key: value
+            for key, value in values.items()
+            if is_array(value)
+            and value.ndim  # A summary drops its scalars, which a log may still hold.
+            and key in members
+            and not members[key].is_none
+            and not (ignore and ignore(key))
+        }
+
     def _fill(self, key: str, member: Any, out: Any) -> None:
         misfit = self._misfit(member, out)
         if misfit:
             raise SnapshotError(f"{self.source.name} does not fit: {key} has {misfit}.")
         if is_array(out) and not member.dtype.hasobject:
-            self.source.read_into(key, out)
+            self.source.read_many({key: out})
             return
         saved = self.source.read(key, allow_pickle=self.allow_pickle)
         if isinstance(out, chainer.backends.intel64.mdarray):

@@ -25,6 +25,11 @@ class Collector(chainer.Serializer):  # type: ignore[misc]
         self.target[self.path + key.lstrip("/")] = value
         return value
 
+    def verbatim(self, key: str, value: Any) -> Any:
+        """Like a call, for a key that keeps its leading slash."""
+        self.target[self.path + key] = value
+        return value
+
 
 def collect(obj: Any, path: str = "") -> dict[str, Any]:
     """Return the values that ``obj`` serializes, by key. Its arrays are live, not copies."""

@@ -6,10 +6,11 @@ arrays give the same bytes, and ``numpy.load`` reads them on NumPy 1 and 2.
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import stat
-from typing import BinaryIO, Iterable, Mapping, Union
+from typing import Any, BinaryIO, Iterable, Mapping, Union
 
 import numpy
 from isal import isal_zlib
@@ -29,7 +30,7 @@ _AnySink = Union[Sink, direct.DirectSink]
 
 
 def write_npz(
-    file: atomic.Path | BinaryIO,
+    file: Any,
     arrays: Mapping[str, Array],
     *,
     compression: bool = False,
@@ -45,19 +46,28 @@ def write_npz(
         keep_previous: The name that the file now at the path takes.
     """
     background.wait()
-    if isinstance(file, (str, bytes, os.PathLike)):
+    if not is_open(file):
         committing = atomic.commit(file, keep_previous=keep_previous)
         with committing as opened, _sink_for(opened, arrays) as sink:
             _write(sink, arrays, compression)
         return
     if keep_previous is not None:
         raise ValueError("keep_previous needs a path, not an open file")
-    if not hasattr(file, "write"):
-        raise TypeError(f"expected a path or an open binary file, not {type(file).__name__}")
     with Sink(file, write_back=False) as sink:
         _write(sink, arrays, compression)
     if hasattr(file, "flush"):
         file.flush()
+
+
+def is_open(file: object) -> bool:
+    """Tells an open binary file from a path, and refuses anything else."""
+    if isinstance(file, (str, bytes, os.PathLike)):
+        return False
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("the file is open in text mode; open it with 'wb'")
+    if not hasattr(file, "write"):
+        raise TypeError(f"expected a path or an open binary file, not {type(file).__name__}")
+    return True
 
 
 def _sink_for(file: BinaryIO, arrays: Mapping[str, Array]) -> _AnySink:
@@ -77,8 +87,9 @@ def _write(sink: _AnySink, arrays: Mapping[str, Array], compression: bool) -> No
     directory = bytearray()
     for key, array in arrays.items():
         name = (key + ".npy").encode()
-        if len(name) > 0xFFFF:
-            raise ValueError(f"the key {key[:40]!r}... is too long for an npz file")
+        # `numpy.load` would cut the name off at the NUL.
+        if len(name) > 0xFFFF or "\0" in key:
+            raise ValueError(f"{key[:40]!r} cannot be a key: it is too long, or has a NUL in it")
         if type(array) is not numpy.ndarray and not cuda.is_cuda(array):
             array = numpy.asarray(array)
         dtype = array.dtype
