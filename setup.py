@@ -56,6 +56,7 @@ setup(
     packages=find_packages(include=["chainer_ext", "chainer_ext.*"]),
     package_data={"chainer_ext._compat": [PTH.name], "chainer_ext.demo": ["*.csv.gz", "*.txt"]},
     install_requires=[
+        "cloudpickle>=2",
         "isal>=1.7",
         "numpy>=1.20",
         "packaging",
@@ -80,6 +81,7 @@ setup(
         "plot": ["matplotlib"],
         "test": [
             "hypothesis",
+            "joblib",
             "matplotlib",
             "pandas",
             "pytest>=8",

@@ -123,12 +123,8 @@ def find_ranks(comm: Any = None) -> Ranks:
 
     The first call for a communicator is made by all its ranks; later calls are local.
     """
-    comm = _launched_world() if comm is None else getattr(comm, "mpi_comm", comm)
-    if comm is None:
-        return _ALONE
-    if not hasattr(comm, "Idup"):
-        raise TypeError(f"comm must be an mpi4py or ChainerMN communicator, not {comm!r}.")
-    if comm.size == 1:
+    comm = _communicator(comm)
+    if comm is None or comm.size == 1:
         return _ALONE
     # Cached on the communicator, as MPI has room for only a few thousand duplicates.
     ranks: Ranks | None = comm.Get_attr(_cache_key())
@@ -139,7 +135,20 @@ def find_ranks(comm: Any = None) -> Ranks:
     return ranks
 
 
+def own_rank(comm: Any = None) -> int:
+    """Return this process's rank, as ``find_ranks`` would, without waiting for another."""
+    comm = _communicator(comm)
+    return 0 if comm is None else int(comm.rank)
+
+
 _ALONE = Ranks()
+
+
+def _communicator(comm: Any) -> Any:
+    comm = _launched_world() if comm is None else getattr(comm, "mpi_comm", comm)
+    if comm is not None and not hasattr(comm, "Idup"):
+        raise TypeError(f"comm must be an mpi4py or ChainerMN communicator, not {comm!r}.")
+    return comm
 
 
 def _fail_uncaught(ranks: Ranks, earlier: Callable[..., object], *exc_info: Any) -> None:

@@ -122,7 +122,8 @@ class Keeper:
             logger.info("%s was interrupted by %s %s.%s", gate.tag, cause, self._moment(), saved)
             if self._saves and not late:
                 self._write_interim_result()
-            supervisor.tell("interrupted")
+            if self._saves:  # A requeued run with nothing saved would start afresh for ever.
+                supervisor.tell("interrupted")
         self.interruption = InterruptedError(f"Chainer training loop is interrupted by {cause}")
         spare_traceback(self.interruption, gate.ranks)
         return self.interruption
