@@ -42,27 +42,25 @@ class Command:
             preexec_fn=prepare,
         )
 
-    @property
-    def is_launcher(self) -> bool:
-        """Whether it hands SIGUSR1 on to ranks."""
-        return self.is_mpi or os.path.basename(self._program) == "srun"
-
-    def has_rank_0_here(self) -> bool:
+    def may_have_rank_0_elsewhere(self) -> bool:
+        """Whether it is a launcher, which hands on SIGUSR1, and no rank 0 of it is seen here."""
+        if not self._is_mpi and os.path.basename(self._program) != "srun":
+            return False
         mark = os.fsencode(f"{supervisor.VARIABLE}={self.events}")
-        return any(mark in found and _RANK_0 & found for found in processes.environments())
+        return not any(mark in found and _RANK_0 & found for found in processes.environments())
 
     @property
     def _program(self) -> str:
         return next((w for w in self.words if w != "env" and "=" not in w), self.words[0])
 
     @property
-    def is_mpi(self) -> bool:
+    def _is_mpi(self) -> bool:
         return bool(_MPI_LAUNCHER.fullmatch(os.path.basename(self._program)))
 
     @functools.cached_property
     def _is_open_mpi(self) -> bool:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            if self.is_mpi:
+            if self._is_mpi:
                 version = subprocess.run(
                     [self._program, "--version"],
                     stdin=subprocess.DEVNULL,

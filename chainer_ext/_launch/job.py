@@ -26,8 +26,6 @@ _PAUSE_SECONDS = 1.0
 # How long a request waits for a training to be ready: within the usual 30 s of notice, or else
 # for this share of the grace.
 _PATIENCE_SECONDS, _PATIENT_SHARE = 20.0, 0.8
-# By then a launcher has started its ranks, if any are to be on this machine.
-_LAUNCH_SECONDS = 5.0
 # What the command leaves running, such as a `tee`, may be about to end by itself.
 _LINGER_SECONDS = 1.0
 
@@ -119,22 +117,22 @@ class _Launch:
             self._last_listener = now
         elif self._passed_on:
             return
+        elif now - self._started >= self._patience and self._is_out_of_earshot():
+            self._pass_on("rank 0 has not been heard from", signal.SIGUSR1, [self._process.pid])
         elif now - max(self._inbox.since, self._last_listener) >= self._patience:
-            self._pass_on(f"no training is ready after {self._patience:g} s")
-        elif now - self._started >= _LAUNCH_SECONDS and self._is_out_of_earshot():
-            self._pass_on("rank 0 is on another machine")
+            # Each process by itself, as Open MPI's launcher has been made deaf to this.
+            everyone = processes.descendants() or [-self._process.pid]
+            reason = f"no training is ready after {self._patience:g} s"
+            self._pass_on(reason, self._inbox.request, everyone)
 
     def _is_out_of_earshot(self) -> bool:
-        command = self._command
-        return command.is_mpi and not self._reports.trainings and not command.has_rank_0_here()
+        return not self._reports.trainings and self._command.may_have_rank_0_elsewhere()
 
-    def _pass_on(self, reason: str) -> None:
+    def _pass_on(self, reason: str, number: int, pids: list[int]) -> None:
         self._passed_on = True
-        pid, number = -self._process.pid, self._inbox.request
-        if self._command.is_launcher:
-            pid, number = self._process.pid, signal.SIGUSR1
         _say(f"{reason}, so the command is sent {signal.Signals(number).name}.")
-        processes.send(pid, number)
+        for pid in pids:
+            processes.send(pid, number)
 
     def _kill(self, reason: str) -> None:
         if not self._killed:

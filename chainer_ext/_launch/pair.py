@@ -62,6 +62,7 @@ def run(supervise: Callable[[Inbox], int], clear_up: Callable[[], object]) -> in
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # Each process takes them when it is ready.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
+    inherited = processes.descendants()  # Such as the `tee` of a script that became us by `exec`.
     lifeline, held_end = os.pipe()
     sys.stdout.flush()
     inner = os.fork()
@@ -78,7 +79,7 @@ def run(supervise: Callable[[Inbox], int], clear_up: Callable[[], object]) -> in
         traceback.print_exc()
     finally:
         try:
-            processes.kill_descendants()
+            processes.kill_descendants(spared=inherited if inner else ())
             clear_up()
         finally:
             if inner == 0:

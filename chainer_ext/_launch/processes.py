@@ -11,7 +11,7 @@ import ctypes
 import os
 import signal
 import time
-from typing import Iterator
+from typing import Collection, Iterator
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,6 +36,14 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def reap() -> dict[int, int]:
     """Collect the children that have ended, and return their statuses as a shell would."""
     statuses = {}
@@ -46,10 +54,12 @@ def reap() -> dict[int, int]:
     return statuses
 
 
-def descendants() -> list[int]:
+def descendants(spared: Collection[int] = ()) -> list[int]:
+    """List all below this process, but for the spared ones and what is below those."""
     children = collections.defaultdict(list)
     for pid, stat in _each("stat"):
-        if stat:  # The parent comes after the program's name, which may hold anything.
+        if stat and pid not in spared:
+            # The parent comes after the program's name, which may hold anything.
             children[int(stat.rpartition(b")")[2].split()[1])].append(pid)
     found = children.pop(os.getpid(), [])
     for pid in found:
@@ -57,10 +67,10 @@ def descendants() -> list[int]:
     return found
 
 
-def kill_descendants() -> None:
+def kill_descendants(spared: Collection[int] = ()) -> None:
     """Return once there are none, even if they go on forking."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while (left := descendants()) and time.monotonic() < deadline:
+    while (left := descendants(spared)) and time.monotonic() < deadline:
         for pid in left:
             send(pid, signal.SIGKILL)
         time.sleep(0.005)

@@ -7,6 +7,7 @@ import dataclasses
 import os
 
 from chainer_ext._control import supervisor
+from chainer_ext._launch import processes
 
 
 @dataclasses.dataclass
@@ -18,12 +19,14 @@ class Training:
         listens_to: For each block that it is in, the signal that makes it save and stop.
         asked: Whether it was sent that signal since it last became ready.
         interrupted: Whether it has saved and stopped since then.
+        gone: Whether it was seen to have ended, so that its id may now be another's.
     """
 
     pid: int | None
     listens_to: list[int] = dataclasses.field(default_factory=list)
     asked: bool = False
     interrupted: bool = False
+    gone: bool = False
 
 
 class Reports:
@@ -43,7 +46,7 @@ class Reports:
 
     @property
     def listening(self) -> list[Training]:
-        return [training for training in self.trainings.values() if training.listens_to]
+        return [t for t in self.trainings.values() if t.listens_to and not t.gone]
 
     @property
     def interrupted_and_saved(self) -> bool:
@@ -53,6 +56,9 @@ class Reports:
         return bool(concerned) and all(t.interrupted for t in concerned)
 
     def update(self) -> None:
+        """Take in what has happened since the last call."""
+        for training in self.listening:
+            training.gone = training.pid is not None and not processes.exists(training.pid)
         try:
             # Opened anew, or NFS would not show what another machine has added.
             with open(self._path, "a+b") as file:
@@ -71,7 +77,7 @@ class Reports:
         if event == "ready":
             (number,) = details
             training.listens_to.append(int(number))
-            training.asked = training.interrupted = False
+            training.asked = training.interrupted = training.gone = False
         elif event == "busy":
             del training.listens_to[-1:]
         elif event == "interrupted":

@@ -1,0 +1,318 @@
+"""``chainer-ext run``. Most trainings here are a few lines on the real signal watch, which start
+at once; ``test_faults.py`` has the wrapper around whole ones."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import harness
+from cluster.trial import CHAINER_EXT, environment, processes, signal_all
+
+PRELUDE = """
+import os, signal, subprocess, sys, time
+from chainer_ext._control import signals, supervisor
+
+class Alone:
+    rank = 0
+    allgather = staticmethod(lambda value: [value])
+
+def say(line):
+    os.write(1, f"{line}\\n".encode())
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+def pause():
+    say("waiting")
+    until(lambda: os.path.exists("go"))
+
+def train(save=lambda: None, numbers=signals.STOP_SIGNALS):
+    with signals.SignalWatch(numbers) as watch:
+        watch.ready(Alone)
+        say("training")
+        until(lambda: watch.received)
+        say(f"got {signal.Signals(watch.received).name}")
+        save()
+        supervisor.tell("interrupted")
+
+def launches():
+    with open("launches", "a") as file:
+        file.write("x")
+        return file.tell()
+"""
+ESCAPER = "subprocess.Popen(['sh', '-c', 'sleep 600 &'], start_new_session=True).wait()\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def start(command, *options, prefix=()):
+        if isinstance(command, str):
+            command = python(command)
+        words = [*prefix, *CHAINER_EXT, "run", *options, "--", *command]
+        return harness.Process(words, tmp_path, {**environment(tmp_path), "TMPDIR": str(temporary)})
+
+    temporary = tmp_path / "tmp"
+    temporary.mkdir()
+    yield start
+    left = processes(tmp_path)
+    signal_all(tmp_path, signal.SIGKILL)
+    assert left == []
+    assert list(temporary.glob("chainer-ext-*")) == []
+
+
+def python(source):
+    return [sys.executable, "-c", PRELUDE + source]
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $$", 137)])
+def test_the_commands_status_is_passed_on(run, script, status):
+    process = run(["sh", "-c", script])
+    process.wait(status)
+    assert process.output == ""
+
+
+def test_input_and_options_after_the_command_reach_it(run):
+    script = ["sh", "-c", 'cat; echo "$@"', "-", "--grace", "--"]
+    process = run(script, prefix=["sh", "-c", 'echo typed | "$@"', "-"])
+    process.wait(0)
+    assert process.output == "typed\n--grace --\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "status", "message"),
+    [
+        (["no-such-program"], [], 127, "cannot start no-such-program: No such file"),
+        (["./tmp"], [], 126, "cannot start ./tmp: Permission denied"),
+        ([], [], 2, "give a command"),
+        (["true"], ["--grace", "nan"], 2, "'nan' is not a number of seconds"),
+        (["true"], ["--restarts", "1.5"], 2, "'1.5' is not a whole number"),
+    ],
+)
+def test_a_bad_command_line_is_explained(run, command, options, status, message):
+    process = run(command, *options)
+    process.wait(status)
+    assert message in process.output
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"])
+def test_each_signal_becomes_one_save_and_no_restart(run, name):
+    process = run("train(); sys.exit(1)", "--restarts", "3")
+    process.wait_for("^training")
+    os.killpg(process.popen.pid, getattr(signal, name))
+    process.wait(75)
+    assert re.findall("^got .*", process.output, re.MULTILINE) == ["got SIGUSR1"]
+
+
+def test_a_signal_before_the_training_is_ready_is_kept_for_it(run, tmp_path):
+    process = run("pause(); train()")
+    process.wait_for("^waiting")
+    process.signal(signal.SIGTERM)
+    process.wait_for("as soon as it is ready")
+    (tmp_path / "go").touch()
+    process.wait(75)
+
+
+def test_the_request_passes_a_shell_and_is_a_signal_that_the_training_handles(run):
+    inner = shlex.join(python("train(numbers=[signal.SIGUSR2])"))
+    process = run(["sh", "-c", f"{inner}; echo after"])
+    process.wait_for("^training")
+    process.signal(signal.SIGTERM)
+    process.wait(75)
+    assert process.output.endswith("got SIGUSR2\nafter\n")
+
+
+def test_a_script_that_goes_on_to_its_next_training_is_asked_again(run):
+    process = run("train(); train()")
+    process.wait_for("^training")
+    process.signal(signal.SIGTERM)
+    process.wait(75)
+    assert process.output.count("got SIGUSR1") == 2
+
+
+def test_a_failed_save_is_not_reported_as_saved(run):
+    process = run("train(save=lambda: sys.exit(4))", "--restarts", "1")
+    process.wait_for("^training")
+    process.signal(signal.SIGTERM)
+    process.wait(4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_snapshot", "status"), [(True, 75), (False, 1)])
+def test_a_time_limit_gives_75_only_if_the_run_was_saved(run, is_snapshot, status):
+    manager = {"time_limit": 0.001, "is_snapshot": is_snapshot}
+    process = run(harness.job_command(manager=manager))
+    process.wait(status)
+    assert "interrupted by the time limit" in process.output
+
+
+def test_a_save_that_outlasts_the_grace_is_killed(run):
+    process = run("train(save=pause)", "--grace", "0.2")
+    process.wait_for("^training")
+    process.signal(signal.SIGTERM)
+    process.wait(137)
+    assert "the grace of 0.2 s has run out" in process.output
+
+
+def test_only_a_later_ctrl_c_kills(run):
+    process = run("train(save=pause)")
+    process.wait_for("^training")
+    first = time.monotonic()
+    process.signal(signal.SIGINT)
+    process.wait_for("^waiting")
+    harness.wait_until(lambda: process.signal(signal.SIGINT) or process.popen.poll())
+    process.wait(137)
+    assert time.monotonic() - first >= 1
+    assert "Ctrl-C was pressed again" in process.output
+
+
+def impatient(seconds):
+    """Return a prefix under which the wrapper waits only this long for a training."""
+    source = (
+        "import sys; from chainer_ext import cli; from chainer_ext._launch import job\n"
+        f"job._PATIENCE_SECONDS = {seconds}; sys.exit(cli.main(sys.argv[4:]))"
+    )
+    return [sys.executable, "-c", source]
+
+
+def test_a_command_without_a_live_training_gets_the_signal_itself(run):
+    crashed = shlex.join(python("supervisor.tell('ready 10')"))
+    process = run(["sh", "-c", f"{crashed}; echo waiting; sleep 600"], prefix=impatient(0.1))
+    process.wait_for("^waiting")
+    process.signal(signal.SIGTERM)
+    process.wait(143)
+    assert "no training is ready after 0.1 s, so the command is sent SIGTERM" in process.output
+
+
+@pytest.mark.mpi
+def test_ranks_without_a_training_get_the_signal_itself(run):
+    ranks = python("from mpi4py import MPI; pause()")
+    process = run([*harness.mpiexec(2), *ranks], prefix=impatient(0.1))
+    process.wait_for("^waiting\nwaiting")
+    process.signal(signal.SIGTERM)
+    assert process.wait() not in (0, 75)
+    assert "so the command is sent SIGTERM" in process.output
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_rank_0_on_another_machine_is_asked_through_the_launcher(run, tmp_path, shared):
+    source = (
+        "supervisor._machine = lambda: 'far'" if shared else "del os.environ[supervisor.VARIABLE]"
+    )
+    launcher = tmp_path / "srun"
+    launcher.write_text(f"#!{sys.executable}{PRELUDE}{source}\ntrain()\nsys.exit(9)")
+    launcher.chmod(0o755)
+    process = run([launcher], prefix=() if shared else impatient(0.1))
+    process.wait_for("^training")
+    process.signal(signal.SIGTERM)
+    process.wait(75 if shared else 9)
+    assert "got SIGUSR1" in process.output
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_process_that_left_the_session_does_not_outlive_the_job(run, tmp_path, status):
+    run(f"{ESCAPER}sys.exit({status})").wait(status)
+    assert processes(tmp_path) == []
+
+
+@pytest.mark.parametrize("victim", ["wrapper", "group", "supervisor"])
+def test_nothing_outlives_a_killed_wrapper(run, tmp_path, victim):
+    process = run(f"{ESCAPER}say(f'pid 0 {{os.getpid()}}'); train()", "--restarts", "5")
+    process.wait_for("^training")
+    assert len(processes(tmp_path)) == 4
+    pid = process.popen.pid
+    victims = {"wrapper": pid, "group": -pid, "supervisor": parent_of(process.pid())}
+    os.kill(victims[victim], signal.SIGKILL)
+    assert process.wait() in (-9, 137)
+    harness.wait_until(lambda: not processes(tmp_path), "every process to end")
+
+
+def test_what_the_calling_script_started_before_exec_is_left_alone(run, tmp_path):
+    script = '(while [ ! -e go ]; do sleep 0.01; done; touch done) & exec "$@"'
+    run(["true"], prefix=["sh", "-c", script, "-"]).wait(0)
+    (tmp_path / "go").touch()
+    harness.wait_until(lambda: not processes(tmp_path), "the script's own child to end")
+    assert (tmp_path / "done").exists()
+
+
+@pytest.mark.parametrize(
+    ("saves", "restarts", "launches", "status", "message"),
+    [
+        ("n", 9, 5, 0, "Restart 4 of 9"),
+        ("n", 2, 3, 3, "no restart is left"),
+        ("min(n, 2)", 9, 4, 3, "Giving up, as 2 restarts in a row saved nothing new"),
+    ],
+)
+def test_a_crashed_job_restarts_while_it_saves_something_new(
+    run, tmp_path, saves, restarts, launches, status, message
+):
+    source = f"n = launches(); supervisor.tell(f'saved {{{saves}}} /a b/c'); sys.exit(3 * (n < 5))"
+    process = run(source, "--restarts", str(restarts))
+    process.wait(status)
+    assert message in process.output
+    assert (tmp_path / "launches").read_text() == "x" * launches
+
+
+def test_a_job_that_exits_75_by_itself_is_not_restarted(run):
+    process = run(["sh", "-c", "echo once; exit 75"], "--restarts", "3")
+    process.wait(75)
+    assert process.output == "once\n"
+
+
+@pytest.mark.mpi
+def test_open_mpi_without_the_wrapper_warns_once(run, tmp_path):
+    source = (
+        "from chainer_ext._control.ranks import find_ranks\n"
+        "for _ in range(2):\n"
+        "    with signals.SignalWatch() as watch:\n"
+        "        watch.ready(find_ranks())"
+    )
+    command = [*harness.mpiexec(2), *python(source)]
+    bare, wrapped = harness.Process(command, tmp_path), run(command)
+    bare.wait(0)
+    wrapped.wait(0)
+    assert bare.output.count("Launch with `chainer-ext run") == harness.is_open_mpi()
+    assert "Launch with" not in wrapped.output
+
+
+@pytest.mark.parametrize(
+    ("sent", "save", "status", "requeued"),
+    [
+        ("SIGUSR1", "pause", 75, True),
+        ("SIGTERM", "pause", 75, False),
+        ("SIGUSR1", "lambda: pause() or sys.exit(1)", 1, False),
+    ],
+)
+def test_the_slurm_script_requeues_only_a_saved_run_that_was_not_cancelled(
+    tmp_path, sent, save, status, requeued
+):
+    """With stand-ins for Slurm and MPI. ``slurm_trial.py`` has the real ones."""
+    programs = {
+        "chainer-ext": f'exec {shlex.join(CHAINER_EXT)} "$@"',
+        "python": f'exec {shlex.quote(sys.executable)} "$@"',
+        "mpiexec": '[ "$1" = -n ] && shift 2 && exec "$@"',
+        "scontrol": 'echo scontrol "$@"',
+    }
+    for name, line in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "train.py").write_text(f"{PRELUDE}train(save={save})")
+    script = Path(harness.__file__).parents[1] / "docs/examples/requeue.sbatch"
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42", "SLURM_NTASKS": "1"}
+    process = harness.Process(["bash", script], tmp_path, env)
+    process.wait_for("^training")
+    process.signal(getattr(signal, sent))
+    process.wait_for("^waiting")
+    (tmp_path / "go").touch()
+    process.wait(status)
+    assert ("scontrol requeue 42" in process.output) == requeued
