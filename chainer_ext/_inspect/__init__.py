@@ -1,0 +1,1 @@
+"""The insides of ``chainer-ext ls``, ``verify`` and ``diff``. They read, and never unpickle."""

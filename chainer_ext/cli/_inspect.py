@@ -1,0 +1,150 @@
+"""``chainer-ext ls``, ``verify`` and ``diff``: look inside snapshots, without Chainer."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from chainer_ext._inspect.listing import Row
+
+_HEADINGS = ("", "FILE", "ITERATION", "EPOCH", "TIME", "SIZE", "RANKS", "WHY")
+_NUMBERS = ("ITERATION", "EPOCH", "SIZE", "RANKS")
+
+
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Adds the subcommands."""
+    parser = subparsers.add_parser(
+        "ls",
+        help="list a folder's snapshots",
+        description="List the snapshots in a folder, newest first, and mark with * the one that a "
+        "resume would pick. It only reads, so it is safe on a live run.",
+    )
+    parser.add_argument("directory", metavar="DIR", help="such as the trainer's `out` folder")
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+    parser.set_defaults(run=_ls)
+
+    parser = subparsers.add_parser(
+        "verify",
+        help="check files or folders for damage",
+        description="Check every byte of npz files and snapshots. The exit status is 1 if any is "
+        "damaged or cannot be checked.",
+    )
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
+    parser.set_defaults(run=_verify)
+
+    parser = subparsers.add_parser(
+        "diff",
+        help="say whether two snapshots hold the same state",
+        description="Compare two snapshots bit for bit, times aside. A folder stands for the "
+        "snapshot that a resume would pick. The exit status is 0 if they hold the same state, 1 "
+        "if they do not, and 2 if one cannot be read.",
+    )
+    parser.add_argument("first", metavar="A", help="a snapshot, an npz file or a folder")
+    parser.add_argument("second", metavar="B", help="another")
+    parser.set_defaults(run=_diff)
+
+
+def _ls(args: argparse.Namespace) -> int:
+    import dataclasses
+    import json
+
+    from chainer_ext._inspect import listing
+
+    folder = args.directory
+    if not os.path.isdir(folder):
+        raise ValueError(f"{folder} is not a folder. Give the trainer's `out` folder.")
+    rows = listing.rows(folder)
+    if args.json:
+        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+        return 0
+    if not rows:
+        print(f"{folder} holds no snapshot.")
+        return 0
+    table = [_HEADINGS, *(_cells(row, folder) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    for cells in table:
+        padded = [
+            cell.rjust(width) if heading in _NUMBERS else cell.ljust(width)
+            for heading, cell, width in zip(_HEADINGS, cells, widths)
+        ]
+        _print(f"{padded[0]:1} {'  '.join(padded[1:])}".rstrip())
+    problems = [row.problem for row in rows if row.problem]
+    for problem in problems:
+        _print(f"! {problem}")
+    if any(row.resume for row in rows):
+        print("* A resume would pick this one.")
+    elif problems:
+        print("No snapshot here can be resumed as the folder stands.")
+    return 0
+
+
+def _cells(row: Row, folder: str) -> tuple[str, ...]:
+    cells = (
+        "!" if row.problem else "*" * row.resume,
+        os.path.relpath(row.path, folder),
+        row.iteration,
+        row.epoch,
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row.time)),
+        _size(row.size),
+        row.ranks,
+        row.reason,
+    )
+    return tuple("-" if cell is None else str(cell) for cell in cells)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from chainer_ext._inspect.checking import check
+
+    good = bad = 0
+    for path in args.paths:
+        for file, problem in check(path):
+            _print(f"ok   {file}" if problem is None else f"BAD  {_explain(file, problem)}")
+            good, bad = good + (problem is None), bad + (problem is not None)
+    print(f"{good} whole, {bad} not.")
+    return 1 if bad else 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from chainer_ext._inspect.comparing import differences
+
+    try:
+        first, second = _snapshot(args.first), _snapshot(args.second)
+        found = list(differences(first, second))
+    except (OSError, ValueError) as error:
+        print(f"chainer-ext: {_explain(getattr(error, 'filename', ''), error)}", file=sys.stderr)
+        return 2
+    if not found:
+        _print(f"{first} and {second} hold the same state.")
+        return 0
+    _print(f"{first} (A) and {second} (B) differ:")
+    for key, how in found:
+        _print(f"  {key}: {how}")
+    return 1
+
+
+def _snapshot(path: str) -> str:
+    from chainer_ext._inspect.listing import resumable
+
+    found = resumable(path) if os.path.isdir(path) else path
+    if found is None:
+        raise ValueError(f"{path} has no snapshot to resume. `chainer-ext ls` shows what it holds.")
+    return found
+
+
+def _explain(path: str, error: Exception) -> str:
+    return f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+
+
+def _print(line: str) -> None:
+    # A file's name need not be text that the terminal can take.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
