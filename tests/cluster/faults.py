@@ -21,7 +21,7 @@ from cluster.trial import (
 )
 
 CATALOGUE = {}
-ONLY_WITH_RANKS = {"no_shared_folder", "unequal_shards", "kill_one_rank"}
+SEVERAL_RANKS = {"no_shared_folder", "unequal_shards", "kill_one_rank", "sigterm_with_256_mib"}
 
 
 def fault(*variants):
@@ -246,11 +246,29 @@ def signal_in_save(trial, how):
 
 def _signal_while_waiting(trial, send, wrap):
     at = trial.moment()
-    process = trial.start(wrap=wrap, sabotage=[[at, 0, "await_signal"]])
+    process = trial.start(wrap=wrap, sabotage=[[at, 0, "slow_disk"], [at, 0, "await_signal"]])
     process.wait_for("^waiting")
     send(process)
     assert "Traceback" not in trial.end(process, 75)
     trial.resume(at)
+
+
+@fault()
+def sigterm_to_wrapper(trial):
+    _signal_while_waiting(trial, lambda process: process.signal(signal.SIGTERM), [])
+
+
+@fault()
+def sigterm_with_256_mib(trial):
+    trial.options.update(ballast=256, manager={"exit_code": 75, "trigger": None})
+    at = trial.moment()
+    process = trial.start(wrap=[], sabotage=[[at, 0, "await_signal"]])
+    process.wait_for("^waiting")
+    process.signal(signal.SIGTERM)
+    trial.end(process, 75)
+    assert (trial.out / NEWEST).stat().st_size > 256 << 20
+    trial.resume(at)
+    shutil.rmtree(trial.out)
 
 
 @fault()

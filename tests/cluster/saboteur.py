@@ -35,6 +35,11 @@ def attach(trainer, options):
                 background.wait()  # So that it is known which save is hit.
                 globals()[name](trainer, *arguments)
 
+    def stir(trainer):  # Or a resume that did not load the ballast would pass.
+        trainer.updater.get_optimizer("side").target.ballast[::1024] += trainer.updater.iteration
+
+    if options["ballast"]:
+        trainer.extend(stir)
     strike(trainer)
     trainer.extend(strike, priority=999)
 
@@ -108,6 +113,12 @@ def failing_fsync(trainer):
 
 def mend_fsync(trainer):
     os.fsync = trainer.fsync
+
+
+def slow_disk(trainer):
+    """Make the next save take longer than Open MPI waits after a SIGTERM."""
+    pauses = iter([1.2])
+    _around(os, "fsync", before=lambda: time.sleep(next(pauses, 0)))
 
 
 def remove_folder(trainer):

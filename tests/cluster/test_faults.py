@@ -10,7 +10,7 @@ import random
 
 import pytest
 
-from cluster.faults import CATALOGUE, ONLY_WITH_RANKS
+from cluster.faults import CATALOGUE, SEVERAL_RANKS
 from cluster.trial import Trial
 
 SEED = os.environ.get("CHAINER_EXT_FAULT_SEED", "0")
@@ -24,18 +24,23 @@ QUICK = [
     ("sigterm_to_every_process", 2),
 ]
 # These depend most on the moment, or the bit, that is drawn.
-REPEATED = ["kill_all", "kill_one_rank", "bit_flips_anywhere", "two_signals_at_once"]
-REPEATS = 6
+REPEATS = {
+    "kill_all": 6,
+    "kill_one_rank": 6,
+    "bit_flips_anywhere": 6,
+    "two_signals_at_once": 4,
+    "sigterm_with_256_mib": 10,
+}
 
 
 def long_setting():
     draw = random.Random(SEED)
     for name in CATALOGUE:
-        for repeat in range(REPEATS if name in REPEATED else 1):
-            if name not in ONLY_WITH_RANKS | {"other_world_size"}:
+        for repeat in range(REPEATS.get(name, 1)):
+            if name not in SEVERAL_RANKS | {"other_world_size"}:
                 yield name, None, repeat
-            sizes = [2, 2, 2, 2, 3, 4] + [1] * (name not in ONLY_WITH_RANKS)
-            yield name, draw.choice(sizes), repeat
+            sizes = [2, 2, 2, 2, 3, 4] + [1] * (name not in SEVERAL_RANKS)
+            yield name, 2 if name == "sigterm_with_256_mib" else draw.choice(sizes), repeat
 
 
 def trials():

@@ -84,7 +84,13 @@ class Trial:
 
     def command(self, **changes):
         manager = {"exit_code": 75, "trigger": [PERIOD, "iteration"]}
-        options = {"ranks": self.ranks, "manager": manager, **self.options, **changes}
+        options = {
+            "ranks": self.ranks,
+            "manager": manager,
+            "commands": True,
+            **self.options,
+            **changes,
+        }
         return harness.job_command(**options)
 
     def start(self, wrap=None, prefix=(), **changes):
@@ -132,7 +138,7 @@ class Trial:
 
     def check(self):
         """Require the weights, optimizer state and log of a run without Manager or faults."""
-        unbroken = self._once("unbroken", 0, manager=None, out="result")
+        unbroken = self._once("unbroken", 0, manager=None, commands=False, out="result")
         harness.assert_identical(harness.finals(self.folder), harness.finals(unbroken))
         assert max(whole_iterations(self.out)) == 20
         assert not list(self.out.glob(".*.tmp*"))
