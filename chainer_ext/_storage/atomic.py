@@ -103,7 +103,7 @@ def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterat
         _discard(temporary)
         raise
     if durable:
-        _sync_folder(folder)
+        sync_folder(folder)
 
 
 def _rotate(temporary: str, target: str, previous: str, durable: bool) -> None:
@@ -133,10 +133,11 @@ def _rotate(temporary: str, target: str, previous: str, durable: bool) -> None:
         raise
     elsewhere = os.path.realpath(os.path.dirname(previous))
     if durable and elsewhere != os.path.dirname(target):
-        _sync_folder(elsewhere)
+        sync_folder(elsewhere)
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: Path) -> None:
+    """Makes the names in ``folder`` durable, where its file system can."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:
