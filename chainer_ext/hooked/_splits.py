@@ -1,0 +1,144 @@
+"""One face for the three kinds of split: Chainer's iterators, lists, and edflow's kind."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, Mapping
+
+
+class Split:
+    """Draws batches without end from an object with ``len``, ``next`` and ``reset``.
+
+    Attributes:
+        length: The number of batches in one pass.
+        draws: The number of batches drawn since the last reset.
+    """
+
+    def __init__(self, name: str, source: Any, length: int) -> None:
+        self.name = name
+        self.source = source
+        self.length = length
+        self.draws = 0
+        self._epoch = 0
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return bool(getattr(self.source, "is_new_epoch", False))
+
+    def reset(self, epoch: int) -> None:
+        self.draws, self._epoch = 0, epoch
+        self._rewind()
+
+    def draw(self) -> Any:
+        self.draws += 1
+        try:
+            return next(self.source)
+        except StopIteration:
+            self._rewind()
+        try:
+            return next(self.source)
+        except StopIteration:
+            raise ValueError(
+                f"The split {self.name!r} gives no batch, even after its reset()."
+            ) from None
+
+    def skip(self, count: int) -> None:
+        for _ in range(count):
+            self.draw()
+
+    def arrange(self, feeds: Any) -> Any:
+        """Return what ``make_feeds`` gave, as the ops' arguments."""
+        return feeds
+
+    def _rewind(self) -> None:
+        self.source.reset()
+
+
+class ListSplit(Split):
+    """A sequence of batches, in its own order."""
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self.draws >= self.length
+
+    def draw(self) -> Any:
+        self.draws += 1
+        return self.source[(self.draws - 1) % self.length]
+
+    def skip(self, count: int) -> None:
+        self.draws += count
+
+    def _rewind(self) -> None:
+        pass
+
+
+class ChainerSplit(Split):
+    """One of Chainer's iterators, whose batches are lists of examples."""
+
+    def arrange(self, feeds: Any) -> Any:
+        if not isinstance(feeds, list):
+            return feeds
+        try:
+            return sys.modules["chainer"].dataset.concat_examples(feeds)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The examples of the split {self.name!r} cannot be stacked into arrays ({error}). "
+                "Override make_feeds(batch) to return a dict or a tuple of the ops' arguments."
+            ) from error
+
+    def _rewind(self) -> None:
+        sampler = getattr(self.source, "order_sampler", None)
+        if sampler is None or not hasattr(sampler, "_has_no_state"):
+            self.source.reset()
+            return
+        from chainer_ext._chainer import layout, mends
+
+        # A reset starts ChainedOrderSampler's chain again, so every epoch would get one order.
+        def for_this_epoch(order: Any, position: int) -> Any:
+            return sampler(order + self._epoch, position)
+
+        with mends.shadowed(layout.unwrap_iterator(self.source), "order_sampler", for_this_epoch):
+            self.source.reset()
+
+
+def open_splits(batches: Any) -> dict[str, Split]:
+    """Check the argument of ``iterate``, and return its splits."""
+    require_splits("batches", batches, ["train"])
+    if "global_step" in batches:
+        raise ValueError("A split cannot be named 'global_step': the results have that key.")
+    splits = {name: _open(name, source) for name, source in batches.items()}
+    for name, split in splits.items():
+        if not split.length:
+            raise ValueError(f"The split {name!r} is empty. Each split needs at least one batch.")
+    return splits
+
+
+def require_splits(what: str, splits: Any, names: list[str]) -> None:
+    if not isinstance(splits, Mapping):
+        raise TypeError(
+            f"{what} must be a dict such as {{'train': ..., 'validation': ...}}, and is of type "
+            f"{type(splits).__name__}."
+        )
+    for name in names:
+        if name not in splits:
+            raise ValueError(f"The split {name!r} is missing from {what}: it has {list(splits)}.")
+
+
+def _open(name: str, source: Any) -> Split:
+    chainer = sys.modules.get("chainer")
+    is_chainers = isinstance(source, getattr(getattr(chainer, "dataset", None), "Iterator", ()))
+    has_length = hasattr(source, "__len__")
+    if hasattr(source, "__next__") and hasattr(source, "reset"):
+        if has_length:
+            return (ChainerSplit if is_chainers else Split)(name, source, len(source))
+        if is_chainers and hasattr(source, "dataset") and hasattr(source, "batch_size"):
+            # An order sampler may make an epoch of more or fewer examples than the dataset has.
+            size = getattr(source, "_epoch_size", None) or len(source.dataset)
+            return ChainerSplit(name, source, math.ceil(size / source.batch_size))
+    elif has_length and hasattr(source, "__getitem__") and not isinstance(source, (Mapping, str)):
+        return ListSplit(name, source, len(source))
+    raise TypeError(
+        f"The split {name!r} is of type {type(source).__name__}. Pass a list of batches, a Chainer "
+        "iterator, or an object with len, next, reset() and is_new_epoch."
+    )

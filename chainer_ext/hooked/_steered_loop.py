@@ -1,0 +1,175 @@
+"""A hooked loop as the ``Loop`` that commands act on."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+from chainer_ext._chainer.metrics import scalars
+from chainer_ext._steering import hyperparams, replay
+from chainer_ext._steering.command import CommandError
+from chainer_ext._steering.loop import Origin, Progress
+from chainer_ext._steering.participant import Steering
+from chainer_ext._steering.receivers import Receiver
+from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
+from chainer_ext.hooked._nesting import walk
+from chainer_ext.hooked._session import Session
+from chainer_ext.hooked._snapshot_hook import SnapshotHook
+
+_ATTRIBUTE = "_chainer_ext_loop"
+_EXTRA = "commands"
+
+
+class SteeredLoop:
+    """Steers one run, inside a ``with`` block, and stands for ``Steering`` at the safe point."""
+
+    order = Steering.order
+
+    def __init__(
+        self,
+        session: Session,
+        directory: str,
+        optimizers: Mapping[str, Any] | None,
+        receivers: Mapping[str, Receiver],
+    ) -> None:
+        self.subject = session.iterator
+        self._session = session
+        self._course = session.course
+        self._snapshotters = [hook for hook in session.hooks if isinstance(hook, SnapshotHook)]
+        saved: dict[str, Any] = {}
+        for hook in self._snapshotters:
+            saved.update(hook._objects.chainers.optimizers if hook._objects.chainers else {})
+        saved = unwrapped(saved)
+        self._optimizers = saved if optimizers is None else optimizers
+        # A SnapshotHook carries the hyperparameters of its own optimizers, and we the others'.
+        self._scripted = {
+            name: hyperparams.current(optimizer)
+            for name, optimizer in self._optimizers.items()
+            if not any(optimizer is other for other in saved.values())
+        }
+        self._scripted_limits = self._course.limits()
+        self._metrics: Mapping[str, Any] = {}
+        self._steering = Steering(self, session.ranks, directory, "commands", receivers)
+
+    def __enter__(self) -> SteeredLoop:
+        setattr(self.subject, _ATTRIBUTE, self)
+        self._session.point.join(self)
+        self._session.extras[_EXTRA] = self._capture
+        self._session.on_begin.append(self._restore)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._steering.close(error)
+        delattr(self.subject, _ATTRIBUTE)
+
+    def wants(self) -> int:
+        course = self._course
+        if course.place.split is None:
+            self._steering.listen()
+            if course.place.batch == course.per_epoch or course.is_at_limit():
+                self.metrics()  # These may be the last, which `status` goes on showing.
+        return self._steering.wants()
+
+    def act(self, wish: int) -> None:
+        session, place = self._session, self._course.place
+        between_epochs = not (place.begun and place.split is None)
+        before = replay.settings(self) if between_epochs else None
+        self._steering.act(wish)
+        # After a kill, a change is made again as soon as its step is done. That would be before
+        # the epoch's last hooks, where this one came after them, so it goes into a snapshot.
+        if between_epochs and self.subject.get_global_step():
+            (changed,) = session.ranks.agree([before != replay.settings(self)])
+            for keeper in session.keepers if changed else ():
+                keeper.save("periodic")
+
+    def origin(self) -> Origin:
+        if self._session.resumption is not None:
+            return Origin.RESTORED
+        if self.subject.get_global_step() > 0:
+            return Origin.LOADED
+        asked = any(hook._found_nothing for hook in self._snapshotters)
+        return Origin.NOTHING_FOUND if asked else Origin.FRESH
+
+    def progress(self) -> Progress:
+        epochs, step = self._course.epochs_done, int(self.subject.get_global_step())
+        return Progress(step, int(epochs), float(epochs), self._session.elapsed_time)
+
+    def optimizers(self) -> Mapping[str, Any]:
+        return self._optimizers
+
+    def shifters(self, optimizer: Any) -> Mapping[str, str]:
+        return {}
+
+    def metrics(self) -> Mapping[str, Any]:
+        leaves: dict[str, Any] = {}
+        walk(self._course.results or {}, leaves.__setitem__, pass_key=True)
+        leaves.pop("global_step", None)
+        self._metrics = {**self._metrics, **scalars(leaves)}
+        return self._metrics
+
+    def length(self) -> tuple[float, str] | None:
+        epochs, steps = self._course.limits()
+        if steps < epochs * self._course.per_epoch:
+            return steps, "iteration"
+        return None if math.isinf(epochs) else (epochs, "epoch")
+
+    def set_length(self, length: int, unit: str) -> str | None:
+        self._course.length = length, unit
+        return None
+
+    def stop(self) -> None:
+        self._session.stopping = True
+
+    def snapshot(self) -> None:
+        session = self._session
+        others = [hook for hook in session.hooks if isinstance(hook, LambdaCheckpointHook)]
+        if not (session.keepers or others):
+            raise CommandError("the loop has no SnapshotHook or LambdaCheckpointHook to save with")
+        for keeper in session.keepers:
+            keeper.save("command")
+        for hook in others:
+            hook.save(force_active=True)
+
+    def _capture(self) -> dict[str, Any]:
+        changed = {
+            name: {
+                key: value
+                for key, value in hyperparams.current(self._optimizers[name]).items()
+                if scalars({key: value}) or isinstance(value, str)
+                if value != scripted.get(key)
+            }
+            for name, scripted in self._scripted.items()
+        }
+        return {
+            "steering": self._steering.state(),
+            "length": self._course.length,
+            "scripted_limits": self._scripted_limits,
+            "hyperparams": changed,
+        }
+
+    def _restore(self) -> None:
+        resumption = self._session.resumption
+        state = resumption and resumption.state["extras"].get(_EXTRA)
+        if not state:
+            return
+        self._steering.saved = state["steering"]
+        if state["scripted_limits"] == self._scripted_limits:
+            self._course.length = state["length"]
+        elif state["length"]:
+            count, unit = state["length"]
+            self._session.say("The script's new length replaces `until %s %s`.", unit, count)
+        for name in self._scripted.keys() & state["hyperparams"].keys():
+            settings = self._optimizers[name].hyperparam
+            for key, value in state["hyperparams"][name].items():
+                (settings if isinstance(settings, Mapping) else vars(settings))[key] = value  # type: ignore[index]
+
+
+def loop_of(iterator: Any) -> SteeredLoop:
+    if not hasattr(iterator, _ATTRIBUTE):
+        raise RuntimeError("This receiver works only while a loop with a CommandsHook is running.")
+    return getattr(iterator, _ATTRIBUTE)  # type: ignore[no-any-return]
+
+
+def unwrapped(optimizers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the real optimizers inside ChainerMN's wrappers, without needing Chainer."""
+    return {name: getattr(o, "actual_optimizer", o) for name, o in optimizers.items()}
