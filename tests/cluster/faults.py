@@ -7,7 +7,6 @@ import shutil
 import signal
 import time
 
-import harness
 from cluster import damage, saboteur
 from cluster.trial import (
     NEWEST,
@@ -19,6 +18,8 @@ from cluster.trial import (
     signal_all,
     whole_iterations,
 )
+
+import harness
 
 CATALOGUE = {}
 SEVERAL_RANKS = {"no_shared_folder", "unequal_shards", "kill_one_rank", "sigterm_with_256_mib"}

@@ -126,6 +126,7 @@ def require_saved(iteration, event):
 
 def trial(folder):
     os.chdir(folder)
+    start_cluster(folder / "cluster")
     harness.run_job(folder / "unbroken", 2, manager=None, **OPTIONS)
     pauses = [
         [at, 0, action]
@@ -137,7 +138,6 @@ def trial(folder):
         f"import runpy, sys\nsys.argv[1:] = [{options!r}]\n"
         f"runpy.run_path({str(harness.JOB)!r}, run_name='__main__')\n"
     )
-    start_cluster(folder / "cluster")
     print(call("sinfo", "--version"), "with", "Open MPI" if harness.is_open_mpi() else "MPICH")
 
     job = Job("--time=4")  # So the script's signal is due after one or two minutes.

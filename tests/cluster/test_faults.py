@@ -9,7 +9,6 @@ import os
 import random
 
 import pytest
-
 from cluster.faults import CATALOGUE, SEVERAL_RANKS
 from cluster.trial import Trial
 

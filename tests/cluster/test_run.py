@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 import pytest
+from cluster.trial import CHAINER_EXT, environment, processes, signal_all
 
 import harness
-from cluster.trial import CHAINER_EXT, environment, processes, signal_all
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
