@@ -90,8 +90,10 @@ def from_member(member: numpy.ndarray) -> Any:
 
 def _join(key: str, name: object) -> str:
     # The outline holds the true name; this one only has to be a usable member name.
-    text = name if isinstance(name, str) else str(name) if type(name) is int else "item"
-    text = "".join(c if c.isprintable() and c != "\\" else "_" for c in text[:200])
+    numbered = type(name) is int and abs(name) < 2**63
+    text = name[:200] if isinstance(name, str) else str(name) if numbered else "item"
+    if "\\" in text or not text.isprintable():
+        text = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)
     return f"{key}/{text}" if key else text
 
 

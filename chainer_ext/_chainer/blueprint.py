@@ -1,0 +1,50 @@
+"""A model's structure as a small pickle, which opens on a machine with no GPU.
+
+Weights, gradients, optimizer state and the graph of the last step are left out. The pickle names
+only Chainer, NumPy and the model's own code.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from typing import Any
+
+import chainer
+import cloudpickle
+import numpy
+
+from chainer_ext._storage import cuda
+from chainer_ext._storage.params import Pickled
+
+
+def of(model: Any) -> Pickled:
+    """Return what unpickles as a copy of ``model`` on the CPU, with its parameters all zero."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=5).dump(model)
+    return Pickled(buffer.getvalue())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Zeros:
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return numpy.zeros, (self.shape, self.dtype)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is chainer.Parameter:
+            start = obj.initializer if obj.raw_array is None else _Zeros(obj.shape, obj.dtype.str)
+            return chainer.Parameter, (start, None, obj.name)
+        if type(obj) is chainer.Variable:
+            return chainer.Variable, (obj.array,)
+        if isinstance(obj, chainer.UpdateRule):
+            return type(None), ()
+        if isinstance(obj, chainer.backend.Device):
+            return chainer.backend.CpuDevice, ()
+        if cuda.is_cuda(obj):
+            return numpy.asarray, (cuda.to_host(obj),)
+        return super().reducer_override(obj)

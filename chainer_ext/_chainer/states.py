@@ -1,0 +1,73 @@
+"""Chainer's objects among plain values. Chainer is imported only where one of them turns up."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from numbers import Number
+from typing import Any, Mapping
+
+import numpy
+
+from chainer_ext._compat import require_chainer
+from chainer_ext._storage.arrays import is_array
+from chainer_ext._storage.params import State
+from chainer_ext._storage.reader import Archive
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("chainer"), "Link", ()))
+
+
+def state_of(value: Any) -> State | None:
+    """Return the live arrays of a link, optimizer, updater or trainer, and otherwise ``None``."""
+    chainer: Any = sys.modules.get("chainer")
+    if not hasattr(chainer, "Link"):
+        return None
+    from chainer_ext._chainer import layout, saving
+
+    kinds = chainer.Link, chainer.Optimizer, chainer.training.Updater, chainer.training.Trainer
+    actual = layout.unwrap(value)
+    # An optimizer with no link has nothing to lay out, and its `serialize` would crash.
+    unset = isinstance(actual, chainer.Optimizer) and actual.target is None
+    if unset or not isinstance(actual, kinds):
+        return None
+    return State(saving.as_arrays(saving.collect(value)))
+
+
+def at_root(value: Any) -> State | None:
+    """Return a link, or a dict of its arrays, as what stock ``load_npz`` reads with no path."""
+    if not isinstance(value, Mapping):
+        state = value if isinstance(value, State) else state_of(value)
+        return state and State(state.arrays, at_root=True)
+    held = {key: array_of(item) for key, item in value.items()}
+    fits = all(
+        isinstance(key, str) and (item is None or is_array(item) or isinstance(item, Number))
+        for key, item in held.items()
+    )
+    if not fits or not any(item is None or is_array(item) for item in held.values()):
+        return None
+    arrays = {key: item if is_array(item) else numpy.asarray(item) for key, item in held.items()}
+    return State(arrays, at_root=True)
+
+
+def array_of(value: Any) -> Any:
+    """Return the array of a ``Variable``, and any other value as it is."""
+    variable = isinstance(value, getattr(sys.modules.get("chainer"), "Variable", ()))
+    return value.array if variable else value
+
+
+def load_into(archive: Archive, objects: Mapping[str, Any], allow_pickle: bool) -> None:
+    """Load each object from the keys with its prefix. If one does not fit, none is changed."""
+    require_chainer()
+    from chainer_ext._chainer.loading import Loader
+
+    # A link gives its parameters their shapes, which its optimizer's state then needs.
+    ordered = sorted(objects.items(), key=lambda item: not is_link(item[1]))
+    loaders = [(Loader(archive, at, allow_pickle=allow_pickle), obj) for at, obj in ordered]
+    with contextlib.ExitStack() as stack:
+        rollbacks = [stack.enter_context(loader.checked(obj)) for loader, obj in loaders]
+        for rollback in rollbacks[:-1]:  # A later object may yet turn out not to fit.
+            rollback.keep_arrays(needed=True)
+        for loader, obj in loaders:
+            loader.apply(obj)

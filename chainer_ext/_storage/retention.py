@@ -1,0 +1,98 @@
+"""Which numbered files to keep: the latest few and the best few. No call here touches the disk."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import math
+import numbers
+from typing import Any, Mapping
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    """The ``keep`` lowest or highest values of a metric."""
+
+    metric: str
+    mode: str
+    keep: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str) or not self.metric:
+            raise ValueError(f"The metric must be a name like 'main/loss', not {self.metric!r}.")
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"The metric's mode must be 'min' or 'max', not {self.mode!r}.")
+        require_count("The number of best files to keep", self.keep, 1)
+
+    def place(self, score: float | None, number: int) -> tuple[float, int] | None:
+        """Return what sorts the best first, and the earlier of equals. NaN has no place."""
+        if score is None or math.isnan(score):
+            return None
+        return (score if self.mode == "min" else -score), number
+
+
+def require_count(what: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{what} must be an integer of at least {least}, not {value!r}.")
+
+
+class Retention:
+    """Says, as each file lands, which ones are no longer wanted, in time independent of how many.
+
+    A file numbered above the one that has just landed is from before a resume. It is left alone
+    until the run reaches it, so it can push out none of the files on the way there.
+
+    Args:
+        last: How many of the latest to keep. ``None`` keeps the newest. With ``None`` or 0, all
+            stay until one has a score: a misspelt metric must not cost the best file.
+        found: The scores of the files that are there already, by number.
+    """
+
+    def __init__(self, last: int | None, best: Best | None, found: Mapping[int, float | None]):
+        self._last = last
+        self._best = best
+        self._scores = dict(found)
+        self._reached: float
+        self._ahead: list[int]
+        self._rewind()
+
+    def admit(self, number: int, score: float | None) -> list[int]:
+        """Note a new file, and return the numbers of those to delete."""
+        if number <= self._reached:
+            self._rewind()
+        self._reached = number
+        self._scores[number] = score
+        doubtful = []
+        while self._ahead and self._ahead[-1] <= number:
+            if (passed := self._ahead.pop()) < number:
+                doubtful += self._add(passed)
+        doubtful += self._add(number)
+        unwanted = sorted({n for n in doubtful if n not in self._recent and n not in self._winners})
+        for n in unwanted:
+            del self._scores[n]
+        return unwanted
+
+    def _rewind(self) -> None:
+        self._reached = -math.inf
+        self._ahead = sorted(self._scores, reverse=True)
+        self._recent: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._ranking: list[tuple[float, int]] = []
+        self._winners: set[int] = set()
+
+    def _add(self, number: int) -> list[int]:
+        pushed_out = []
+        place = None if self._best is None else self._best.place(self._scores[number], number)
+        if self._best is not None and place is not None:
+            bisect.insort(self._ranking, place)
+            self._winners.add(number)
+            if len(self._ranking) > self._best.keep:
+                pushed_out.append(self._ranking.pop()[1])
+                self._winners.remove(pushed_out[0])
+        self._recent[number] = None
+        room: float = 1 if self._last is None else self._last
+        if not self._last and not self._ranking:
+            room = math.inf
+        while len(self._recent) > room:
+            pushed_out.append(self._recent.popitem(last=False)[0])
+        return pushed_out

@@ -1,0 +1,236 @@
+"""A model's folder, to read and to add to."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import re
+from typing import Any, Mapping
+
+from chainer_ext._chainer import states
+from chainer_ext._compat import require_chainer
+from chainer_ext._log import logger
+from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._storage.reader import Archive
+from chainer_ext.persist import _documents, _history, _values
+
+_JSON_FILES = {"describe": "describe.json", "training_info": _history.FILE_NAME}
+
+
+class Checker:
+    """The folder that a ``Persist`` keeps. What it does not hold reads as ``None``.
+
+    ``checker(name=value)`` stores any value, and ``checker["name"]`` reads it. Opening and reading
+    change nothing on the disk, and only ``model`` needs Chainer.
+
+    Args:
+        path: The folder. The default is named after the working directory, inside it.
+        increment: Make a new folder: the first of ``path@1``, ``path@2``, ... that is free.
+        allow_pickle: Allow ``model``, ``model_class`` and other stored objects, whose loading can
+            run any code. States, ``describe`` and ``training_info`` never need it.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        increment: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        self._path = _claim(folder_of(path)) if increment else folder_of(path)
+        self._allow_pickle = allow_pickle
+        if os.path.lexists(self._path) and not os.path.isdir(self._path):
+            raise NotADirectoryError(errno.ENOTDIR, "A model's path must be a folder", self._path)
+        _documents.read_note(self._marker)  # Refuses a newer format.
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> Checker:
+        """Open a folder that must exist."""
+        checker = cls(path, allow_pickle=allow_pickle)
+        if not os.path.isdir(checker.path):
+            raise FileNotFoundError(errno.ENOENT, "No such model folder", checker.path)
+        return checker
+
+    @property
+    def path(self) -> str:
+        """The folder's absolute path."""
+        return self._path
+
+    @property
+    def model_name(self) -> str:
+        """The folder's own name."""
+        return os.path.basename(self._path)
+
+    @property
+    def files(self) -> list[str]:
+        """The names of all that is stored."""
+        names = {name for name in _JSON_FILES if os.path.exists(self._file(name))}
+        return sorted(names.union(_values.names_in(self._path)), key=_counting_order)
+
+    @property
+    def describe(self) -> dict[str, Any] | None:
+        """Versions, device, times and the user's own entries."""
+        return self["describe"]  # type: ignore[no-any-return]
+
+    @property
+    def training_info(self) -> list[dict[str, Any]] | None:
+        """A row for each iteration, for ``pandas.DataFrame``."""
+        return self["training_info"]  # type: ignore[no-any-return]
+
+    @property
+    def model_structure(self) -> str | None:
+        """The model as it prints."""
+        return self["model_structure"]  # type: ignore[no-any-return]
+
+    @property
+    def model_class(self) -> Any:
+        """What builds the model."""
+        return self["model_class"]
+
+    @property
+    def model_params(self) -> Any:
+        """The arguments of ``model_class``."""
+        return self["model_params"]
+
+    @property
+    def init_state(self) -> Any:
+        """The model's arrays before training. Set it to such a dict, or to a link."""
+        return self["init_state"]
+
+    @init_state.setter
+    def init_state(self, state: Any) -> None:
+        self(init_state=_require_state(state))
+
+    @property
+    def final_state(self) -> Any:
+        """The model's arrays at the end of a finished run. Set it like ``init_state``."""
+        return self["final_state"]
+
+    @final_state.setter
+    def final_state(self, state: Any) -> None:
+        self(final_state=_require_state(state))
+
+    @property
+    def model(self) -> Any:
+        """A new copy of the trained model, on the CPU. Setting it stores an untrained one."""
+        files = self.files
+        weights = next((name for name in ("final_state", "init_state") if name in files), None)
+        if weights is None or not {"model", "model_class"} & set(files):
+            return None
+        if self._allow_pickle:
+            require_chainer()
+        model = self["model"] if "model" in files else self._build()
+        if not states.is_link(model):
+            raise SnapshotError(f"The model in {self._path} is a {type(model)}, not a link.")
+        with Archive(self._file(weights)) as archive:
+            # A class that builds only the predictor of the Classifier that was trained.
+            wrapped = all(key.startswith(("predictor/", "_")) for key in archive.members)
+            prefix = "predictor/" if wrapped and not hasattr(model, "predictor") else ""
+            states.load_into(archive, {prefix: model}, self._allow_pickle)
+        if weights == "init_state" and "describe" in files:
+            logger.warning(
+                "The run in %s has not finished, so this model has its initial weights. "
+                "Its checkpoints are: %s.",
+                self._path,
+                ", ".join(self.checkpoints.files[-20:]) or "none",
+            )
+        return model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        if not states.is_link(model):
+            raise TypeError(f"The model must be a chainer.Link, not {type(model).__name__}.")
+        from chainer_ext._chainer import blueprint
+
+        self(model=blueprint.of(model), init_state=model, model_structure=str(model))
+
+    @property
+    def checkpoints(self) -> Checker:
+        """The folder of checkpoints, which are read by id."""
+        return Checker(os.path.join(self._path, "checkpoints"), allow_pickle=self._allow_pickle)
+
+    def set_checkpoint(self, /, **named: Any) -> None:
+        """Store checkpoints by id: links, states, or dicts with a ``model_state``."""
+        self.checkpoints._store(None, {id: _values.as_checkpoint(v) for id, v in named.items()})
+
+    def __call__(self, /, handle: Any = None, **named: Any) -> None:
+        """Store values by name, each atomically.
+
+        Args:
+            handle: A writer of your own and its suffix, such as ``(joblib, ".pkl.z")``.
+        """
+        if handle is not None and not named:
+            raise TypeError("Pass the values to store as name=value.")
+        self._store(handle, named)
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise KeyError(name)
+        if name == "describe":
+            return _documents.read(self._file(name))
+        if name == "training_info":
+            return _history.read(self._file(name))
+        return _values.read(self._file(name), self._allow_pickle) if _values.is_name(name) else None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.files
+
+    def __repr__(self) -> str:
+        return f"<Checker {self._path}: {', '.join(self.files) or 'empty'}>"
+
+    @property
+    def _marker(self) -> str:
+        return os.path.join(self._path, _documents.MARKER)
+
+    def _file(self, name: str) -> str:
+        if name in _JSON_FILES:
+            return os.path.join(self._path, _JSON_FILES[name])
+        return _values.path_of(self._path, name)
+
+    def _store(self, handle: Any, named: Mapping[str, Any]) -> None:
+        paths = {name: self._file(name) for name in named}  # One bad name, and nothing is written.
+        for name, value in named.items():
+            if name in _JSON_FILES:
+                os.makedirs(self._path, exist_ok=True)
+                if not os.path.exists(self._marker):
+                    _documents.write_note(self._marker, finished_at=None)
+                (_documents.write if name == "describe" else _history.replace)(paths[name], value)
+            elif handle is None:
+                _values.write(paths[name], value)
+            else:
+                _values.write_with(handle, self._path, name, value)
+
+    def _build(self) -> Any:
+        build, given = self.model_class, self.model_params
+        if isinstance(given, Mapping):
+            return build(**given)
+        if isinstance(given, (list, tuple)):
+            return build(*given)
+        return build() if given is None else build(given)
+
+
+def folder_of(path: str | os.PathLike[str] | None) -> str:
+    return os.path.abspath((os.path.basename(os.getcwd()) or "model") if path is None else path)
+
+
+def _claim(path: str) -> str:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    for number in itertools.count(1):
+        try:
+            os.mkdir(f"{path}@{number}")  # Of several that try at once, one succeeds.
+        except FileExistsError:
+            continue
+        break
+    return f"{path}@{number}"
+
+
+def _require_state(value: Any) -> Any:
+    state = states.at_root(value)
+    if state is None:
+        raise TypeError(f"A state is a link, or a dict of arrays by key; not {value!r:.80}.")
+    return state
+
+
+def _counting_order(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]

@@ -1,0 +1,332 @@
+"""The public extension. It needs Chainer only once it meets a trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
+
+from chainer_ext._chainer import metrics, states
+from chainer_ext._compat import require_chainer
+from chainer_ext._control.ranks import Ranks, own_rank
+from chainer_ext._storage import tree
+from chainer_ext._storage.retention import Best
+from chainer_ext.persist import _ranking, _values
+from chainer_ext.persist._checker import Checker, folder_of
+from chainer_ext.persist._pace import Pace
+from chainer_ext.persist._place import Place
+
+if TYPE_CHECKING:
+    from chainer_ext._chainer.gate import Gate
+    from chainer_ext.persist._run import Run
+
+
+class Checkpoint(NamedTuple):
+    """What ``on_checkpoint`` takes."""
+
+    id: str
+    iterations: int
+    model_state: Any
+
+
+class Persist:
+    """Keeps a model's record in a folder: description, history, checkpoints and final weights.
+
+    Pass it to ``trainer.extend``, on every rank, and read the folder with ``Checker``. Once
+    training has begun, ``persist(name=value)`` stores any value and ``persist["name"]`` reads it.
+
+    Args:
+        path: The folder. The default is named after the working directory, inside it.
+        model_class: What builds the model, for a model that cannot be pickled.
+        model_params: Its arguments.
+        increment: Take the first free of ``path@1``, ``path@2``, ... A resumed run keeps its own.
+        sync_training_step: Store each row of ``training_info`` at once, and not by the epoch.
+        only_best_states: Keep only checkpoints whose id ends in ``_1``, without that suffix.
+        no_model_saving: Store no model, state or checkpoint.
+        comm: An mpi4py or ChainerMN communicator, whose rank 0 alone writes.
+        **describe: Further entries for ``describe``.
+    """
+
+    default_name = "Persist"
+    trigger = 1, "iteration"
+    # After every extension that may report, and before Chainer's own snapshot at -100.
+    priority = -50
+
+    def __init__(
+        self,
+        /,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        model_class: Any = None,
+        model_params: Any = None,
+        increment: bool = False,
+        sync_training_step: bool = False,
+        only_best_states: bool = False,
+        no_model_saving: bool = False,
+        comm: Any = None,
+        **describe: Any,
+    ) -> None:
+        self.sync_training_step = sync_training_step
+        self.only_best_states = only_best_states
+        self._head = {
+            "model_class": model_class,
+            "model_params": model_params,
+            "describe": describe,
+        }
+        self._increment = increment
+        self._no_model_saving = no_model_saving
+        self._comm = comm
+        self._tracked: dict[str, Best] = {}
+        self._trainer: Any = None
+        self._gate: Gate | None = None
+        self._checker: Checker | None = None
+        self._run: Run | None = None
+        self._place: Place | None = None
+        self._pace = Pace(Ranks())
+        self._loaded: dict[str, Any] = {}
+        self._own: dict[str, tuple[int, int]] = {}
+        self._awaited = self._writes = self._is_live = False
+        self._last_epoch: Any = None
+        self.path = path  # type: ignore[assignment]
+
+    @property
+    def path(self) -> str:
+        """The folder in use. It can be read once training has begun, and set until then."""
+        return self._begun("path").path
+
+    @path.setter
+    def path(self, path: str | os.PathLike[str] | None) -> None:
+        if self._checker is not None:
+            raise ValueError(f"path cannot be set once training has begun in {self._checker.path}.")
+        self._path = None if path is None else os.fspath(path)
+
+    @property
+    def describe(self) -> dict[str, Any] | None:
+        """The stored description."""
+        return self._begun("describe").describe
+
+    @property
+    def model_structure(self) -> str | None:
+        """The model as it prints."""
+        return self._begun("model_structure").model_structure
+
+    @property
+    def no_model_saving(self) -> bool:
+        """Whether models, states and checkpoints are left out."""
+        return self._no_model_saving
+
+    def track_best(
+        self, metric: str, mode: str = "min", keep: int = 1, *, name: Any = None
+    ) -> None:
+        """Keep the checkpoints of a metric's best values, as ``<name>_1`` to ``<name>_<keep>``.
+
+        Args:
+            metric: A key of the observation. Every iteration that reports it is a candidate.
+            mode: ``"min"`` or ``"max"``. NaN is never best, and of equals the earlier is.
+            name: By default the last part of ``metric``, such as ``loss``.
+        """
+        best = Best(metric, mode, keep)
+        name = _values.require_name(metric.rsplit("/", 1)[-1] if name is None else name)
+        if self._tracked.setdefault(name, best) != best:
+            raise ValueError(
+                f"The checkpoints {name}_N already rank {self._tracked[name].metric!r}. "
+                "Pass another name=."
+            )
+
+    def set_checkpoint(self, id: str | None = None) -> None:
+        """Store the model as it is now, by default as ``cp_<iteration>``."""
+        from chainer_ext._chainer import models
+
+        self._begun("set_checkpoint", RuntimeError)
+        if id is None and self.only_best_states:
+            return  # At iteration 1 its id would pass for a ranked one.
+        iteration = models.iteration_of(self._trainer)
+        state = None if self._no_model_saving else states.at_root(models.of(self._trainer))
+        id = f"cp_{iteration}" if id is None else id
+        self.on_checkpoint(Checkpoint(id, iteration, state and dict(state.arrays)))
+
+    def get_checkpoint(self, id: str | None = None) -> Any:
+        """Return a dict of ``id``, ``iterations`` and ``model_state``; with no id, all the ids."""
+        checkpoints = self._begun("get_checkpoint").checkpoints
+        return checkpoints.files if id is None else checkpoints[id]
+
+    def before_proc(self, trainer: Any) -> None:
+        """Take the folder, and store the model and its description."""
+        require_chainer()
+        from chainer_ext._chainer import models
+        from chainer_ext.persist._run import Run
+
+        self._close()
+        gate, saved, self._loaded = self._gate, self._loaded, {}
+        self._trainer, self._awaited, self._last_epoch = trainer, False, None
+        self._run = None
+        self._pace.start(getattr(trainer, "updater", None), saved.get("pace"))
+        self._writes = (own_rank(self._comm) if gate is None else gate.ranks.rank) == 0
+        if not self._writes:
+            self._checker = Checker(self._path)
+            return
+        model = None if self._no_model_saving else models.of(trainer)
+        if self._increment:
+            out = trainer.out if gate is not None and gate.resume_asked else None
+            self._place = Place(folder_of(self._path), out)
+        checker = self._place.take(saved.get("folder")) if self._place else Checker(self._path)
+        self._run = Run(checker, trainer, model, self._head, saved.get("history"))
+        self._checker, self._is_live = checker, True
+        if self._run.is_open:
+            self._rankings(self._run)
+
+    def step_forward(self, step_info: Mapping[str, Any], trainer: Any) -> None:
+        """Add a row to ``training_info``, and rank the model by the metrics in it."""
+        from chainer_ext._chainer import models
+
+        self._begun("step_forward", RuntimeError)
+        run = self._run
+        if run is None or not self._is_live:
+            return
+        run.step()
+        # Numbers are copied now, since a loop may go on to change its arrays.
+        seen = metrics.scalars(step_info)
+        run.history.add({str(key): seen.get(str(key), value) for key, value in step_info.items()})
+        epoch = step_info.get("i_epoch", 0)
+        if self._gate is None:
+            due, self._last_epoch = epoch != self._last_epoch, epoch
+        else:
+            due = self._pace.ends_epoch()
+        if due or self.sync_training_step:
+            run.history.write()
+        for ranking in self._rankings(run):
+            iteration = step_info.get("total_iters", models.iteration_of(trainer))
+            ranking.offer(seen, int(iteration), epoch, lambda: states.at_root(models.of(trainer)))
+
+    def on_checkpoint(self, checkpoint: Any) -> None:
+        """Store a named tuple ``(id, iterations, model_state)`` under its id."""
+        checker = self._begun("on_checkpoint", RuntimeError)
+        if hasattr(checkpoint, "_asdict"):
+            fields = dict(checkpoint._asdict())
+        else:
+            fields = Checkpoint(*checkpoint)._asdict()
+        if fields["id"] is None:
+            fields["id"] = f"cp_{fields['iterations']}"
+        name = _values.require_name(fields["id"])
+        if any(_ranking.claims(ranking, name) for ranking in self._tracked):
+            raise ValueError(f"The id {name!r} belongs to track_best. Choose another.")
+        if self.only_best_states:
+            name = name[:-2] if name.endswith("_1") else ""
+        if name and self._writes and not self._no_model_saving:
+            checker.set_checkpoint(**{name: fields})
+
+    def after_proc(self, trainer: Any) -> None:
+        """Store the final weights and the last rows, and describe the run as finished."""
+        self._begun("after_proc", RuntimeError)
+        if self._run is not None and self._is_live:
+            self._run.finish()
+            if self._place is not None:
+                self._place.forget()
+        if self._gate is None:
+            self._close()
+
+    def __call__(self, /, handle: Any = None, **named: Any) -> None:
+        """Store values by name, as ``Checker`` does. Given the trainer, record its iteration."""
+        if not named and hasattr(handle, "updater"):
+            self._record(handle)
+            return
+        checker = self._begun("Storing a value", RuntimeError)
+        if "training_info" in named and self._is_live:
+            raise ValueError("The run itself writes training_info. Choose another name.")
+        if self._writes:
+            checker(handle, **named)
+            self._own.update((name, _identity(checker._file(name))) for name in named)
+
+    def __getitem__(self, name: str) -> Any:
+        checker = self._begun("A stored value")
+        # What this very object pickled is as safe as the program itself.
+        with contextlib.suppress(FileNotFoundError):
+            if name in self._own and self._own[name] == _identity(checker._file(name)):
+                checker = Checker(checker.path, allow_pickle=True)
+        return checker[name]
+
+    def initialize(self, trainer: Any) -> None:
+        """Join the trainer's safe point. The trainer calls this."""
+        from chainer_ext._chainer import layout
+        from chainer_ext._chainer.gate import Gate
+
+        if not layout.is_running(trainer):
+            self.before_proc(trainer)
+            return
+        gate = self._gate = Gate.of(trainer, self._comm)
+        self._trainer, self._awaited = trainer, True
+        self._pace = Pace(gate.ranks)
+        gate.point.join(self._pace)
+        # It begins at the first safe point, as a later initializer may yet load a snapshot.
+        gate.on_begin.append(functools.partial(self._begin, gate))
+        gate.on_end.append(lambda outcome: gate.ranks.together(lambda: self.after_proc(trainer)))
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
+        from chainer import Deserializer
+
+        if isinstance(serializer, Deserializer):
+            with contextlib.suppress(KeyError):
+                member = serializer("state", None)
+                self._loaded = {} if member is None else tree.from_member(member)
+            return
+        state = self._loaded
+        if not state and self._run is not None and self._checker is not None:
+            history = self._run.history.capture()
+            state = {
+                "folder": self._checker.model_name,
+                "pace": self._pace.mark,
+                "history": history,
+            }
+        serializer("state", tree.to_member(state))
+
+    def finalize(self) -> None:
+        """Store the last rows, and let go of the folder. The trainer calls this."""
+        gate, self._gate, self._awaited = self._gate, None, False
+        self._close()
+        if gate is not None:
+            gate.close()
+
+    def _begin(self, gate: Gate) -> None:
+        path = gate.ranks.broadcast(gate.ranks.together(lambda: self.path))
+        if not self._writes:
+            self._checker = Checker(path)
+
+    def _begun(self, what: str, error: type[Exception] = ValueError) -> Checker:
+        if self._awaited:
+            self._awaited = False
+            self.before_proc(self._trainer)
+        if self._checker is None:
+            raise error(f"{what} is not available before training has begun.")
+        return self._checker
+
+    def _record(self, trainer: Any) -> None:
+        self._begun("Recording an iteration", RuntimeError)
+        # With call_before_training there has been no update yet.
+        if self._run is None or trainer.updater.iteration == self._run.start:
+            return
+        position = self._pace.position()
+        try:
+            self.step_forward(
+                {**position, **metrics.scalars(trainer.observation), **position}, trainer
+            )
+        except Exception as error:
+            if self._gate is None or self._gate.ranks.size == 1:
+                raise
+            self._pace.error = error
+        if self._gate is None:
+            self._pace.wants()
+
+    def _rankings(self, run: Run) -> list[_ranking.Ranking]:
+        return run.rank({} if self._no_model_saving else self._tracked, self.only_best_states)
+
+    def _close(self) -> None:
+        if self._run is not None and self._is_live:
+            self._is_live = False
+            self._run.close()
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_ino, status.st_ctime_ns

@@ -1,0 +1,42 @@
+"""Which ``path@N`` a run with ``increment`` takes: a new one, or the one that it had before."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import zlib
+
+from chainer_ext.persist import _documents
+from chainer_ext.persist._checker import Checker
+
+
+class Place:
+    """Finds the folder again by a snapshot, or, if the run died before its first, by a note.
+
+    Args:
+        out: The trainer's folder, where the note lies until the run has finished. ``None`` for a
+            run that has not asked to be resumed.
+    """
+
+    def __init__(self, path: str, out: str | None) -> None:
+        self._path = path
+        name = f"{_documents.MARKER}-{zlib.crc32(os.fsencode(os.path.basename(path))):08x}"
+        self._note = None if out is None else os.path.join(os.path.abspath(out), name)
+
+    def take(self, earlier: str | None) -> Checker:
+        """Open the folder, given the name of the one that the restored snapshot used."""
+        parent, stem = os.path.split(self._path)
+        if earlier is None and self._note is not None:
+            earlier = _documents.read_note(self._note).get("folder")
+        if earlier is not None and re.fullmatch(re.escape(stem) + "@[0-9]+", earlier):
+            return Checker(os.path.join(parent, earlier))
+        checker = Checker(self._path, increment=True)
+        if self._note is not None:
+            _documents.write_note(self._note, folder=checker.model_name)
+        return checker
+
+    def forget(self) -> None:
+        if self._note is not None:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._note)

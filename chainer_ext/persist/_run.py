@@ -1,0 +1,185 @@
+"""One launch's hold on a model's folder, on the rank that writes."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import platform
+import sys
+from typing import Any, Mapping
+
+import chainer
+import numpy
+
+import chainer_ext
+from chainer_ext._chainer import blueprint, models
+from chainer_ext._control import snapshots
+from chainer_ext._control.ranks import Ranks
+from chainer_ext._log import logger
+from chainer_ext._storage import atomic
+from chainer_ext._storage.retention import Best
+from chainer_ext.persist import _documents, _history
+from chainer_ext.persist._checker import Checker
+from chainer_ext.persist._ranking import Ranking
+
+_NOT_YET = "N/A"
+
+
+class Run:
+    """Brings the folder to where the run starts, and keeps it up to date until ``close``.
+
+    A folder that was finished at this very iteration is left alone unless the run goes further.
+
+    Args:
+        model: ``None`` stores neither the model nor its states.
+        head: Values to store by name when the run opens, ``describe`` among them.
+        saved: What ``history.capture`` gave in the snapshot that the run starts from.
+    """
+
+    def __init__(
+        self,
+        checker: Checker,
+        trainer: Any,
+        model: Any,
+        head: Mapping[str, Any],
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        self.start = models.iteration_of(trainer)
+        self.history = _history.History(checker._file("training_info"), self.start, saved)
+        self.is_open = False
+        self._checker = checker
+        self._trainer = trainer
+        self._model = model
+        self._head = head
+        self._rankings: dict[str, Ranking] = {}
+        self._first_update: models.FirstUpdate | None = None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(snapshots.holding(Ranks(), checker.path))
+            finished_at = _documents.read_note(checker._marker).get("finished_at")
+            if not self.start or finished_at != self.start:
+                self.open()
+            self._held = stack.pop_all()
+
+    def open(self) -> None:
+        """Describe the run as unfinished, and drop what lies beyond its start."""
+        if self.is_open:
+            return
+        checker = self._checker
+        earlier = checker.describe if self.start else None
+        if not self.start and checker.checkpoints.files + _among(checker, "final_state"):
+            logger.warning(
+                "Starting afresh in %s, and replacing the run that it holds. To keep each run, "
+                "pass increment=True.",
+                checker.path,
+            )
+        _documents.write_note(checker._marker, finished_at=None)
+        started = {"start": earlier["start"]} if earlier and "start" in earlier else {}
+        describe = {**(earlier or {}), **self._facts(), **started, **self._head["describe"]}
+        checker(describe=describe)
+        stale = ["model", "init_state", "model_structure", "model_class", "model_params"]
+        for name in _among(checker, "final_state", *(() if self.start else stale)):
+            os.remove(checker._file(name))
+        checker(**{k: v for k, v in self._head.items() if k != "describe" and v is not None})
+        self.history.rewind()
+        atomic.sweep(checker.checkpoints.path)
+        if self._model is not None:
+            self._store_start()
+        self.is_open = True
+
+    def rank(self, tracked: Mapping[str, Best], only_best: bool) -> list[Ranking]:
+        """Return the rankings, of which a new one first drops its files from beyond the start."""
+        for name in tracked.keys() - self._rankings.keys():
+            folder = self._checker.checkpoints.path
+            self._rankings[name] = Ranking(folder, name, tracked[name], only_best, self.start)
+        return list(self._rankings.values())
+
+    def step(self) -> None:
+        """Note that an update has been made."""
+        self.open()
+        if self._first_update is not None:
+            self._first_update.remove(only_fired=True)
+
+    def finish(self) -> None:
+        """Store the end of the run. It is described as finished only once all else is durable."""
+        iteration = models.iteration_of(self._trainer)
+        if not self.is_open and iteration == self.start:
+            return
+        self.open()
+        self.history.write(sync=True)
+        if self._model is not None:
+            self._store_blueprint()  # It may have grown.
+            self._checker(final_state=self._model)
+        elapsed = datetime.timedelta(seconds=models.seconds_of(self._trainer))
+        times = {"finish": _now(), "time_elapsed": str(elapsed)}
+        times = {key: text for key, text in times.items() if key not in self._head["describe"]}
+        self._checker(describe={**(self._checker.describe or {}), **times})
+        _documents.write_note(self._checker._marker, finished_at=iteration)
+        for ranking in self._rankings.values():
+            ranking.watch.conclude()
+
+    def close(self) -> None:
+        """Store the last rows, and let go of the folder."""
+        with self._held:
+            if self._first_update is not None:
+                self._first_update.remove()
+            try:
+                self.history.write()
+            except OSError as error:  # It must not hide why the run ended.
+                logger.warning("The last rows of training_info were not stored (%s).", error)
+
+    def _facts(self) -> dict[str, str]:
+        return {
+            "python": sys.version,
+            "system": platform.platform(),
+            "numpy": numpy.__version__,
+            "chainer": chainer.__version__,
+            "chainer_ext": chainer_ext.__version__,
+            "device": models.device_of(self._trainer),
+            "start": _now(),
+            "finish": _NOT_YET,
+            "time_elapsed": _NOT_YET,
+        }
+
+    def _store_start(self) -> None:
+        model = self._model
+        if not _among(self._checker, "init_state"):
+            self._store_blueprint()
+            self._checker(model_structure=str(model), init_state=model)
+        # ChainerMN's first update only broadcasts, so a run resumed there is in time as well.
+        if self.start == 1 or (not self.start and any(p.raw_array is None for p in model.params())):
+            self._first_update = models.FirstUpdate(self._trainer, self._complete_init_state)
+
+    def _complete_init_state(self) -> None:
+        """A layer made with no input size gets its weights only in the first forward pass."""
+        stored = self._checker.init_state or {}
+        late = {
+            name[1:]: param.array
+            for name, param in self._model.namedparams(include_uninit=False)
+            if stored.get(name[1:], 0) is None
+        }
+        if late:
+            self._checker.init_state = {**stored, **late}
+
+    def _store_blueprint(self) -> None:
+        try:
+            pickled = blueprint.of(self._model)
+        except Exception as error:  # A pickle can raise anything.
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._checker._file("model"))
+            if self._head["model_class"] is None and not self.is_open:
+                logger.warning(
+                    "The model cannot be pickled (%s), so only its states are stored. For "
+                    "Checker.model, give Persist a model_class and model_params.",
+                    error,
+                )
+        else:
+            self._checker(model=pickled)
+
+
+def _among(checker: Checker, *names: str) -> list[str]:
+    return [name for name in names if os.path.exists(checker._file(name))]
+
+
+def _now() -> str:
+    return datetime.datetime.now().strftime("%Y/%m/%d %H:%M:%S")

@@ -1,0 +1,105 @@
+"""The named values in a folder. Each is ``<name>.npz``, in the Snapshotter's params format."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import time
+from typing import Any, Mapping
+
+from chainer_ext._chainer import states
+from chainer_ext._storage import atomic, params
+from chainer_ext._storage.reader import Archive
+from chainer_ext._storage.record import PREFIX, RECORD_KEY, Record, read_record
+from chainer_ext._storage.writer import write_npz
+
+SUFFIX = ".npz"
+_LONGEST_NAME = 200
+
+
+def is_name(name: Any) -> bool:
+    """Say whether this is the name of a visible file directly inside a folder."""
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and 0 < len(name.encode()) <= _LONGEST_NAME
+        and not name.startswith(".")
+        and not {"/", "\\"} & set(name)
+    )
+
+
+def require_name(name: Any) -> str:
+    if not is_name(name):
+        raise ValueError(
+            f"{name!r} cannot name a file inside the folder. Use printable text of up to "
+            f"{_LONGEST_NAME} bytes, with no slash and no leading dot."
+        )
+    return str(name)
+
+
+def path_of(folder: str, name: str) -> str:
+    return os.path.join(folder, require_name(name) + SUFFIX)
+
+
+def names_in(folder: str) -> list[str]:
+    files = os.listdir(folder) if os.path.isdir(folder) else []
+    stems = [file[: -len(SUFFIX)] for file in files if file.endswith(SUFFIX)]
+    return [stem for stem in stems if is_name(stem)]
+
+
+def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
+    arrays = params.pack(value, states.state_of)
+    label = Record("params", iteration, reason="Persist", time=time.time(), notes=notes)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_npz(path, {**arrays, RECORD_KEY: label.to_member()})
+
+
+def as_checkpoint(value: Any) -> Any:
+    """Lay a checkpoint's ``model_state``, or a bare state, where stock ``load_npz`` looks."""
+    if not (isinstance(value, Mapping) and "model_state" in value):
+        return states.at_root(value) or value
+    return {**value, "model_state": states.at_root(value["model_state"]) or value["model_state"]}
+
+
+def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
+    """Have the user's own writer make the file, and note beside it how to read that."""
+    writer, suffix = handle if isinstance(handle, (tuple, list)) and len(handle) == 2 else (0, "")
+    dotted = isinstance(suffix, str) and suffix.startswith(".") and not suffix.endswith(SUFFIX)
+    if not (dotted and hasattr(writer, "dump") and hasattr(writer, "load")):
+        raise TypeError(
+            "handle must be a pair such as (joblib, '.pkl.z'): something with dump(value, path) "
+            f"and load(path), and a suffix other than {SUFFIX}; not {handle!r}. Pass the values "
+            "to store as name=value."
+        )
+    file = require_name(name + suffix)
+    os.makedirs(folder, exist_ok=True)
+    # A writer may go by the file's name, so it gets the true one, somewhere else.
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        made = os.path.join(scratch, file)
+        writer.dump(value, made)
+        with open(made, "rb") as source, atomic.commit(os.path.join(folder, file)) as copy:
+            shutil.copyfileobj(source, copy)
+    write(path_of(folder, name), writer.load, file=file)
+
+
+def read(path: str, allow_pickle: bool) -> Any:
+    """Return the value in the file, or ``None`` if there is no file."""
+    try:
+        archive = Archive(path)
+    except FileNotFoundError:
+        return None
+    with archive:
+        archive.verify()
+        record = read_record(archive)
+        if record is None or record.kind != "params":
+            keys = [key for key in archive.members if not key.startswith(PREFIX)]
+            return params.read_state(archive, "", keys, allow_pickle)
+        advice = "open the folder with Checker(path, allow_pickle=True)"
+        value = params.unpack(archive, allow_pickle=allow_pickle, advice=advice)
+    if "file" in record.notes:
+        return value(os.path.join(os.path.dirname(path), require_name(record.notes["file"])))
+    if "ranking" in record.notes:  # Its rank changes by a rename, so only its name can tell.
+        stem = os.path.basename(path)[: -len(SUFFIX)]
+        value["id"] = f"{stem}_1" if stem == record.notes["ranking"] else stem
+    return value

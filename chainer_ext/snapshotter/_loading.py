@@ -1,0 +1,119 @@
+"""Gives back what was saved: from the first whole file, and into the user's own objects."""
+
+from __future__ import annotations
+
+import errno
+import importlib.util
+import os
+import pickle
+import zlib
+from typing import Any, Iterator, Mapping
+
+from chainer_ext._chainer import states
+from chainer_ext._log import logger
+from chainer_ext._storage import background, catalog, params
+from chainer_ext._storage.errors import DamagedError, SnapshotError
+from chainer_ext._storage.reader import Archive
+from chainer_ext._storage.record import PREFIX
+from chainer_ext.snapshotter import _finding
+
+_IN_A_TRAINER = {
+    "model": "updater/model:main/",
+    "optimizer": "updater/optimizer:main/",
+}
+
+
+def load(folder: str, itr: int | str, into: Any, allow_pickle: bool) -> Any:
+    objects = dict(_targets(into, "")) if into is not None else {}
+    background.wait()
+    damaged: list[DamagedError] = []
+    for entry in _finding.candidates(folder, itr):
+        try:
+            if entry.problem is not None:
+                raise entry.problem
+            read = _read_garage if entry.path.endswith(".pkl") else _read
+            value = read(entry.path, objects, allow_pickle)
+        except FileNotFoundError as error:
+            if error.filename != entry.path or os.path.lexists(entry.path):
+                raise
+            return load(folder, itr, into, allow_pickle)  # A live run has just pruned it.
+        except DamagedError as error:
+            if isinstance(itr, int):
+                raise
+            damaged.append(error)
+            continue
+        for problem in damaged:
+            logger.warning("%s\nLoaded the %s whole snapshot, %s.", problem, itr, entry.path)
+        return value
+    if damaged:
+        raise DamagedError("\n".join([*map(str, damaged), f"{folder} has no whole snapshot."]))
+    raise FileNotFoundError(errno.ENOENT, "No params.npz or itr_N.npz in the folder", folder)
+
+
+def _targets(into: Any, place: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(into, "serialize"):
+        yield place, into
+    elif isinstance(into, (Mapping, list, tuple)):
+        for key, item in into.items() if isinstance(into, Mapping) else enumerate(into):
+            yield from _targets(item, f"{place}/{key}" if place else str(key))
+    else:
+        raise TypeError(
+            "into takes links, optimizers and trainers under their keys in params, such as "
+            f"{{'model': model}}; {place or 'it'} is a {type(into).__name__}."
+        )
+
+
+def _read(path: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:
+    archive, record = catalog.open_whole(path)
+    with archive:
+        if record.kind == "params":
+            homes = _homes(archive, objects, params.prefixes(archive))
+            value = params.unpack(archive, allow_pickle=allow_pickle, restored=homes)
+        else:
+            homes = _homes(archive, objects, {**_parts(archive), **_IN_A_TRAINER})
+            keys = [key for key in archive.members if not key.startswith((PREFIX, *homes))]
+            value = params.read_state(archive, "", keys, allow_pickle)
+        if homes:
+            states.load_into(archive, homes, allow_pickle)
+    return value
+
+
+def _parts(archive: Archive) -> dict[str, str]:
+    keys = [key for key in archive.members if key.startswith(("updater/model:", "updater/optim"))]
+    return {place: f"{place}/" for place in ("/".join(key.split("/")[:2]) for key in keys)}
+
+
+def _homes(archive: Archive, objects: Mapping[str, Any], held: Mapping[str, str]) -> dict[str, Any]:
+    for place in objects:
+        if place not in held:
+            raise SnapshotError(
+                f"{archive.name} holds no link, optimizer or trainer under {place!r}. It has "
+                f"{sorted(held) or 'none'} for `into`."
+                + " To resume a trainer, call restore(trainer)."
+                * ("updater/iteration" in archive.members)
+            )
+    return {held[place]: obj for place, obj in objects.items()}
+
+
+def _read_garage(path: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:
+    if not allow_pickle:
+        raise SnapshotError(
+            f"{path} is a pickle from its first key to its last, and unpickling can run any code. "
+            "If you trust the file, pass allow_pickle=True."
+        )
+    if objects:
+        raise SnapshotError(f"{path} is a pickle, which makes new objects. Load it without `into`.")
+    with open(path, "rb") as file:
+        # Early versions of garage wrote with joblib, compressed.
+        compressed = file.read(1) == b"x"
+        file.seek(0)
+        try:
+            if not compressed:
+                return pickle.load(file)
+            if importlib.util.find_spec("joblib") is None:
+                raise ImportError(f"{path} was written by joblib. Run `pip install joblib`.")
+            import joblib
+
+            return joblib.load(file)
+        except (EOFError, pickle.UnpicklingError, zlib.error) as error:
+            raise DamagedError(f"{path} is damaged ({error}).") from error

@@ -1,0 +1,94 @@
+"""The Snapshotter's part at the safe point of a trainer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from chainer_ext._chainer import metrics
+from chainer_ext._control import safe_point
+from chainer_ext._log import logger
+from chainer_ext.snapshotter import _finding
+from chainer_ext.snapshotter._shelf import Shelf
+
+if TYPE_CHECKING:
+    from chainer_ext._chainer.gate import Gate
+
+
+class Saver:
+    """Saves the trainer at the safe point of each iteration in which the extension was called.
+
+    Attributes:
+        due: That iteration. Every snapshot holds it, so a run resumed from one that was taken
+            just before ours still writes ours, and still prunes.
+    """
+
+    order = safe_point.SNAPSHOTS
+
+    def __init__(self, shelf: Shelf, unit: str, in_background: bool) -> None:
+        self.due = -1
+        self.gate: Gate
+        self._shelf = shelf
+        self._unit = unit
+        self._in_background = in_background
+        self._called = False
+        self._handled = -1
+        consequence = "in an iteration that was saved, so keep_best has nothing to rank"
+        self._watch = metrics.Watch(shelf.best.metric, consequence) if shelf.best else None
+
+    def begin(self) -> None:
+        gate = self.gate
+        if gate.ranks.rank == 0 and gate.restored is None and gate.trainer.updater.iteration == 0:
+            for entry in _finding.candidates(self._shelf.folder, "last")[:1]:
+                logger.warning(
+                    "Starting afresh, although there is %s, which stays the 'last' until this run "
+                    "passes it. To go on from it, call restore(trainer) before trainer.run().",
+                    entry.path,
+                )
+
+    def call(self) -> None:
+        self.due, self._called, self._handled = int(self.gate.trainer.updater.iteration), True, -1
+
+    def wants(self) -> int:
+        # Epochs differ between ranks where shards do, and rank 0's count.
+        if self.due == self._handled or self.gate.ranks.rank > 0:
+            return 0
+        self._handled = self.due
+        return self.due == self.gate.trainer.updater.iteration and bool(
+            self._shelf.paths(self._itr())
+        )
+
+    def act(self, wish: int) -> None:
+        itr, paths, scores = self.gate.ranks.on_root(self._plan)
+        if paths:
+            self.gate.save(
+                paths[0],
+                f"{self._unit} {itr}",
+                notes={"itr": itr, "metrics": scores},
+                on_saved=functools.partial(self._shelf.landed, itr, paths, scores),
+                in_background=self._in_background,
+            )
+
+    def end(self, outcome: str) -> None:
+        if self._watch is not None:
+            self._watch.conclude()
+
+    def _itr(self) -> int:
+        return int(getattr(self.gate.trainer.updater, self._unit))
+
+    def _plan(self) -> tuple[int, list[str], dict[str, float]]:
+        trainer, shelf, itr = self.gate.trainer, self._shelf, self._itr()
+        seen = {
+            name: float(value)
+            for name, value in metrics.scalars(getattr(trainer, "observation", {})).items()
+        }
+        scores = {name: value for name, value in seen.items() if not math.isnan(value)}
+        if self._called:
+            if self._watch is not None and not shelf.has_scores:
+                self._watch.see(seen, getattr(trainer.updater, "epoch", 0))
+            return itr, shelf.paths(itr), scores
+        paths = shelf.missing(itr, self.due)
+        if not paths:
+            shelf.prune(itr, scores)
+        return itr, paths, scores

@@ -1,0 +1,252 @@
+"""The public class. It needs Chainer only once it meets a trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
+
+from chainer_ext._chainer import metrics, states
+from chainer_ext._control import snapshots
+from chainer_ext._control.ranks import Ranks, own_rank
+from chainer_ext._log import logger
+from chainer_ext._storage import atomic, catalog
+from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._storage.params import pack
+from chainer_ext._storage.record import Record
+from chainer_ext._storage.retention import Best, require_count
+from chainer_ext.snapshotter import _finding, _loading
+from chainer_ext.snapshotter._saver import Saver
+from chainer_ext.snapshotter._shelf import Shelf
+
+if TYPE_CHECKING:
+    from chainer_ext._chainer.gate import Gate
+
+
+class SnapshotConfig(NamedTuple):
+    """The first three arguments of a Snapshotter, as in ``Snapshotter(*config)``."""
+
+    snapshot_dir: Any
+    snapshot_mode: str
+    snapshot_gap: int
+
+
+class Snapshotter:
+    """Keeps a numbered history of a run, as ``itr_N.npz`` and ``params.npz``.
+
+    Call ``save_itr_params`` from a loop of your own, or pass it to ``trainer.extend`` to save
+    the trainer. A file is whole or absent, whenever the process is killed.
+
+    Args:
+        snapshot_dir: The folder, which is created. The default is ``data/local/experiment``.
+        snapshot_mode: ``all``, ``last``, ``gap``, ``gap_and_last``, ``gap_overwrite`` or ``none``.
+        snapshot_gap: The ``gap`` modes save the multiples of this.
+        keep_last: Keep only this many of the latest ``itr_N.npz``, besides the best.
+        keep_best: A metric, ``"min"`` or ``"max"``, and how many of the best to keep. Without
+            ``keep_last``, the newest file is kept too.
+        unit: What ``itr`` counts in a trainer: ``"epoch"`` or ``"iteration"``.
+        background: Return once the state is copied. A write that fails is then a warning.
+        comm: An mpi4py or ChainerMN communicator, whose rank 0 alone writes.
+    """
+
+    default_name = "Snapshotter"
+
+    def __init__(
+        self,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        snapshot_mode: str = "last",
+        snapshot_gap: int = 1,
+        *,
+        keep_last: int | None = None,
+        keep_best: tuple[str, str, int] | None = None,
+        unit: str = "epoch",
+        background: bool = False,
+        comm: Any = None,
+    ) -> None:
+        if snapshot_mode in ("gap", "gap_and_last", "gap_overwrite"):
+            least = 2 if snapshot_mode == "gap_overwrite" else 1
+            require_count(f"In mode {snapshot_mode!r}, snapshot_gap", snapshot_gap, least)
+        if keep_best is not None and not (
+            isinstance(keep_best, (tuple, list)) and len(keep_best) == 3
+        ):
+            raise ValueError(f"keep_best must be like ('main/loss', 'min', 2), not {keep_best!r}.")
+        best = None if keep_best is None else Best(*keep_best)
+        if keep_last is not None:
+            require_count("keep_last", keep_last, 0 if best else 1)
+        if (keep_last or best) and snapshot_mode in ("last", "gap_overwrite"):
+            raise ValueError(
+                f"Mode {snapshot_mode!r} writes only params.npz, so keep_last and keep_best have "
+                "nothing to choose from. Use the mode 'all', 'gap' or 'gap_and_last'."
+            )
+        if unit not in ("epoch", "iteration"):
+            raise ValueError(f"unit must be 'epoch' or 'iteration', not {unit!r}.")
+        if snapshot_dir is None:
+            snapshot_dir = os.path.join(os.getcwd(), "data", "local", "experiment")
+        self.trigger = 1, unit
+        self._config = SnapshotConfig(snapshot_dir, snapshot_mode, snapshot_gap)
+        folder = os.path.abspath(snapshot_dir)
+        self._shelf = Shelf(folder, snapshot_mode, snapshot_gap, keep_last, best)
+        self._saver = Saver(self._shelf, unit, background)
+        consequence = "in params, so keep_best has nothing to rank"
+        self._watch = metrics.Watch(best.metric, consequence) if best else None
+        self._background = background
+        self._comm = comm
+        self._gate: Gate | None = None
+        self._has_saved = False
+        if own_rank(comm) == 0:
+            os.makedirs(folder, exist_ok=True)
+
+    @property
+    def snapshot_dir(self) -> Any:
+        """The folder, as it was given."""
+        return self._config.snapshot_dir
+
+    @property
+    def snapshot_mode(self) -> str:
+        """Which files a save writes."""
+        return self._config.snapshot_mode
+
+    @property
+    def snapshot_gap(self) -> int:
+        """The distance between saves in the ``gap`` modes."""
+        return self._config.snapshot_gap
+
+    def save_itr_params(self, itr: int, params: Any) -> None:
+        """Save ``params`` if the mode asks for this ``itr``. It never waits for another rank.
+
+        Args:
+            itr: The number to save under.
+            params: Any value. ``keep_best`` looks for its metric here, by key or by a path of keys.
+        """
+        itr, shelf = _whole(itr), self._shelf
+        paths = shelf.paths(itr)
+        if not paths:
+            return
+        rank, is_first, self._has_saved = own_rank(self._comm), not self._has_saved, True
+        if is_first and rank == 0:
+            atomic.sweep(shelf.folder)
+        if is_first and rank == 1 and self._comm is None:
+            logger.info(
+                "Only rank 0's params are saved. For each rank's own, give each a folder and "
+                "pass comm=MPI.COMM_SELF."
+            )
+        if rank > 0:
+            return
+        scores = self._scores(params)
+        snapshots.save(
+            Ranks(),
+            paths[0],
+            lambda: pack(params, states.state_of),
+            Record("params", itr, reason=f"itr {itr}", notes={"itr": itr, "metrics": scores}),
+            in_background=self._background,
+            on_saved=functools.partial(shelf.landed, itr, paths, scores),
+        )
+
+    def load(
+        self,
+        load_dir: str | os.PathLike[str],
+        itr: int | str = "last",
+        *,
+        into: Any = None,
+        allow_pickle: bool = False,
+    ) -> Any:
+        """Return what was saved. A link, optimizer or trainer comes back as a dict of arrays.
+
+        Args:
+            load_dir: The folder to read.
+            itr: A number, or ``"last"`` or ``"first"``, which pass over damaged files.
+            into: Objects to restore in place, under their keys in ``params``, such as
+                ``{"model": model}``. They take the place of their arrays in the result.
+            allow_pickle: Load pickled objects and garage's ``.pkl`` files, which can run any code.
+
+        Raises:
+            FileNotFoundError: If there is no such snapshot.
+            SnapshotError: If it is damaged, needs ``allow_pickle`` or does not fit ``into``, which
+                is then unchanged.
+        """
+        return _loading.load(os.fspath(load_dir), _finding.parse(itr), into, allow_pickle)
+
+    def restore(self, trainer: Any, itr: int | str = "last", *, allow_pickle: bool = False) -> bool:
+        """Resume a trainer exactly. Call it on every rank, after the last ``trainer.extend``.
+
+        Returns:
+            Whether there was a snapshot. A number that is missing raises ``FileNotFoundError``.
+        """
+        from chainer_ext._chainer.gate import Gate
+
+        find = functools.partial(self._find_trainer, _finding.parse(itr))
+        return Gate.of(trainer, self._comm).resume(find, allow_pickle=allow_pickle) is not None
+
+    def initialize(self, trainer: Any) -> None:
+        """Join the trainer's safe point. The trainer calls this."""
+        from chainer_ext._chainer import layout, stop_triggers
+        from chainer_ext._chainer.gate import Gate
+
+        gate = self._gate = self._saver.gate = Gate.of(trainer, self._comm)
+        # An invalid mode is refused here, and not after the first epoch.
+        if gate.ranks.together(lambda: self._shelf.paths(0)) and gate.in_loop:
+            gate.join(self._saver, self._shelf.folder)
+            gate.on_begin.append(self._saver.begin)
+            gate.on_end.append(self._saver.end)
+        for entry in layout.extension_entries(trainer).values():
+            if entry.extension is self:  # It may have been added after the resume.
+                stop_triggers.start_from_now(entry.trigger, trainer.updater)
+
+    def __call__(self, trainer: Any) -> None:
+        """Save the trainer once this iteration's extensions have run, or now if it is idle."""
+        if self._gate is None or self._gate.trainer is not trainer:
+            self.initialize(trainer)
+        saver = self._saver
+        saver.call()
+        if not saver.gate.in_loop:
+            saver.act(1)
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load whether a save is due. The trainer calls this."""
+        with contextlib.suppress(KeyError):
+            self._saver.due = int(serializer("due", self._saver.due))
+
+    def finalize(self) -> None:
+        """Wait for the write in flight, and let go of the folder. The trainer calls this."""
+        if self._gate is not None:
+            self._gate.close()
+
+    def _find_trainer(self, itr: int | str) -> str | list[catalog.Entry]:
+        entries = _finding.candidates(self._shelf.folder, itr)
+        usable = [e for e in entries if e.problem or (e.record and e.record.kind == "trainer")]
+        if isinstance(itr, int) and not entries[0].path.endswith(".pkl"):
+            return entries[0].path
+        if entries and not usable:
+            raise SnapshotError(
+                f"{entries[0].path} holds params, not a trainer that this extension saved. "
+                "Read it with load()."
+            )
+        return usable
+
+    def _scores(self, params: Any) -> dict[str, float]:
+        best = self._shelf.best
+        if best is None or self._watch is None:
+            return {}
+        seen = metrics.scalars(dict(_leaves(params, "", best.metric.count("/") + 3)))
+        if not self._shelf.has_scores:
+            self._watch.see(seen)
+            self._watch.conclude()
+        score = float(seen.get(best.metric, math.nan))
+        return {} if math.isnan(score) else {best.metric: score}
+
+
+def _leaves(value: Any, place: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping):
+        yield place, value
+    elif depth:
+        for key, item in value.items():
+            yield from _leaves(item, f"{place}/{key}" if place else str(key), depth - 1)
+
+
+def _whole(itr: Any) -> int:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if int(itr) == itr:
+            return int(itr)
+    raise TypeError(f"itr must be an integer, not {itr!r}. It comes first, then params.")
