@@ -1,0 +1,176 @@
+"""The rows about saving and loading with ``save_npz`` and ``load_npz``."""
+
+import re
+from pathlib import Path
+
+import contenders as c
+import measure
+import workloads
+from contenders import CHAINER, CHAINER_STORED, COPY, NUMPY, OURS, PLAIN, READINTO, TORCH
+from isal import isal_zlib
+from measure import ratio, table
+
+from chainer_ext._storage import background, parallel
+
+DEFLATED = "chainer_ext, compression=True"
+TWO_PASSES = "CRC and copy in memory, all cores"
+
+
+def save(setting):
+    arrays = workloads.large(setting)
+    link, path = workloads.as_link(arrays), setting.folder / "state"
+    everyone = {**c.everyone(link, arrays), DEFLATED: c.ours(link, compression=True)}
+    sizes = {name: [] for name in everyone}
+    turns = {name: c.saving(one, path, sizes[name]) for name, one in everyone.items()}
+    samples = setting.interleave(turns, 11, few={CHAINER: 3, DEFLATED: 5})
+    peers = [name for name in everyone if name not in (OURS, PLAIN, CHAINER, DEFLATED)]
+    yield table(
+        "Durable save, 256 MiB in 16 arrays",
+        "ms",
+        samples,
+        ratio("ours / plain write", OURS, PLAIN, at_most=1),
+        *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in peers),
+        ratio("Chainer's default / ours", CHAINER, OURS, at_least=50),
+        ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
+    )
+    yield table(
+        "Compressed size, 256 MiB in 16 arrays",
+        "MiB",
+        {name: sizes[name][:1] for name in (DEFLATED, CHAINER)},
+        ratio("ours / Chainer's", DEFLATED, CHAINER, at_most=1.03),
+    )
+
+
+def pause(setting):
+    arrays = workloads.large(setting)
+    everyone = c.everyone(workloads.as_link(arrays), arrays)
+    turns = {
+        n: c.pausing(one, setting.folder / "state") for n, one in everyone.items() if one.start
+    }
+    yield table(
+        "Pause for a background save, 256 MiB in 16 arrays",
+        "ms",
+        setting.interleave({**turns, COPY: c.memory_copy(arrays)}, 15),
+        ratio("ours / memory copy", OURS, COPY, at_most=1),
+        *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in turns if name != OURS),
+    )
+
+
+def load(setting):
+    arrays = workloads.large(setting)
+    everyone = c.everyone(workloads.as_link(arrays), arrays)
+    everyone[READINTO] = everyone.pop(PLAIN)
+    del everyone[CHAINER]
+    if TORCH in everyone:
+        everyone[c.TORCH_MAPPED] = c.with_mapped_torch(arrays)
+    for where, prepare, rounds in [("page cache", measure.warm, 15), ("disk", measure.evict, 7)]:
+        folder = setting.folder / where
+        folder.mkdir()
+        turns = {
+            name: c.loading(one, folder / str(number), arrays, prepare)
+            for number, (name, one) in enumerate(everyone.items())
+            if one.load
+        }
+        if prepare is measure.warm:
+            turns[TWO_PASSES] = _two_passes(arrays)
+        yield table(
+            f"Load from the {where}, 256 MiB in 16 arrays",
+            "ms",
+            setting.interleave(turns, rounds),
+            ratio("ours / readinto", OURS, READINTO, at_most=1.3),
+            ratio("ours / CRC and copy in memory", OURS, TWO_PASSES),
+            *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in (NUMPY, TORCH)),
+            *(
+                ratio(f"{name} / ours", name, OURS)
+                for name in (c.TORCH_MAPPED, c.SAFETENSORS, c.ORBAX)
+            ),
+        )
+        measure.remove(folder)
+
+
+def _two_passes(arrays):
+    """The floor of a load that checks everything before it changes anything, with no file."""
+    pairs = [(array.copy(), array) for array in arrays.values()]
+    nbytes = sum(array.nbytes for array in arrays.values())
+
+    def both():
+        parallel.for_each(lambda pair: isal_zlib.crc32(pair[0]), pairs, nbytes)
+        parallel.for_each(lambda pair: pair[1].__setitem__(..., pair[0]), pairs, nbytes)
+
+    return lambda: measure.milliseconds(both)
+
+
+def small(setting):
+    arrays = workloads.noise(setting.scaled(10_000, 10), 1024)
+    link, on_link = workloads.as_link(arrays), "chainer_ext, as a link"
+    everyone = {
+        OURS: c.ours(arrays),
+        NUMPY: c.with_numpy(arrays),
+        on_link: c.ours(link),
+        CHAINER_STORED: c.stock(link, compression=False),
+    }
+    ratios = [
+        ratio("NumPy / ours, a dict", NUMPY, OURS, at_least=3),
+        ratio("Chainer / ours, a link", CHAINER_STORED, on_link),
+    ]
+    turns = {name: c.saving(one, setting.folder / "state") for name, one in everyone.items()}
+    yield table("Durable save, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 9), *ratios)
+    turns = {name: c.loading(one, setting.folder / name, arrays) for name, one in everyone.items()}
+    yield table("Load, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 9), *ratios)
+
+
+def growth(setting):
+    big = workloads.large(setting, 160)
+    states = {"256 MiB": dict(list(big.items())[:16]), "2.5 GiB": big}
+    path = setting.folder / "state"
+    saves, pauses, loads = {}, {}, {}
+    for size, arrays in states.items():
+        ours, plain = c.ours(workloads.as_link(arrays)), c.plain(arrays)
+        saves[f"{OURS}, {size}"] = c.saving(ours, path)
+        saves[f"{PLAIN}, {size}"] = c.saving(plain, path)
+        pauses[f"{OURS}, {size}"] = c.pausing(ours, path)
+        pauses[f"{COPY}, {size}"] = c.memory_copy(arrays)
+        loads[f"{OURS}, {size}"] = c.loading(ours, setting.folder / size, arrays)
+        loads[f"{READINTO}, {size}"] = c.loading(plain, setting.folder / f"{size} plain", arrays)
+    for title, turns, floor in [
+        ("Durable save", saves, PLAIN),
+        ("Pause", pauses, COPY),
+        ("Load", loads, READINTO),
+    ]:
+        yield table(
+            f"{title}, ten times the state",
+            "ms",
+            setting.interleave(turns, 5),
+            ratio("ours, 2.5 GiB / 256 MiB", f"{OURS}, 2.5 GiB", f"{OURS}, 256 MiB", at_most=11),
+            ratio(f"{floor}, 2.5 GiB / 256 MiB", f"{floor}, 2.5 GiB", f"{floor}, 256 MiB"),
+        )
+        turns.clear()
+        background.release()
+
+
+def memory(setting):
+    arrays = workloads.large(setting)
+    link, path = workloads.as_link(arrays), setting.folder / "state"
+    state = sum(array.nbytes for array in arrays.values()) / measure.MIB
+    ours, deflated = c.ours(link), c.ours(link, compression=True)
+    c.ours(workloads.as_link(workloads.noise(1, 4))).save(path)  # Imports are not counted.
+    beyond = "background save, beyond one copy"
+    samples = {
+        "save": [_growth_of_peak(lambda: ours.save(path))],
+        "load": [_growth_of_peak(lambda: ours.load(path))],
+        "compressed save": [_growth_of_peak(lambda: deflated.save(path))],
+        "compressed load": [_growth_of_peak(lambda: deflated.load(path))],
+        beyond: [_growth_of_peak(lambda: [ours.start(path)() for _ in range(3)]) - state],
+    }
+    ratios = [ratio(f"{name}, MiB", name, at_most=32) for name in samples]
+    yield table("Extra memory, 256 MiB in 16 arrays", "MiB", samples, *ratios)
+
+
+def _growth_of_peak(action):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present.
+    before = peak()
+    action()
+    return peak() - before
