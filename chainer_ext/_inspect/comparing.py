@@ -18,8 +18,10 @@ from chainer_ext._storage.record import PREFIX, RECORD_KEY, read_record
 _RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 # The trainer's, LogReport's, TimeTrigger's and the Manager's.
 _TIME = re.compile(r"(^|/)(_snapshot_elapsed_time|elapsed_time|next_time|training_time)$")
-# CommandsExtension's place in the journal of its own folder.
-_JOURNAL = re.compile(r"/commands/(run|answers)$")
+# Where the commands' journal and Persist's history stand, each in a folder of that one run.
+_BOOKKEEPING = re.compile(
+    r"/commands(/steering)?/(run|answers)$|extensions/[^/]+/state/(folder|history)$"
+)
 _OUTLINES = (PREFIX + "state", PREFIX + "params")
 _BLOCK_ITEMS = 1 << 20
 _ABSENT = object()
@@ -84,12 +86,22 @@ def _document(key: str, array: numpy.ndarray) -> Any:
             return _plain(outline["value"] if key.endswith("params") else outline)
         if key == PREFIX + "absent":
             return dict.fromkeys(tree.from_member(array))
-        if array.dtype.kind == "U" and array.shape == () and array.item()[:1] in ("[", "{"):
-            return json.loads(array.item())
+        if key.endswith("/state") and array.dtype == numpy.uint8:
+            return _parsed(array.tobytes().decode())
+        if array.dtype.kind == "U" and array.shape == ():
+            return _parsed(array.item())
+    return None
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(text) if text.startswith(("[", "{")) else None
     return None
 
 
 def _plain(outline: Any) -> Any:
+    if isinstance(outline, str):
+        return _parsed(outline) or outline
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
@@ -104,7 +116,7 @@ def _plain(outline: Any) -> Any:
 
 
 def _values(key: str, x: Any, y: Any) -> Iterator[tuple[str, str]]:
-    if _TIME.search(key) or _JOURNAL.search(key):
+    if _TIME.search(key) or _BOOKKEEPING.search(key):
         return
     if x is _ABSENT or y is _ABSENT:
         yield key, f"only in {'B' if x is _ABSENT else 'A'}"

@@ -70,6 +70,8 @@ def _try_resume(entries: list[catalog.Entry]) -> tuple[str | None, dict[str, Exc
     """Return the choice of a resume, and the damage that it would meet on its way."""
     kinds = {entry.record.kind for entry in entries if entry.record}
     kind = next((kind for kind in ("trainer", "loop") if kind in kinds), None)
+    if kind is None:  # Of the files of params, only a Snapshotter's are a run's history.
+        entries = [e for e in entries if e.record is None or "itr" in e.record.notes]
     try:
         choice = catalog.choose(entries, kind)
     except (SnapshotError, OSError):
@@ -103,7 +105,7 @@ def _other(path: str) -> catalog.Entry:
 
 def _row(path: str, record: Record | None, problem: Exception | None) -> Row:
     status = os.stat(path, follow_symlinks=os.path.exists(path))
-    row = Row(path, status.st_size, status.st_mtime, problem=problem and str(problem))
+    row = Row(path, status.st_size, status.st_mtime, problem=str(problem) if problem else None)
     if record is None:
         return row if problem else dataclasses.replace(row, kind="arrays")
     return dataclasses.replace(
