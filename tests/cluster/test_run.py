@@ -1,5 +1,4 @@
-"""``chainer-ext run``. Most trainings here are a few lines on the real signal watch, which start
-at once; ``test_faults.py`` has the wrapper around whole ones."""
+"""``chainer-ext run``. ``test_faults.py`` has it around whole trainings."""
 
 import os
 import re
@@ -10,43 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+from cluster.stand_in import PRELUDE, python
 from cluster.trial import CHAINER_EXT, environment, processes, signal_all
 
 import harness
 
-PRELUDE = """
-import os, signal, subprocess, sys, time
-from chainer_ext._control import signals, supervisor
-
-class Alone:
-    rank = 0
-    allgather = staticmethod(lambda value: [value])
-
-def say(line):
-    os.write(1, f"{line}\\n".encode())
-
-def until(condition):
-    while not condition():
-        time.sleep(0.005)
-
-def pause():
-    say("waiting")
-    until(lambda: os.path.exists("go"))
-
-def train(save=lambda: None, numbers=signals.STOP_SIGNALS):
-    with signals.SignalWatch(numbers) as watch:
-        watch.ready(Alone)
-        say("training")
-        until(lambda: watch.received)
-        say(f"got {signal.Signals(watch.received).name}")
-        save()
-        supervisor.tell("interrupted")
-
-def launches():
-    with open("launches", "a") as file:
-        file.write("x")
-        return file.tell()
-"""
 ESCAPER = "subprocess.Popen(['sh', '-c', 'sleep 600 &'], start_new_session=True).wait()\n"
 
 
@@ -65,10 +32,6 @@ def run(tmp_path):
     signal_all(tmp_path, signal.SIGKILL)
     assert left == []
     assert list(temporary.glob("chainer-ext-*")) == []
-
-
-def python(source):
-    return [sys.executable, "-c", PRELUDE + source]
 
 
 def parent_of(pid):
@@ -219,6 +182,20 @@ def test_rank_0_on_another_machine_is_asked_through_the_launcher(run, tmp_path, 
     assert "got SIGUSR1" in process.output
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_pool_workers_outlive_a_signal_and_can_still_be_terminated(run, method):
+    source = f"""
+import multiprocessing
+with signals.SignalWatch(), multiprocessing.get_context({method!r}).Pool(1) as pool:
+    worker = pool.apply(os.getpid)
+    for number in signals.STOP_SIGNALS:
+        pool.apply_async(os.kill, (worker, number)).get(100)
+    assert pool.apply(os.getpid) == worker
+    pool.apply_async(time.sleep, (600,))
+"""
+    run(source).wait(0)
+
+
 @pytest.mark.parametrize("status", [0, 1])
 def test_a_process_that_left_the_session_does_not_outlive_the_job(run, tmp_path, status):
     run(f"{ESCAPER}sys.exit({status})").wait(status)
@@ -283,36 +260,3 @@ def test_open_mpi_without_the_wrapper_warns_once(run, tmp_path):
     wrapped.wait(0)
     assert bare.output.count("Launch with `chainer-ext run") == harness.is_open_mpi()
     assert "Launch with" not in wrapped.output
-
-
-@pytest.mark.parametrize(
-    ("sent", "save", "status", "requeued"),
-    [
-        ("SIGUSR1", "pause", 75, True),
-        ("SIGTERM", "pause", 75, False),
-        ("SIGUSR1", "lambda: pause() or sys.exit(1)", 1, False),
-    ],
-)
-def test_the_slurm_script_requeues_only_a_saved_run_that_was_not_cancelled(
-    tmp_path, sent, save, status, requeued
-):
-    """With stand-ins for Slurm and MPI. ``slurm_trial.py`` has the real ones."""
-    programs = {
-        "chainer-ext": f'exec {shlex.join(CHAINER_EXT)} "$@"',
-        "python": f'exec {shlex.quote(sys.executable)} "$@"',
-        "mpiexec": '[ "$1" = -n ] && shift 2 && exec "$@"',
-        "scontrol": 'echo scontrol "$@"',
-    }
-    for name, line in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
-        (tmp_path / name).chmod(0o755)
-    (tmp_path / "train.py").write_text(f"{PRELUDE}train(save={save})")
-    script = Path(harness.__file__).parents[1] / "docs/examples/requeue.sbatch"
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42", "SLURM_NTASKS": "1"}
-    process = harness.Process(["bash", script], tmp_path, env)
-    process.wait_for("^training")
-    process.signal(getattr(signal, sent))
-    process.wait_for("^waiting")
-    (tmp_path / "go").touch()
-    process.wait(status)
-    assert ("scontrol requeue 42" in process.output) == requeued
