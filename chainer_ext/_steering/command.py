@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import os
+import unicodedata
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Iterable, Mapping, NamedTuple
@@ -129,6 +130,11 @@ def now() -> str:
 def shorten(text: str, limit: int = 120) -> str:
     """Cuts what a user typed down to a size that fits in a message."""
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def fold(word: str) -> str:
+    """One of our own words, whatever its case, its padding and the width of its letters."""
+    return unicodedata.normalize("NFKC", word).strip().lower()
 
 
 def near_match(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -47,6 +47,12 @@ class Dispatcher:
         else:
             desk.start_afresh()
         self.replay = Replay(desk.journal, loop, origin, saved)
+        if self.replay.pending:
+            logger.info(
+                "%d change(s) of hyperparameters or length will be applied again, the last at "
+                "iteration %d.",
+                *(len(self.replay.pending), self.replay.pending[-1][0]),
+            )
         desk.journal.add("start", time=now(), **loop.progress()._asdict())
         self._checked: set[str] = set()
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
@@ -127,8 +133,9 @@ class Dispatcher:
 
     def finish_round(self, *, show_now: bool) -> None:
         """Called when all that was due has been answered."""
+        # Only a file that has been read as it now stands may be replaced.
+        self.desk.read()
         self._plan()
-        self.desk.flush()
         self.desk.show(now=show_now)
         self._heartbeat.report = self._report()
 
@@ -154,18 +161,23 @@ class Dispatcher:
 
     def _read(self) -> None:
         self.desk.read()
-        iteration, epoch = self._loop.progress()[:2]
-        due = False
-        for record in list(self.desk.journal.waiting.values()):
-            if record.command.is_due(iteration, epoch):
-                due = True
-            elif record.uid not in self._checked:
-                self._checked.add(record.uid)
-                self._check_early(record)
-        self._plan()
+        due = self._plan()
         # A slow command must not leave time for the same text to be written again unseen.
         if not due or self.desk.is_draft():
             self.desk.show()
+
+    def _plan(self) -> bool:
+        """Notes when the next waiting command is due, and says whether one is now."""
+        iteration, epoch = self._loop.progress()[:2]
+        self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
+        for record in list(self.desk.journal.waiting.values()):
+            if not record.command.is_due(iteration, epoch) and record.uid not in self._checked:
+                self._checked.add(record.uid)
+                self._check_early(record)
+            if record.command.response is None:
+                unit, count = record.command.schedule or ("iteration", 0)
+                self._due_at[unit] = min(self._due_at[unit], count)
+        return iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
 
     def _check_early(self, record: Record) -> None:
         """A slip in a command for next week is answered now, while it can be put right."""
@@ -178,12 +190,6 @@ class Dispatcher:
                 failure = describe(error)
         if failure is not None:
             self.answer(command, None, failure)
-
-    def _plan(self) -> None:
-        self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
-        for record in self.desk.journal.waiting.values():
-            unit, count = record.command.schedule or ("iteration", 0)
-            self._due_at[unit] = min(self._due_at[unit], count)
 
 
 def describe(error: BaseException) -> str:

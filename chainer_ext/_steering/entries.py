@@ -9,6 +9,7 @@ from chainer_ext._steering import lines, values
 from chainer_ext._steering.command import (
     Command,
     CommandError,
+    fold,
     near_match,
     shorten,
     to_json,
@@ -66,14 +67,14 @@ def _flatten(item: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     problems = []
     pairs = []
     for key, value in item.items():
-        if key.strip().lower() != "request":
+        if fold(key) != "request":
             pairs.append((key, value))
         elif isinstance(value, dict):
             pairs += value.items()
         elif value:
             problems.append('"request" must be an object, with "body" and "schedule"')
     for key, value in pairs:
-        key = key.strip().lower() if key.strip().lower() in _KNOWN else to_json(key)
+        key = key if key in _KNOWN else fold(key) if fold(key) in _KNOWN else to_json(key)
         try:
             value = to_json(value, 62 if key == "response" else 61)
         except CommandError as error:

@@ -8,7 +8,7 @@ from typing import Any, Mapping, MutableMapping
 import six
 
 from chainer_ext._steering import values
-from chainer_ext._steering.command import CommandError, did_you_mean, near_match
+from chainer_ext._steering.command import CommandError, did_you_mean, fold, near_match
 from chainer_ext._steering.loop import Loop
 
 _FIELDS = ("optimizer", "target", "hyperparam")
@@ -23,6 +23,11 @@ def current(optimizer: Any) -> dict[str, Any]:
     """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
     hyperparam = getattr(optimizer, "hyperparam", {})
     return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
+
+
+def describe(optimizer: Any) -> dict[str, Any]:
+    """An optimizer's name and hyperparameters, as a response gives them."""
+    return {"optimizer": _kind(optimizer), "hyperparam": current(optimizer)}
 
 
 def adjust(loop: Loop, body: Any) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def adjust(loop: Loop, body: Any) -> dict[str, Any]:
                 setattr(optimizer.hyperparam, key, value)
             if key in shifters:
                 notes.append(f"{shifters[key]} will overwrite {key} the next time that it runs")
-        answers[target] = {"optimizer": type(optimizer).__name__, "hyperparam": current(optimizer)}
+        answers[target] = describe(optimizer)
     answer: dict[str, Any] = {"targets": answers}
     if len(answers) == 1:
         target, answer = answers.popitem()
@@ -65,6 +70,10 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
     fields, optimizers = _fields(body), loop.optimizers()
     changes: dict[str, dict[str, Any]] = {}
     unknown: dict[str, str] = {}
+    if not fields["hyperparam"]:
+        target = _target(optimizers, fields.get("target"), fields.get("optimizer"))
+        known = current(optimizers[target])
+        raise CommandError(f"no hyperparameter is given: there are {', '.join(sorted(known))}")
     for typed, value in six.iteritems(fields["hyperparam"]):
         prefix, _, word = str(typed).strip().rpartition(".")
         target = _target(optimizers, prefix or fields.get("target"), fields.get("optimizer"))
@@ -84,29 +93,33 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
     return changes, ignored
 
 
+def _kind(optimizer: Any) -> str:
+    return str(optimizer.__class__.__name__)  # Unlike type(), this sees through a mock or a proxy.
+
+
 def _fields(body: Any) -> dict[str, Any]:
     example = 'the body must be like {"hyperparam": {"lr": 0.01}}'
     if not isinstance(body, Mapping):
         raise CommandError(f"{example}, not {values.show(body)}")
-    fields = {str(key).strip().lower(): value for key, value in six.iteritems(body)}
+    fields = {fold(str(key)): value for key, value in six.iteritems(body)}
     for key in fields.keys() - set(_FIELDS):
         if near_match(key, _FIELDS, 0.75):
             hint = did_you_mean(key, _FIELDS)
             raise CommandError(f"the body has the unknown key {values.show(key)}{hint}")
-    if not isinstance(fields.get("hyperparam"), Mapping) or not fields["hyperparam"]:
+    if not isinstance(fields.get("hyperparam"), Mapping):
         raise CommandError(f"{example}, not {values.show(body)}")
     return fields
 
 
 def _spelling(word: str, known: Mapping[str, Any]) -> str | None:
-    same = [word] if word in known else [key for key in known if key.lower() == word.lower()]
+    same = [word] if word in known else [key for key in known if fold(key) == fold(word)]
     return same[0] if len(same) == 1 else None
 
 
 def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
     if not optimizers:
         raise CommandError("this run has no optimizer to adjust")
-    listed = ", ".join(f"{name} ({type(o).__name__})" for name, o in six.iteritems(optimizers))
+    listed = ", ".join(f"{name} ({_kind(o)})" for name, o in six.iteritems(optimizers))
     names = list(optimizers)
     if target:
         found = _spelling(str(target).strip(), optimizers)
@@ -117,7 +130,7 @@ def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
             )
         names = [found]
     if kind:
-        names = [n for n in names if type(optimizers[n]).__name__.lower() == str(kind).lower()]
+        names = [n for n in names if fold(_kind(optimizers[n])) == fold(str(kind))]
         if not names:
             raise CommandError(f"the optimizer is not {values.show(kind)}: the run has {listed}")
     if "main" in names or len(names) == 1:
@@ -133,7 +146,7 @@ def _no_such_key(word: str, optimizer: Any) -> str:
     rate = next((key for key in _RATES if key in known), None)
     hint = f"; its rate is {rate}" if rate and word.lower() in _RATES else did_you_mean(word, known)
     return (
-        f"{type(optimizer).__name__} has no hyperparameter {values.show(word)}: "
+        f"{_kind(optimizer)} has no hyperparameter {values.show(word)}: "
         f"it has {', '.join(sorted(known)) or 'none'}{hint}"
     )
 

@@ -22,6 +22,7 @@ from chainer_ext._steering.command import (
     CommandError,
     Schedule,
     UnreadableError,
+    fold,
     shorten,
     to_json,
 )
@@ -37,7 +38,7 @@ def canonical(name: str, receivers: Container[str]) -> str:
     """The receiver's name for what was typed. Only our own names may be in any letter case."""
     if name in receivers:
         return name
-    lower = name.strip().lower()
+    lower = fold(name)
     return lower if lower in BUILT_IN else SHORT_NAMES.get(lower, name.strip())
 
 
@@ -94,7 +95,7 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
         except UnreadableError as error:
             raise CommandError(f"the body is not JSON: {str(error).partition(': ')[2]}") from None
         rest = rest[end:]
-    rest = " ".join(re.split(r"#|(?<!\S)//", rest, maxsplit=1)[0].split())
+    rest = " ".join(re.split(r"#|(?<!\S)//", values.narrow(rest), maxsplit=1)[0].split())
     words, *when = _AT.split(rest, maxsplit=1)
     schedule = values.point(when[0]) if when else None
     if body is None and name == ADJUST:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import time
-from typing import Any
+from typing import Any, Mapping
 
 from chainer_ext._steering import heartbeat, reader
 from chainer_ext._steering.command import Command, UnreadableError, digest, to_json
@@ -15,6 +15,7 @@ from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.merge import Change, merge
 from chainer_ext._storage import lock
 
+_RECORD = "_chainer_ext/record.npy"
 _NOT_METRICS = ("epoch", "iteration", "elapsed_time")
 
 
@@ -27,7 +28,7 @@ def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
     beat = heartbeat.read(folder) or {}
     commands, problem = read_commands(folder)
     log = read_log(os.path.join(folder.directory, log_name))
-    snapshot = next(iter(snapshots(folder.directory)), None)
+    snapshot = newest_snapshot(folder.directory)
     # A run with no CommandsExtension has no heartbeat, but it holds the folder.
     held = not beat and lock.holder(folder.directory) is not None
     if not (beat or commands or problem or log or snapshot or held):
@@ -89,20 +90,35 @@ def read_log(path: str) -> list[dict[str, Any]]:
 
 def snapshots(directory: str) -> list[dict[str, Any]]:
     """The readable snapshots in a folder, newest first."""
-    # The catalog needs NumPy, which takes longer to import than all the rest takes to run.
-    if not any("snapshot" in name or name.endswith(".npz") for name in os.listdir(directory)):
-        return []
     from chainer_ext._storage import catalog
 
-    return [
-        {
-            "path": entry.path,
-            "iteration": record.iteration,
-            "epoch": record.epoch,
-            "reason": record.reason,
-            "time": record.time or None,
-        }
-        for entry in catalog.scan(directory)
-        for record in [entry.record]
-        if record is not None
-    ]
+    return [_summary(e.path, vars(e.record)) for e in catalog.scan(directory) if e.record]
+
+
+def newest_snapshot(directory: str) -> dict[str, Any] | None:
+    """The first of `snapshots`.
+
+    The catalog needs NumPy, whose import takes longer than all the rest of ``status``. So it is
+    asked only where no file has a record of ours, which is plain JSON inside a zip member.
+    """
+    names = [n for n in os.listdir(directory) if "snapshot" in n or n.endswith(".npz")]
+    if not names:
+        return None
+    import zipfile
+
+    found = []
+    for name in sorted(names, key=len):
+        path = os.path.join(directory, name)
+        if "snapshot" in name and not name.startswith(".") and os.path.isfile(path):
+            # A damaged zip file raises errors of many kinds.
+            with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
+                record = json.loads(file.read(_RECORD).partition(b"\n")[2])
+                found.append((int(record["order"]), _summary(path, record)))
+    if found:
+        return max(found, key=lambda pair: pair[0])[1]
+    return next(iter(snapshots(directory)), None)
+
+
+def _summary(path: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {key: record[key] for key in ("iteration", "epoch", "reason")}
+    return {"path": path, **fields, "time": record["time"] or None}

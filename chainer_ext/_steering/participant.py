@@ -53,16 +53,16 @@ class Steering:
         self._folder = Folder(os.path.abspath(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
         self._begun = self._closed = self._was_saved = self._at_once = False
-        self._asked = self._listening = True
+        self._asked = self._listening = self._schedules = True
 
     def begin(self) -> None:
         """Takes over the folder's commands. The first crossing does it if nobody has."""
         self._begun = True
         self._ranks.together(self._begin_on_root)
 
-    def listen(self) -> None:
-        """Has the next crossing read the file and run what is due."""
-        self._asked = True
+    def listen(self, *, schedules: bool = True) -> None:
+        """Has the next crossing read the file and run what is due, or only the unscheduled."""
+        self._asked, self._schedules = True, schedules
 
     def wants(self) -> int:
         """Whether a command is due."""
@@ -77,6 +77,7 @@ class Steering:
             self.begin()
         root = self._root
         due = root.take_due(self._listening) if root else []
+        due = [command for command in due if self._schedules or command.schedule is None]
         refusals = [root.refusal(command) for command in due] if root else []
         for command, refusal in self._ranks.broadcast(list(zip(due, refusals))):
             body, failure = (None, refusal) if refusal else self._run(command)
@@ -87,7 +88,8 @@ class Steering:
 
     def run_now(self) -> None:
         """Outside a loop: runs what is due, and returns with the responses in the file."""
-        self._asked = self._at_once = True
+        self._at_once = True
+        self.listen()
         if self._ranks.agree([int(self.wants())])[0]:
             self.act(1)
 
@@ -108,7 +110,8 @@ class Steering:
         self.saved, self._root = root.replay.state(), None
         interrupted = isinstance(error, (InterruptedError, SystemExit))
         over = error is None or (interrupted and self._was_saved)
-        root.close(over=over, error=error and describe(error))  # type: ignore[arg-type]
+        cause = None if error is None else "interrupted" if interrupted else describe(error)
+        root.close(over=over, error=cause)
         self._mark("stopped")
 
     def _begin_on_root(self) -> None:

@@ -20,8 +20,11 @@ MAX_BYTES = 16 * 2**20
 MAX_ENTRIES = 100_000
 MAX_UNANSWERED = 20_000
 
-# The bound keeps the regex engine's stack small on a file of nothing but comments.
-_GAP = re.compile(r"(?:[\s,;\ufeff\u200b]+|(?:#|//)[^\n]*|/\*.*?\*/|null(?!\S)){1,1000}", re.DOTALL)
+# Blanks, comments and the fences of pasted Markdown. The bound keeps the regex engine's stack
+# small on a file of nothing but comments.
+_GAP = re.compile(
+    r"(?:[\s,;\ufeff\u200b]+|(?:#|//)[^\n]*|```\w*(?!\S)|/\*.*?\*/|null(?!\S)){1,1000}", re.DOTALL
+)
 # What is left of a list that has lost its opening bracket, or has one closing bracket too many.
 _STRAY = re.compile(r"""[\]}]|/\*|["'“”‘’]\w+["'“”‘’]\s*:""")
 
@@ -39,7 +42,7 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
     text, guessed = decode(data)
     commands: list[Command] = []
     unanswered = position = 0
-    read_json = relaxed_json.read_document
+    strict = True
     while position < len(text):
         gap = _GAP.match(text, position)
         if gap:
@@ -50,9 +53,10 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
             found = text[start : start + 20].split("\n")[0]
             raise UnreadableError.at(text, start, f"{found!r} stands outside any list or object")
         if text[start] in "[{":
-            value, position = read_json(text, start)
-            # A failed strict reading costs a pass over the text, so it gets one try.
-            read_json = relaxed_json.read_value
+            # A failed strict reading costs a pass over the text, so it may fail only once.
+            read = relaxed_json.read_strict(text, start) if strict else None
+            strict = read is not None
+            value, position = read or relaxed_json.read_value(text, start)
             items = value if isinstance(value, list) else [value]
         else:
             position = text.find("\n", start) + 1 or len(text)

@@ -26,12 +26,12 @@ _TOKEN = re.compile(
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "nan": "NaN"}
 
 
-def read_document(text: str, start: int) -> tuple[Any, int]:
-    """Like `read_value`, and several times faster on strict JSON, which a long history is."""
+def read_strict(text: str, start: int) -> tuple[Any, int] | None:
+    """A quick `read_value` for strict JSON, which a long history is; ``None`` for all else."""
     try:
         value, end = json.JSONDecoder(object_pairs_hook=_unique).raw_decode(text, start)
     except (ValueError, RecursionError):
-        return read_value(text, start)
+        return None
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [
@@ -40,7 +40,9 @@ def read_document(text: str, start: int) -> tuple[Any, int]:
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, (dict, list))
         ]
-    return read_value(text, start) if level else (value, end)
+        if not level:
+            return value, end
+    return None
 
 
 def read_whole(text: str) -> Any:

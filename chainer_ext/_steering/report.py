@@ -31,18 +31,14 @@ class Reporter:
             report["length"] = {"key": unit, "value": count}
             field = "iteration" if unit == "iteration" else "epoch_detail"
             (began, first), (now, _) = self._samples[0], self._samples[-1]
-            done, gained = (
-                getattr(progress, field),
-                getattr(progress, field) - getattr(first, field),
-            )
+            done = getattr(progress, field)
+            gained = done - getattr(first, field)
             if gained > 0:
                 report["seconds_left"] = max(count - done, 0) * (now - began) / gained
         # These are the user's objects, and a status line is not worth a crash.
         with contextlib.suppress(Exception):
-            report["hyperparams"] = {
-                name: {"optimizer": type(o).__name__, "hyperparam": to_json(hyperparams.current(o))}
-                for name, o in self._loop.optimizers().items()
-            }
+            optimizers = self._loop.optimizers().items()
+            report["hyperparams"] = to_json({n: hyperparams.describe(o) for n, o in optimizers})
         with contextlib.suppress(Exception):
             report["metrics"] = {
                 key: to_json(float(scalar))

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import Any, Mapping
 
-from chainer_ext._steering import heartbeat, reader
+from chainer_ext._steering import heartbeat, reader, text
 from chainer_ext._steering.command import Command, UnreadableError, new_uid, now
 from chainer_ext._steering.folder import Folder
 
@@ -41,9 +41,8 @@ def send(folder: Folder, command: Command, *, live: bool) -> Command:
         reader.parse(data)
     except UnreadableError as error:
         raise ValueError(f"{folder.commands} cannot be read: {error}. Nothing was sent.") from None
-    gap = "" if data.endswith((b"\n", b"\n\0")) or not data else "\n"
     with open(folder.commands, "ab", buffering=0) as file:
-        file.write(f"{gap}{json.dumps([command.entry()])}\n".encode())
+        file.write(text.missing_line_end(data) + f"{json.dumps([command.entry()])}\n".encode())
     return command
 
 

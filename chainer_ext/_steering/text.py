@@ -43,6 +43,12 @@ def decode(data: bytes) -> tuple[str, bool]:
     return text, guessed
 
 
+def missing_line_end(data: bytes) -> bytes:
+    """What has to follow ``data``, in its own encoding, before more can be appended."""
+    ends = ["\n".encode(encoding) for piece, encoding in _pieces(data) if piece]
+    return ends[-1] if ends and not data.endswith(ends[-1]) else b""
+
+
 def _tidy(text: str) -> str:
     # DOS tools end a file with Ctrl-Z, and joining files leaves a BOM at the start of a line.
     text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from chainer_ext._steering.command import CommandError, Schedule, did_you_mean, shorten
+from chainer_ext._steering.command import CommandError, Schedule, did_you_mean, fold, shorten
 
 _UNITS = {
     "epoch": "epoch",
@@ -15,12 +15,21 @@ _UNITS = {
     "iter": "iteration",
 }
 _NUMBER = re.compile(r"[+-]?(\d+(_\d{3})*(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _POINT = re.compile(r"([^\W\d_]+)[\s:=]*(\S+)")
+
+
+def narrow(text: str) -> str:
+    """Turns the full-width forms of an East Asian keyboard into ASCII.
+
+    NFKC would also read a superscript as a digit, and so ten squared as 102.
+    """
+    return text.translate(_FULL_WIDTH)
 
 
 def number(text: str) -> int | float | None:
     """The number that ``text`` spells, NaN and infinities included, or ``None``."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = narrow(text).strip().replace("\N{MINUS SIGN}", "-")
     if len(text) > 100:
         return None
     if _NUMBER.fullmatch(text):
@@ -42,7 +51,7 @@ def point(value: Any, what: str = "schedule") -> Schedule:
         CommandError: It is none of these.
     """
     if isinstance(value, dict):
-        fields = {key.strip().lower(): item for key, item in value.items()}
+        fields = {fold(key): item for key, item in value.items()}
         if len(value) == 2 and set(fields) == {"key", "value"}:
             return _point(fields["key"], fields["value"], what)
         if len(value) == 1 and not set(fields) & {"key", "value"}:
@@ -60,14 +69,14 @@ def point(value: Any, what: str = "schedule") -> Schedule:
 
 
 def _point(unit: Any, count: Any, what: str) -> Schedule:
-    key = _UNITS.get(str(unit).strip().lower())
+    key = _UNITS.get(fold(str(unit)))
     if key is None:
         hint = did_you_mean(str(unit), ["epoch", "iteration"])
         raise CommandError(f"a {what} counts in epoch or iteration, not {show(unit)}{hint}")
     value = count
     if isinstance(count, str):
         # 1.000 is one in some countries and a thousand in others.
-        value = None if re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", count) else number(count)
+        value = None if re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", narrow(count)) else number(count)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) is not int or not 0 <= value < 2**63:

@@ -6,7 +6,7 @@ import argparse
 import time
 from typing import Any, Iterator
 
-from chainer_ext.cli._steer import add_folder_arguments, folder_of
+from chainer_ext.cli._steer import add_folder_arguments, folder_of, say
 
 _COMMANDS_SHOWN = 10
 
@@ -45,7 +45,7 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     previous = None
     for label, text in _rows(status):
-        print(f"{label if label != previous else '':<12} {text}")
+        say(f"{label if label != previous else '':<12} {text}")
         previous = label
     return 0
 

@@ -53,6 +53,12 @@ def folder_of(args: argparse.Namespace) -> Any:
     return Folder(args.directory, args.file_name)
 
 
+def say(line: str) -> None:
+    """Prints what a user may have typed, also where the terminal's encoding lacks its letters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = subparsers.add_parser(
         name, help=summary, description=f"{summary.capitalize()}.", epilog=_EPILOG.format(example)
@@ -115,7 +121,7 @@ def _run(args: argparse.Namespace) -> int:
         why = f"The run is {state}" if state else "No run has taken commands in this folder yet"
         print(f"{why}: `{command}` is queued in {folder.commands}.", file=sys.stderr)
     elif not wait:
-        print(f"Sent `{command}`.")
+        say(f"Sent `{command}`.")
     if not wait:
         return 0
     timeout = _DEFAULT_TIMEOUT if args.timeout is None and args.at is None else args.timeout

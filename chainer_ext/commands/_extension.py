@@ -24,8 +24,8 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
     command at the same iteration.
 
     Args:
-        trigger: When to read the file and run what is due. That also happens once before the
-            first update.
+        trigger: When to read the file and run what is due. Commands that were queued without a
+            schedule run before the first update, whatever the trigger.
         receivers: More receivers by name, or replacements for the default ones. A receiver is
             ``function(trainer, body)``, and what it returns is the response's body.
         file_name: The commands file in ``trainer.out``.
@@ -76,6 +76,8 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
         if self._in_loop:
             # It begins at the first safe point, as a later initializer may yet load a snapshot.
             gate.join(steering)
+            # An unbroken run would leave a due schedule until the trigger, so a resumed one does.
+            steering.listen(schedules=self._always)
         else:
             gate.hold(trainer.out)
             steering.begin()
@@ -95,10 +97,13 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
         """Marks the job as stopped."""
         if self._session is not None:
             gate = self._session[0].gate
-            # A run inside an `except` block sees that block's exception here.
-            ended = gate.outcome in ("finished", "stopped") or not self._in_loop
+            error = sys.exc_info()[1]
+            if gate.outcome == "interrupted":
+                error = InterruptedError()
+            elif gate.outcome is not None or not self._in_loop:
+                error = None  # A run inside an `except` block sees that block's exception here.
             try:
-                self._close_steering(None if ended else sys.exc_info()[1])
+                self._close_steering(error)
             finally:
                 gate.close()
 

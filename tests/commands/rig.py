@@ -1,5 +1,6 @@
 """A tiny in-process training, and ways to act on its commands file as people and programs do."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -34,6 +35,10 @@ class Killed(BaseException):
     pass
 
 
+def _kill():
+    raise Killed
+
+
 class Run:
     """A trainer of 40 iterations with a CommandsExtension, and a receiver ``mark`` that counts."""
 
@@ -66,6 +71,18 @@ class Run:
     def go(self):
         self.trainer.run(show_loop_exception_msg=False)
         return self
+
+    def managed(self, path=None, trigger=(10, "iteration")):
+        """Resume and run under a Manager. A kill or a signal ends it quietly."""
+        manager = chainer_ext.Manager("rig", self.trainer, trigger=trigger)
+        with contextlib.suppress(Killed, InterruptedError), manager:
+            manager.resume(path)
+            self.go()
+        return self
+
+    def kill_at(self, iteration):
+        """End the run during an iteration, with no snapshot."""
+        return self.at(iteration, _kill)
 
     def write(self, content):
         """As ``>`` does, or an editor that saves in place."""
