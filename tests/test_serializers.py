@@ -228,6 +228,15 @@ def test_a_serialize_method_sees_what_it_has_loaded_and_may_leave_things_out(hid
     assert_identical(state(target[1]), left_out)
 
 
+def test_a_read_only_array_is_an_error_that_changes_nothing():
+    target = layers(200_000, 2)
+    target[1].b.array.flags.writeable = False
+    before = state(target)
+    with pytest.raises(ValueError, match=r"1/b .* read-only"):
+        load_npz(saved(layers(200_000, 2)), target)
+    assert_identical(state(target), before)
+
+
 def test_of_two_keys_for_one_array_the_later_wins_as_in_chainer():
     source, target = layers(200_000, 200_000), layers(200_000, 200_000)
     target[1].W.array = target[0].W.array
@@ -413,12 +422,41 @@ def test_a_wrong_argument_is_explained(call, kind, message):
 
 
 def test_neither_call_copies_a_large_model(tmp_path):
-    source, target = layers(10**6), layers(10**6)
+    source, target = layers(10**6, 2), layers(10**6, 3)
     tracemalloc.start()
     try:
         save_npz(tmp_path / "model", source)
-        load_npz(tmp_path / "model", target)
+        load_npz(tmp_path / "model", target, ignore_names=["1/W", "1/b"])
         assert tracemalloc.get_traced_memory()[1] < source[0].W.array.nbytes / 4
     finally:
         tracemalloc.stop()
-    assert_identical(state(target), state(source))
+    assert_identical(state(target[0]), state(source[0]))
+
+
+@pytest.mark.slow
+def test_a_member_and_a_file_over_4_gib(tmp_path):
+    class Sparse(io.FileIO):
+        """Leaves holes for zeros, so that the file takes next to no disk."""
+
+        def write(self, data):
+            if numpy.frombuffer(data, "u1").max():
+                return super().write(data)
+            self.seek(len(data), os.SEEK_CUR)
+            return len(data)
+
+    # Pages that are only read take no memory.
+    huge, last = numpy.zeros((4097, 1 << 20), "u1"), numpy.zeros(1 << 20, "u1")
+    huge[-1, -1] = 7
+    # Each row lands on the same memory, so the last one stays.
+    rows = numpy.lib.stride_tricks.as_strided(last, huge.shape, (0, 1))
+    path, target = tmp_path / "huge.npz", {"huge": rows, "after": numpy.zeros_like(X)}
+    with Sparse(path, "w") as file:
+        save_npz(file, {"huge": huge, "after": X})
+    assert path.stat().st_size > 1 << 32
+    load_npz(path, target)
+    assert last[-1] == 7
+    assert numpy.array_equal(target["after"], X)
+    with numpy.load(path) as file:
+        assert numpy.array_equal(file["after"], X)
+        assert file.zip.getinfo("huge.npy").file_size == huge.size + 128
+    path.unlink()

@@ -146,15 +146,18 @@ class Loader:
         )
 
     def _fits(self, key: str, value: Any) -> bool:
+        if self.ignore is not None and self.ignore(key):
+            return True
         member = self.source.members.get(key)
         if member is None:
-            return not self.strict or (self.ignore is not None and self.ignore(key))
+            return not self.strict
         if member.is_none:
             return True
         if member.dtype.hasobject:
             return False
         if isinstance(value, chainer.get_array_types()):
-            return self._misfit(member, value) is None
+            read_only = isinstance(value, numpy.ndarray) and not value.flags.writeable
+            return not read_only and self._misfit(member, value) is None
         if value is None or self.scalar_types is not None:
             return True
         if isinstance(value, numpy.generic):

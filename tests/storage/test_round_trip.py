@@ -315,33 +315,3 @@ def test_more_than_65535_members():
         ours.verify()
         assert len(ours.members) == len(theirs.files) == 66_000
         assert ours.read("65999") == theirs["65999"] == 65_999
-
-
-@pytest.mark.slow
-def test_a_member_and_a_file_over_4_gib(tmp_path):
-    class Sparse(io.FileIO):
-        """Leaves holes for zeros, so that the file takes next to no disk."""
-
-        def write(self, data):
-            if numpy.frombuffer(data, "u1").max():
-                return super().write(data)
-            self.seek(len(data), os.SEEK_CUR)
-            return len(data)
-
-    # Pages that are only read take no memory.
-    huge = numpy.zeros((4097, 1 << 20), "u1")
-    huge[-1, -1] = 7
-    path = tmp_path / "huge.npz"
-    with Sparse(path, "w") as file:
-        write_npz(file, {"huge": huge, "after": noise(3)})
-    assert path.stat().st_size > 1 << 32
-    with Archive(path) as ours, numpy.load(path) as theirs:
-        ours.verify()
-        assert same(ours.read("after"), noise(3))
-        assert same(theirs["after"], noise(3))
-        assert theirs.zip.getinfo("huge.npy").file_size == huge.size + 128
-        # Each row lands on the same memory, so the last one stays.
-        last = numpy.zeros(1 << 20, "u1")
-        ours.read_into("huge", numpy.lib.stride_tricks.as_strided(last, huge.shape, (0, 1)))
-        assert last[-1] == 7
-    path.unlink()
