@@ -7,22 +7,18 @@ only Chainer, NumPy and the model's own code.
 from __future__ import annotations
 
 import dataclasses
-import io
 from typing import Any
 
 import chainer
-import cloudpickle
 import numpy
 
-from chainer_ext._storage import cuda
+from chainer_ext._storage import cuda, pickling
 from chainer_ext._storage.params import Pickled
 
 
 def of(model: Any) -> Pickled:
     """Return what unpickles as a copy of ``model`` on the CPU, with its parameters all zero."""
-    buffer = io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(model)
-    return Pickled(buffer.getvalue())
+    return Pickled(_Pickler().dumps(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +30,7 @@ class _Zeros:
         return numpy.zeros, (self.shape, self.dtype)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is chainer.Parameter:
             start = obj.initializer if obj.raw_array is None else _Zeros(obj.shape, obj.dtype.str)

@@ -186,9 +186,9 @@ class _Packer:
 
 
 def _dumps(value: Any) -> bytes:
-    import cloudpickle  # Unlike pickle, it takes lambdas and the classes of a script.
+    from chainer_ext._storage.pickling import Pickler  # Most saves never need it.
 
-    return cloudpickle.dumps(value, protocol=5)
+    return Pickler().dumps(value)
 
 
 def _document(archive: Archive) -> Any:

@@ -13,7 +13,7 @@ from chainer_ext.persist import _documents
 
 FILE_NAME = "training_info.jsonl"
 # A sync in every short epoch would cost more than the epoch.
-_ROWS_PER_SYNC = 1000
+_ROWS_PER_SYNC = 500
 
 
 def read(path: str) -> list[dict[str, Any]] | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
 from chainer_ext._chainer import metrics, states
 from chainer_ext._compat import require_chainer
 from chainer_ext._control.ranks import Ranks, own_rank
-from chainer_ext._storage import tree
 from chainer_ext._storage.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of
@@ -268,8 +268,7 @@ class Persist:
 
         if isinstance(serializer, Deserializer):
             with contextlib.suppress(KeyError):
-                member = serializer("state", None)
-                self._loaded = {} if member is None else tree.from_member(member)
+                self._loaded = json.loads(str(serializer("state", "{}")))
             return
         state = self._loaded
         if not state and self._run is not None and self._checker is not None:
@@ -279,7 +278,7 @@ class Persist:
                 "pace": self._pace.mark,
                 "history": history,
             }
-        serializer("state", tree.to_member(state))
+        serializer("state", json.dumps(state))
 
     def finalize(self) -> None:
         """Store the last rows, and let go of the folder. The trainer calls this."""

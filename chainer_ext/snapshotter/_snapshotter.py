@@ -192,7 +192,7 @@ class Snapshotter:
             gate.on_end.append(self._saver.end)
         for entry in layout.extension_entries(trainer).values():
             if entry.extension is self:  # It may have been added after the resume.
-                stop_triggers.start_from_now(entry.trigger, trainer.updater)
+                stop_triggers.start_from_now(entry.trigger, trainer)
 
     def __call__(self, trainer: Any) -> None:
         """Save the trainer once this iteration's extensions have run, or now if it is idle."""
