@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import threading
 import time
 import weakref
 from typing import Any, Mapping
@@ -23,7 +25,14 @@ _NEVER = float("inf")
 
 
 class Dispatcher:
-    """Takes over a folder's commands at the first safe point, and keeps them until `close`."""
+    """Takes over a folder's commands at the first safe point, and keeps them until `close`.
+
+    The heartbeat's thread also reads the file. During a long iteration, one writer could otherwise
+    overwrite what another had written before the run had seen it.
+
+    Attributes:
+        lock: Keeps that thread off the desk. Hold it from `take_due` to `finish_round`.
+    """
 
     def __init__(
         self, loop: Loop, folder: Folder, receivers: Mapping[str, Receiver], saved: str
@@ -56,10 +65,12 @@ class Dispatcher:
         desk.journal.add("start", time=now(), **loop.progress()._asdict())
         self._checked: set[str] = set()
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
-        self._tend_at, self._untended = time.monotonic() + BEAT_SECONDS, False
+        self.lock = threading.RLock()
+        self._report_at = time.monotonic() + BEAT_SECONDS
+        self._tended = self._closed = False
         self._reporter = Reporter(loop)
         self._read()
-        self._heartbeat = Heartbeat(folder, self._report())
+        self._heartbeat = Heartbeat(folder, self._report(), weakref.WeakMethod(self._tend))
         # A test that never finalizes its extension must not leave a thread and files behind.
         self._let_go = weakref.finalize(self, _let_go, self._heartbeat, desk)
         self._let_go.atexit = False
@@ -67,17 +78,14 @@ class Dispatcher:
     def anything_due(self, listening: bool) -> bool:
         """Looks for new commands, and says whether `take_due` has any."""
         desk = self.desk
-        if time.monotonic() > self._tend_at:
-            self._tend_at = time.monotonic() + BEAT_SECONDS
-            self._untended = True
-            desk.show()
+        if time.monotonic() > self._report_at:
+            self._report_at = time.monotonic() + BEAT_SECONDS
             self._heartbeat.report = self._report()
-        if listening and self._untended:
-            self._untended = False
-            desk.watch.tend()
-            self._read()
-        elif listening and desk.watch.changed():
-            self._read()
+        # In this order: `_tend` raises its flag before it can make the file look unchanged.
+        if listening and (desk.watch.changed() or self._tended):
+            with self.lock:
+                self._tended = False
+                self._read()
         pending = self.replay.pending
         if not pending and not (listening and desk.journal.waiting):
             return False
@@ -141,6 +149,8 @@ class Dispatcher:
 
     def close(self, *, over: bool, error: str | None) -> None:
         """Takes in the last commands, for a resume to run, and marks the run as stopped."""
+        with self.lock:
+            self._closed = True
         try:
             # The second round takes in what crossed the first one's rewrite.
             for _ in range(3):
@@ -158,6 +168,19 @@ class Dispatcher:
 
     def _report(self) -> dict[str, Any]:
         return {**self._reporter(), "problem": self.desk.disk_problem}
+
+    def _tend(self) -> None:
+        """The work of once a second, on the heartbeat's thread. It runs no command."""
+        if not self.lock.acquire(blocking=False):
+            return
+        try:
+            if not self._closed and os.path.isdir(self.desk.folder.directory):
+                self._tended = True
+                self.desk.watch.tend()
+                self.desk.read()
+                self.desk.show()
+        finally:
+            self.lock.release()
 
     def _read(self) -> None:
         self.desk.read()

@@ -11,7 +11,8 @@ import json
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
+from weakref import WeakMethod
 
 from chainer_ext._steering.folder import Folder
 from chainer_ext._storage import atomic, lock
@@ -25,11 +26,17 @@ RUNNING, STOPPED, DEAD = "running", "stopped", "dead"
 
 
 class Heartbeat:
-    """Writes ``report`` to the folder once a second, from now until `end`."""
+    """Writes ``report`` to the folder once a second, from now until `end`.
 
-    def __init__(self, folder: Folder, report: dict[str, Any]) -> None:
+    Args:
+        chore: Called after each beat.
+    """
+
+    def __init__(
+        self, folder: Folder, report: dict[str, Any], chore: WeakMethod[Callable[[], None]]
+    ) -> None:
         self.report = report
-        self._folder = folder
+        self._folder, self._chore = folder, chore
         self._locked = False
         with contextlib.suppress(OSError):
             # Where locks do not work, the lock's file stays empty.
@@ -54,6 +61,13 @@ class Heartbeat:
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             self._write(RUNNING)
+            self._do_chore()
+
+    def _do_chore(self) -> None:
+        # A method of its own, so that no reference to the chore's owner outlasts the call.
+        chore = self._chore()
+        if chore is not None:
+            chore()
 
     def _write(self, state: str) -> None:
         beat = {"version": VERSION, "state": state, "time": time.time(), "pid": os.getpid()}

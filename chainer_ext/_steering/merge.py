@@ -202,7 +202,9 @@ def _cancel(
         if record.uid in uids:
             continue
         if fresh:
-            seen = record.shown is not None or (record.base is not None and scheduled)
+            # A second `echo ... > commands` does not take back a first that is about to run.
+            meant = scheduled or not outcome.new
+            seen = meant and (record.shown is not None or (record.base is not None and scheduled))
         elif record.base != outcome.base:
             seen = revision is not None and (record.shown or revision + 1) <= revision
         elif revision is None:

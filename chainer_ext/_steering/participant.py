@@ -75,16 +75,8 @@ class Steering:
         """Runs the commands that are due."""
         if not self._begun:
             self.begin()
-        root = self._root
-        due = root.take_due(self._listening) if root else []
-        due = [command for command in due if self._schedules or command.schedule is None]
-        refusals = [root.refusal(command) for command in due] if root else []
-        for command, refusal in self._ranks.broadcast(list(zip(due, refusals))):
-            body, failure = (None, refusal) if refusal else self._run(command)
-            if root:
-                root.answer(command, body, failure)
-        if root:
-            root.finish_round(show_now=self._at_once)
+        with self._root.lock if self._root else contextlib.nullcontext():
+            self._run_due(self._root)
 
     def run_now(self) -> None:
         """Outside a loop: runs what is due, and returns with the responses in the file."""
@@ -126,6 +118,17 @@ class Steering:
             job_status.write(self._folder.directory, status)
         except OSError as error:
             logger.warning("Cannot mark the job as %s for ChainerUI: %s", status, error)
+
+    def _run_due(self, root: Dispatcher | None) -> None:
+        due = root.take_due(self._listening) if root else []
+        due = [command for command in due if self._schedules or command.schedule is None]
+        refusals = [root.refusal(command) for command in due] if root else []
+        for command, refusal in self._ranks.broadcast(list(zip(due, refusals))):
+            body, failure = (None, refusal) if refusal else self._run(command)
+            if root:
+                root.answer(command, body, failure)
+        if root:
+            root.finish_round(show_now=self._at_once)
 
     def _run(self, command: Command) -> tuple[Any, str | None]:
         """Returns rank 0's body, and the failure of any rank."""

@@ -24,7 +24,7 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
     command at the same iteration.
 
     Args:
-        trigger: When to read the file and run what is due. Commands that were queued without a
+        trigger: When to run what is due. Commands that were queued without a
             schedule run before the first update, whatever the trigger.
         receivers: More receivers by name, or replacements for the default ones. A receiver is
             ``function(trainer, body)``, and what it returns is the response's body.

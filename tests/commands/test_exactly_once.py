@@ -12,8 +12,9 @@ from commands.rig import Run, run_with
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import harness
 from chainer_ext import CommandItem
-from chainer_ext._steering import inodes, journal, source, watch
+from chainer_ext._steering import heartbeat, inodes, journal, source, watch
 
 
 @pytest.fixture(params=["local", "network"])
@@ -104,6 +105,17 @@ def test_the_server_overwriting_a_line_that_it_cannot_read_loses_nothing(run):
     run.at(2, post, run, 4, {"key": "epoch", "value": 1}).at(3, post, run, 1)
     run.at(5, run.append, "mark 2\n").at(5, post, run, 3)
     assert run.go().marks == [1, 2, 3, 4]
+
+
+def test_writers_that_overwrite_each_other_within_one_long_iteration_are_heard(run, monkeypatch):
+    def long_iteration():
+        for _ in range(2):
+            run.write("mark 1\n")
+            harness.wait_until(lambda: "uid" in run.file.read_text())
+        assert run.marks == []
+
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
+    assert run.at(5, long_iteration).go().marks == [1, 1]
 
 
 def test_a_writer_that_opened_the_file_before_our_rewrite_is_heard(run):
@@ -215,6 +227,7 @@ def test_a_link_stays_a_link_and_the_mode_is_kept(tmp_path):
 
 
 def test_an_unchanged_file_costs_one_stat_an_iteration(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 3600)  # Holds off the work of once a second.
     run, calls = Run(tmp_path), []
     run.write("mark 1\n" * 50 + "stop at epoch 9\n")
 
@@ -227,7 +240,6 @@ def test_an_unchanged_file_costs_one_stat_an_iteration(tmp_path, monkeypatch):
         return call
 
     def count():
-        monkeypatch.setattr("time.monotonic", lambda: 0.0)  # Holds off the work of once a second.
         for name in ("stat", "fstat", "open", "pread", "listdir"):
             monkeypatch.setattr(os, name, spy(name, getattr(os, name)))
 
