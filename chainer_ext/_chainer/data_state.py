@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import random
+import sys
 import types
 from typing import Any, Iterator, Mapping
 
@@ -24,12 +27,12 @@ class DataState:
 
     Args:
         iterators: Their order samplers and datasets are searched in depth.
-        holders: Only their own attributes are searched.
+        holders: Only their own attributes are searched, like the iterators' and the script's.
     """
 
     def __init__(self, iterators: Mapping[str, Any], holders: Mapping[str, Any]) -> None:
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
-        owners = dict(holders)
+        owners = {**holders, **self._iterators, "__main__": sys.modules["__main__"]}
         for name, iterator in self._iterators.items():
             for part in ("order_sampler", "dataset"):
                 owners.update(_parts(f"{name}.{part}", getattr(iterator, part, None), set()))
@@ -41,7 +44,7 @@ class DataState:
         self._generators = {
             f"{name}.{key}": (owner, key)
             for name, owner in owners.items()
-            for key, value in getattr(owner, "__dict__", {}).items()
+            for key, value in _children(owner).items()
             if isinstance(value, generators.KINDS) and not isinstance(value, random.SystemRandom)
         }
 
@@ -51,9 +54,8 @@ class DataState:
             # scatter_dataset and split_dataset_random split anew at each launch, unless seeded.
             "splits": {name: numpy.asarray(split._order) for name, split in self._splits.items()},
             "generators": {
-                name: (type(getattr(*home)).__name__, generators.get_state(getattr(*home)))
-                for name, home in self._generators.items()
-                if isinstance(getattr(*home, None), generators.KINDS)
+                name: (type(generator).__name__, generators.get_state(generator))
+                for name, generator in self._present_generators().items()
             },
             "global": generators.get_global_state(),
         }
@@ -72,10 +74,15 @@ class DataState:
         for name, order in state["splits"].items():
             if name in self._splits and len(self._splits[name]._order) == len(order):
                 self._splits[name]._order = order
+        present = self._present_generators()
         for name, (kind, saved) in state["generators"].items():
-            if name in self._generators and type(getattr(*self._generators[name])).__name__ == kind:
-                generators.set_state(getattr(*self._generators[name]), saved)
+            if name in present and type(present[name]).__name__ == kind:
+                generators.set_state(present[name], saved)
         generators.set_global_state(state["global"])
+
+    def _present_generators(self) -> dict[str, Any]:
+        found = {name: _children(owner).get(key) for name, (owner, key) in self._generators.items()}
+        return {name: value for name, value in found.items() if isinstance(value, generators.KINDS)}
 
     def _sizes(self) -> dict[str, int]:
         return {
@@ -106,12 +113,26 @@ def _parts(name: str, obj: Any, seen: set[int], depth: int = 0) -> Iterator[tupl
     if depth > _DATASET_DEPTH or id(obj) in seen or isinstance(obj, (type, types.ModuleType)):
         return
     seen.add(id(obj))
-    if isinstance(obj, (list, tuple)):
-        children: Any = enumerate(obj) if len(obj) <= _FEW else ()
-    elif hasattr(obj, "__dict__"):
-        yield name, obj
-        children = list(vars(obj).items())
-    else:
-        return
-    for key, child in children:
+    yield name, obj
+    for key, child in _children(obj).items():
         yield from _parts(f"{name}.{key}", child, seen, depth + 1)
+
+
+def _children(obj: Any) -> dict[Any, Any]:
+    """Return what an object holds; for a function, what it refers to."""
+    if isinstance(obj, (list, tuple)):
+        return dict(enumerate(obj)) if len(obj) <= _FEW else {}
+    if isinstance(obj, dict):
+        return dict(obj) if len(obj) <= _FEW else {}
+    if isinstance(obj, functools.partial):
+        return {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
+    if isinstance(obj, (types.MethodType, types.BuiltinMethodType)):
+        return {"self": obj.__self__}
+    if isinstance(obj, types.FunctionType):
+        code, known = obj.__code__, obj.__globals__
+        found = {name: known[name] for name in code.co_names if name in known}
+        for name, cell in zip(code.co_freevars, obj.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                found[name] = cell.cell_contents
+        return {**found, **dict(enumerate(obj.__defaults__ or ())), **(obj.__kwdefaults__ or {})}
+    return dict(getattr(obj, "__dict__", {}))

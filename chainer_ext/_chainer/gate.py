@@ -45,6 +45,7 @@ class Gate:
         restored: The record of the snapshot that was restored, if any.
         resume_asked: Whether a resume was asked for, even if there was nothing to restore.
         tag: The Manager's, written into every snapshot like its ``result``.
+        is_managed: Whether a Manager's block is open.
         longest_save: Seconds, on rank 0.
     """
 
@@ -71,6 +72,7 @@ class Gate:
         self.resume_asked = False
         self.tag: str | None = None
         self.result: Any = None
+        self.is_managed = False
         self.longest_save = 0.0
         self._comm: Any = None
         self._proxy: TriggerProxy | None = None
@@ -208,6 +210,7 @@ class Gate:
             raise RuntimeError("Resume a Trainer before its run(), not during or after it.")
         self.resume_asked = True
         self._wrap_stop_trigger()
+        require_same(self.ranks, ["a resume"])
         with snapshots.opened(self.ranks, "trainer", find, allow_pickle=allow_pickle) as snapshot:
             if snapshot is None:
                 return None
@@ -242,7 +245,7 @@ class Gate:
         self._closed, self._run_is_ours = False, True
         try:
             require_same(self.ranks, names)
-            state.before_run()
+            self.ranks.together(state.before_run)
             return run(*args, **kwargs)
         except _Escape as escape:
             error = escape.args[0]

@@ -57,13 +57,17 @@ class Hyperparams:
         scripted = {name: self._scripted[name] for name in changed if name in self._scripted}
         return {"changed": changed, "scripted": scripted, "unchanged": unchanged}
 
+    def edited(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the saved values that an edit of the script overrules."""
+        unchanged = state["unchanged"].items()
+        return {n: saved for n, saved in unchanged if self._scripted.get(n, saved) != saved}
+
     def restore(self, state: Mapping[str, Any], leave: Container[str] = ()) -> list[str]:
         """Set the saved values but for those to ``leave``. Returns lines to tell the user."""
         lines = []
         wanted = {n: v for n, v in self._scripted.items() if self._is_optimizers(n)}
-        for name, saved in state["unchanged"].items():
-            if name in wanted and saved != wanted[name]:
-                lines.append(f"{name} is now {wanted[name]}, as the script says; it was {saved}.")
+        for name, saved in self.edited(state).items():
+            lines.append(f"{name} is now {wanted[name]}, as the script says; it was {saved}.")
         for name, saved in state["changed"].items():
             wanted[name] = saved
             if name in self._scripted and self._scripted[name] != state["scripted"].get(
@@ -80,9 +84,10 @@ class Hyperparams:
     def before_initializers(self) -> None:
         """Show the script's values again: a shift takes what it finds for its starting value."""
         now = self._read()
-        # What the user set after the resume stays as it is.
-        self._restored = {n: v for n, v in self._restored.items() if now.get(n, _UNSET) is v}
-        self._write({n: self._scripted[n] for n in self._restored if n in self._scripted})
+        untouched = [n for n, v in self._restored.items() if now.get(n, _UNSET) is v]
+        # What the user set after the resume is what the run goes on with.
+        self._restored = {n: now[n] for n in self._restored if n in now}
+        self._write({n: self._scripted[n] for n in untouched if n in self._scripted})
 
     def after_initializers(self) -> None:
         self._write(self._restored)

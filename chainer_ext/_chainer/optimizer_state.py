@@ -25,6 +25,11 @@ def capture(optimizer: Any) -> dict[str, Any]:
         for prefix, _, rule in layout.update_rules(optimizer)
         if rule._fp32_param is not None and rule._fp32_param.array is not None
     }
+    state["beta_power"] = {  # MSVAG's
+        prefix: rule.beta_power
+        for prefix, _, rule in layout.update_rules(optimizer)
+        if hasattr(rule, "beta_power")
+    }
     return state
 
 
@@ -47,6 +52,8 @@ def restore(optimizer: Any, state: Mapping[str, Any]) -> None:
         optimizer.is_changed(optimizer.target)
     masters = state.get("fp32", {})
     for prefix, param, rule in layout.update_rules(optimizer):
+        if prefix in state.get("beta_power", ()):
+            rule.beta_power = state["beta_power"][prefix]
         if prefix in masters and rule._use_fp32_update:
             rule._fp32_param = chainer.Parameter(
                 param.device.send(masters[prefix]), name=param.name

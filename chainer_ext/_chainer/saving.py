@@ -57,3 +57,15 @@ def as_array(value: Any) -> Any:
     if isinstance(value, chainer.get_array_types()):  # ChainerX and iDeep
         return chainer.backend.CpuDevice().send(value)
     return numpy.asarray(value)
+
+
+def as_plain(value: Any) -> Any:
+    """Return a reported value with no graph, and a single number as NumPy's."""
+    if isinstance(value, tuple):  # A value and its weight.
+        return tuple(map(as_plain, value))
+    if isinstance(value, (chainer.Variable, *chainer.get_array_types())):
+        value = as_array(value)
+    # As a scalar, a number from the GPU can be added to one on either device.
+    if is_array(value) and value.shape == () and not value.dtype.hasobject:
+        return numpy.asarray(chainer.backend.CpuDevice().send(value))[()]
+    return value

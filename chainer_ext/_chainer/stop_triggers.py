@@ -46,11 +46,15 @@ def after_load(trigger: Any) -> None:
         trigger._next_time = trigger._period
 
 
-def start_from_now(trigger: Any, updater: Any) -> None:
-    """Keep a new interval trigger from firing at once for the intervals before a resume."""
-    if isinstance(trigger, triggers.IntervalTrigger):
-        trigger._previous_iteration = updater.iteration
-        trigger._previous_epoch_detail = getattr(updater, "epoch_detail", 0.0)
+def start_from_now(trigger: Any, trainer: Any) -> None:
+    """Keep a trigger that was not saved from firing at once for the time before a resume."""
+    if isinstance(trigger, (triggers.IntervalTrigger, triggers.ManualScheduleTrigger)):
+        trigger._previous_iteration = trainer.updater.iteration
+        trigger._previous_epoch_detail = getattr(trainer.updater, "epoch_detail", 0.0)
+    elif isinstance(trigger, triggers.BestValueTrigger):
+        start_from_now(trigger._interval_trigger, trainer)
+    elif isinstance(trigger, triggers.TimeTrigger):
+        trigger._next_time = layout.elapsed_time(trainer) + trigger._period
 
 
 def length_of(trigger: Any) -> tuple[float, str] | None:

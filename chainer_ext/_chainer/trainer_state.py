@@ -7,9 +7,15 @@ import functools
 from typing import Any, Iterator, Mapping
 
 import chainer
-import numpy
 
-from chainer_ext._chainer import layout, optimizer_state, saving, stop_triggers
+from chainer_ext._chainer import (
+    extension_state,
+    layout,
+    link_state,
+    optimizer_state,
+    saving,
+    stop_triggers,
+)
 from chainer_ext._chainer.data_state import DataState
 from chainer_ext._chainer.hyperparams import Hyperparams, shifters
 from chainer_ext._chainer.loading import Loader, scalar_types
@@ -18,7 +24,6 @@ from chainer_ext._control import snapshots
 from chainer_ext._control.ranks import Ranks
 from chainer_ext._log import logger
 from chainer_ext._storage import tree
-from chainer_ext._storage.arrays import is_array
 from chainer_ext._storage.errors import SnapshotError
 
 
@@ -31,6 +36,8 @@ class TrainerState:
         self._hyperparams: Hyperparams | None = None
         self._pending: Mapping[str, Any] | None = None
         self._begun = False
+        # By name, the snapshot's extensions that were absent at the restore: had each any state?
+        self._unclaimed: dict[str, bool] = {}
 
     @functools.cached_property
     def _data(self) -> DataState:
@@ -51,6 +58,19 @@ class TrainerState:
         return self._hyperparams
 
     def before_run(self) -> None:
+        for name, entry in layout.extension_entries(self._trainer).items():
+            if name in self._unclaimed:
+                if (
+                    self._unclaimed[name]
+                    or type(entry.trigger) is not chainer.training.IntervalTrigger
+                ):
+                    raise RuntimeError(
+                        f"Extension {name} was attached after the resume, so its saved state was "
+                        "not restored. Call trainer.extend() first, and resume after it."
+                    )
+                stop_triggers.start_from_now(entry.trigger, self._trainer)
+        if self._pending is not None:
+            extension_state.turn_off_autoload(self._trainer)
         self._settings().before_initializers()
 
     def begin(self) -> None:
@@ -70,9 +90,11 @@ class TrainerState:
         state = {
             "scalar_types": scalar_types(values),
             "optimizers": {n: optimizer_state.capture(o) for n, o in self._optimizers.items()},
+            "links": {name: link_state.capture(model) for name, model in self._models().items()},
+            "extensions": extension_state.capture(self._trainer),
             "hyperparams": self._settings().capture(),
             "data": self._data.capture(),
-            "observation": {k: _plain(v) for k, v in self._trainer.observation.items()},
+            "observation": {k: saving.as_plain(v) for k, v in self._trainer.observation.items()},
             "begun": self._begun,
             "run": run,
         }
@@ -105,8 +127,15 @@ class TrainerState:
         for name, optimizer in self._optimizers.items():
             optimizer_state.restore(optimizer, state["optimizers"].get(name, {}) if state else {})
         lines = self._start_fresh(new)
+        self._unclaimed = self._absent_extensions(source.members)
         if state is not None:
+            for name, model in self._models().items():
+                link_state.restore(model, state["links"].get(name, {}))
+            lines += self._passed_over(source.members)
             lines += settings.restore(state["hyperparams"], leave=self._shifted(new))
+            edited = settings.edited(state["hyperparams"])
+            restarted = {by for setting, by in self._shifters().items() if setting in edited}
+            extension_state.restore(self._trainer, state["extensions"], restarted)
             self._restore_volatile(state)
             self._pending = state
             if state["begun"]:  # At iteration 0 Chainer would call these a second time.
@@ -115,6 +144,17 @@ class TrainerState:
         for line in lines if ranks.rank == 0 else ():
             logger.info("%s", line)
         return state and state["run"]
+
+    def _models(self) -> dict[str, Any]:
+        return {name: optimizer.target for name, optimizer in self._optimizers.items()}
+
+    def _passed_over(self, members: Mapping[str, Any]) -> list[str]:
+        own = saving.collect(self._trainer.updater, "updater/")
+        return [
+            f"{key} is not restored: this model has no such persistent value yet."
+            for key in members
+            if key.startswith("updater/model:") and key not in own
+        ]
 
     def _restore_volatile(self, state: Mapping[str, Any]) -> None:
         self._trainer.observation = dict(state["observation"])
@@ -159,6 +199,12 @@ class TrainerState:
             )
         ]
 
+    def _absent_extensions(self, members: Mapping[str, Any]) -> dict[str, bool]:
+        parts = [key.split("/") for key in members if key.startswith("extension")]
+        attached = layout.extension_entries(self._trainer)
+        stateful = {part[1] for part in parts if part[0] == "extensions"}
+        return {part[1]: part[1] in stateful for part in parts if part[1] not in attached}
+
     def _without(self, names: list[str]) -> contextlib.AbstractContextManager[None]:
         entries = layout.extension_entries(self._trainer)
         kept = {name: entry for name, entry in entries.items() if name not in names}
@@ -167,16 +213,22 @@ class TrainerState:
     def _start_fresh(self, names: list[str]) -> list[str]:
         entries = layout.extension_entries(self._trainer)
         for name in names:
-            stop_triggers.start_from_now(entries[name].trigger, self._trainer.updater)
+            for trigger in (
+                entries[name].trigger,
+                getattr(entries[name].extension, "_trigger", None),
+            ):
+                stop_triggers.start_from_now(trigger, self._trainer)
         return [f"Extension {name} is not in the snapshot, and starts fresh." for name in names]
 
-    def _shifted(self, by: list[str] | None = None) -> set[str]:
+    def _shifters(self) -> dict[str, str]:
         return {
-            f"{name}.{key}"
+            f"{name}.{key}": extension
             for name, optimizer in self._optimizers.items()
             for key, extension in shifters(self._trainer, optimizer).items()
-            if by is None or extension in by
         }
+
+    def _shifted(self, by: list[str] | None = None) -> set[str]:
+        return {setting for setting, name in self._shifters().items() if by is None or name in by}
 
 
 class _WithStopTrigger:
@@ -205,14 +257,3 @@ class _WithStopTrigger:
         trigger = self._trigger if self._stock else None
         with shadowed(trainer, "stop_trigger", trigger), shadowed(trainer, "serialize", whole):
             yield
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):  # A value and its weight.
-        return tuple(map(_plain, value))
-    if isinstance(value, (chainer.Variable, *chainer.get_array_types())):
-        value = saving.as_array(value)
-    # As a scalar, a number from the GPU can be added to one on either device.
-    if is_array(value) and value.shape == () and not value.dtype.hasobject:
-        return numpy.asarray(chainer.backend.CpuDevice().send(value))[()]
-    return value

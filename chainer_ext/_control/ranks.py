@@ -66,10 +66,15 @@ class Ranks:
             self.allgather(_portable(error))
             mark_shared(error)
             raise
-        failure: BaseException | None
+        failure: object
         for failure in self.allgather(None):
-            if failure is not None:
+            if isinstance(failure, BaseException):
                 raise mark_shared(failure)
+            if failure is not None:
+                raise RuntimeError(
+                    "The ranks are out of step. Make each call to chainer_ext, resume() included, "
+                    "on every rank; only rank 0 will touch the disk."
+                )
         return value
 
     def on_root(self, function: Callable[[], T]) -> T:

@@ -70,7 +70,8 @@ def require_same(ranks: Ranks, names: list[str]) -> None:
             if theirs != everyone[0]:
                 raise RuntimeError(
                     f"Rank 0 has {everyone[0]} but rank {rank} has {theirs}. Attach chainer_ext's "
-                    "extensions and hooks on every rank; only rank 0 will touch the disk."
+                    "extensions and hooks, and resume, on every rank; only rank 0 will touch the "
+                    "disk."
                 )
 
     ranks.together(compare)

@@ -22,6 +22,10 @@ _CLAIMED = re.compile(
 _last_order: dict[str, int] = {}
 
 
+class _ForeignError(SnapshotError):
+    """The file is whole, and holds something else."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """A file that is, or was, a snapshot.
@@ -53,7 +57,7 @@ def describe(archive: Archive) -> Record:
     archive.verify(())  # A flipped bit in the record's name must not make it an old stock file.
     if not {"updater/iteration", "_snapshot_elapsed_time"} & archive.members.keys():
         held = ", ".join(sorted(archive.members)[:3]) or "nothing"
-        raise SnapshotError(
+        raise _ForeignError(
             f"{archive.name} is not a snapshot of a trainer: it holds {held}. "
             "Load a model's file with load_npz(file, model)."
         )
@@ -98,13 +102,15 @@ def choose(entries: Iterable[Entry], kind: str | None = None) -> Choice | None:
     """Open the first whole snapshot of this kind among ``entries``, or return ``None``.
 
     Raises:
-        SnapshotError: If all are damaged, or if one is foreign or too new. To pass over those
-            would silently lose training.
+        SnapshotError: If none is whole, or one is too new, or a Manager's was overwritten. To
+            pass over those would silently lose training.
     """
-    damaged = []
+    damaged, foreign = [], []
     for entry in entries:
         if isinstance(entry.problem, DamagedError):
             damaged.append(entry)
+        elif isinstance(entry.problem, _ForeignError) and not _is_managers(entry.path):
+            foreign.append(entry.problem)  # `snapshot_object` gives a model's file such names.
         elif entry.problem is not None:
             raise entry.problem
         elif entry.record is not None and kind in (None, entry.record.kind):
@@ -118,6 +124,8 @@ def choose(entries: Iterable[Entry], kind: str | None = None) -> Choice | None:
             + "\nNo whole snapshot is left. Restore one from a backup, or move these files away "
             "to start afresh."
         )
+    if foreign:
+        raise foreign[0]
     return None
 
 
@@ -138,6 +146,10 @@ def next_order(directory: str | os.PathLike[str]) -> int:
         _last_order[folder] = max((e.record.order for e in scan(folder) if e.record), default=0)
     _last_order[folder] = max(_last_order[folder] + 1, time.time_ns() // 1000)
     return _last_order[folder]
+
+
+def _is_managers(path: str) -> bool:
+    return os.path.basename(path).startswith("trainer_snapshot")
 
 
 def _age(entry: Entry) -> tuple[bool, int, int, int]:

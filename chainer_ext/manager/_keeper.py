@@ -48,7 +48,7 @@ class Keeper:
         self.interruption: InterruptedError | None = None
         self._gate = gate
         self._watch = watch
-        self._trigger = trigger if saves else None
+        self._trigger = trigger
         self._deadline = deadline
         self._saves = saves
         self._first_iteration = -1
@@ -57,7 +57,11 @@ class Keeper:
     def begin(self) -> None:
         gate, updater = self._gate, self._gate.trainer.updater
         self._first_iteration = updater.iteration
-        stop_triggers.start_from_now(self._trigger, updater)
+        # Scripts pass is_snapshot=(rank == 0), but a save takes every rank.
+        self._saves = gate.ranks.broadcast(bool(self._saves))
+        if not self._saves:
+            self._trigger = None
+        stop_triggers.start_from_now(self._trigger, gate.trainer)
         if isinstance(self._trigger, Timer):
             self._trigger.start()
         if gate.ranks.rank > 0:
@@ -67,6 +71,11 @@ class Keeper:
             self._guessed_save = sum(w.nbytes for w in weights) * _GUESSED_SECONDS_PER_WEIGHT_BYTE
         if gate.restored is None and updater.iteration == 0:
             self._warn_of_fresh_start()
+        elif gate.restored is None:
+            logger.warning(
+                "The trainer was loaded without its random state, so this resume is not exact. "
+                "Load its snapshot with manager.resume(path) instead."
+            )
 
     def wants(self) -> int:
         if self._watch.received:

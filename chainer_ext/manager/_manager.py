@@ -73,10 +73,11 @@ class Manager:
         self._trainer = trainer
         self._result = _result.completed(result)
         self._exit_code = exit_code
-        self._watch = SignalWatch(signals)
+        self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
         self._gate = Gate.of(trainer, comm)
         self._gate.tag, self._gate.result = str(tag), self._result
         self._keeper = Keeper(self._gate, self._watch, periodic, deadline, is_snapshot)
+        self._gate.on_begin.append(self._warn_if_not_entered)
         self._allow_to_run = True
         self._recorded = False
         self._entered: contextlib.ExitStack | None = None
@@ -97,7 +98,7 @@ class Manager:
         """Restore the newest whole snapshot in ``trainer.out``, or the file at ``path``.
 
         Args:
-            path: One of our snapshots, or one of stock Chainer's.
+            path: One of our snapshots, one of stock Chainer's, or a folder of them.
             allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object.
 
         Returns:
@@ -111,9 +112,7 @@ class Manager:
         from chainer_ext.manager._keeper import NEWEST
 
         out = self._trainer.out
-        found = self._gate.resume(
-            lambda: catalog.scan(out) if path is None else path, allow_pickle=allow_pickle
-        )
+        found = self._gate.resume(lambda: _candidates(out, path), allow_pickle=allow_pickle)
         if found is None:
             return False
         snapshot, saved = found
@@ -155,6 +154,13 @@ class Manager:
             )
         self._allow_to_run = True
 
+    def _warn_if_not_entered(self) -> None:
+        if not self._gate.is_managed and self._gate.ranks.rank == 0:
+            logger.warning(
+                "The Manager takes no signal and saves nothing, as trainer.run() was called "
+                "outside its `with` block."
+            )
+
     def __enter__(self) -> Manager:
         if self._entered is not None:
             raise RuntimeError("This Manager has been entered already.")
@@ -165,6 +171,8 @@ class Manager:
             stack.callback(background.release)
             self._watch.ready(gate.ranks)
             gate.point.join(keeper)
+            gate.is_managed = True
+            stack.callback(setattr, gate, "is_managed", False)
             gate.on_begin.append(keeper.begin)
             gate.on_end.append(keeper.end)
             stack.callback(gate.point.leave, keeper)
@@ -196,6 +204,19 @@ class Manager:
             raise SystemExit(self._exit_code) from None
         if late is not None:
             raise mark_shared(late)
+
+
+def _candidates(
+    out: str, path: str | os.PathLike[str] | None
+) -> str | os.PathLike[str] | list[catalog.Entry]:
+    if not path:  # Chainer's examples give `--resume` the default "".
+        return catalog.scan(out)
+    if not os.path.isdir(path):
+        return path
+    entries = catalog.scan(path)
+    if not entries:
+        raise FileNotFoundError(f"{os.fspath(path)} has no snapshot to resume from.")
+    return entries
 
 
 def _hdnnp_result(snapshot: str, allow_pickle: bool) -> Any:

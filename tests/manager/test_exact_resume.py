@@ -1,10 +1,14 @@
 """A run that is interrupted and resumed ends where the unbroken one does, bit for bit."""
 
+import functools
 import os
 import random
 import signal
+import sys
 
 import chainer
+import chainer.functions as F
+import chainer.link_hooks
 import chainer.links as L
 import numpy
 import pytest
@@ -42,10 +46,12 @@ def assert_exact(make, tmp_path, stops=(0, 1, 7, 10, 11, 25)):
     return plain
 
 
-def small(out, optimizer=None, data=None, dtype=numpy.float32, **iterator):
+def small(out, optimizer=None, data=None, dtype=numpy.float32, first=None, **iterator):
     numpy.random.seed(0)
     with chainer.using_config("dtype", dtype):
-        model = L.Classifier(chainer.Sequential(L.Linear(6, 5), L.Linear(5, 3)))
+        model = L.Classifier(
+            chainer.Sequential(first() if first else L.Linear(6, 5), L.Linear(5, 3))
+        )
     if data is None:
         data = [(x.astype(dtype), y) for x, y in job.dataset(80, 0)]
     optimizer = (optimizer or chainer.optimizers.MomentumSGD(0.1)).setup(model)
@@ -98,7 +104,86 @@ def test_each_shift_resumes_exactly(tmp_path, shift):
     assert_exact(make, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["AdaDelta", "AdaGrad", "AMSGrad", "RMSpropGraves", "SGD"])
+def test_two_shifts_of_one_rate_resume_exactly(tmp_path):
+    def make(out):
+        trainer = small(out)
+        warm_up = training.triggers.ManualScheduleTrigger([1, 2, 3], "iteration")
+        trainer.extend(extensions.LinearShift("lr", (0.01, 0.1), (0, 3)), trigger=warm_up)
+        trainer.extend(extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
+        trainer.extend(extensions.StepShift("lr", 0.9, 1), trigger=(2, "epoch"))
+        return trainer
+
+    assert_exact(make, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "extension",
+    [
+        lambda model: extensions.MicroAverage("main/accuracy", "count", "ratio"),
+        lambda model: extensions.ParameterStatistics(model, {"sum": numpy.sum}),
+        lambda model: extensions.VariableStatisticsPlot(model, 4, trigger=(99, "epoch")),
+        lambda model: extensions.snapshot(autoload=True),
+        lambda model: extensions.snapshot_object(model, "snapshot_iter_{.updater.iteration}"),
+    ],
+)
+def test_each_stock_extension_resumes_exactly(tmp_path, extension):
+    def count(trainer):
+        chainer.report({"main/accuracy": trainer.updater.iteration**2, "count": 3})
+
+    def make(out):
+        trainer = small(out)
+        trainer.extend(count, priority=1000)
+        trainer.extend(extension(trainer.updater.get_optimizer("main").target))
+        return trainer
+
+    assert_exact(make, tmp_path, stops=(7, 13))
+
+
+def test_a_plot_has_the_same_points_after_a_resume(tmp_path):
+    made = []
+
+    def make(out):
+        made.append(extensions.PlotReport("main/loss", trigger=(14, "iteration")))
+        trainer = small(out)
+        trainer.extend(made[-1])
+        return trainer
+
+    assert_exact(make, tmp_path, stops=[17])
+    unbroken, *_, resumed = (list(map(tuple, plot._data["main/loss"])) for plot in made)
+    assert resumed == unbroken
+
+
+@pytest.mark.parametrize("cell", [L.LSTM, L.GRU])
+def test_a_recurrent_link_keeps_its_state(tmp_path, cell):
+    def truncate(trainer):
+        link = trainer.updater.get_optimizer("main").target.predictor[0]
+        if link.h is not None:
+            link.h.unchain_backward()
+
+    def make(out):
+        trainer = small(out, first=lambda: cell(6, 5))
+        trainer.extend(truncate, trigger=lambda trainer: True)
+        return trainer
+
+    assert_exact(make, tmp_path)
+
+
+@pytest.mark.parametrize("gamma", [False, True])
+def test_spectral_normalization_of_a_link_of_unknown_shape_resumes_exactly(tmp_path, gamma):
+    class Normalized(chainer.ChainList):
+        def __init__(self):
+            hook = chainer.link_hooks.SpectralNormalization(use_gamma=gamma)
+            super().__init__(L.Linear(None, 5).add_hook(hook))
+
+        def forward(self, x):
+            return F.relu(self[0](x))
+
+    assert_exact(lambda out: small(out, first=Normalized), tmp_path, stops=(0, 7))
+
+
+@pytest.mark.parametrize(
+    "name", ["AdaDelta", "AdaGrad", "AMSGrad", "MSVAG", "RMSpropGraves", "SGD"]
+)
 def test_each_optimizer_resumes_exactly(tmp_path, name):
     assert_exact(lambda out: small(out, getattr(chainer.optimizers, name)()), tmp_path, (0, 13))
 
@@ -122,18 +207,53 @@ def test_a_samplers_own_generator_is_restored(tmp_path, kind):
     assert_exact(make, tmp_path)
 
 
-def test_a_datasets_own_generator_is_restored(tmp_path):
-    class Noise:
-        def __init__(self):
-            self.generator = random.Random(3)
+class Noise:
+    def __init__(self):
+        self.generator = random.Random(3)
 
-        def __call__(self, example):
-            return example[0] + numpy.float32(self.generator.random()), example[1]
+    def __call__(self, example):
+        return add_noise(example, self.generator)
+
+
+def add_noise(example, generator):
+    return example[0] + numpy.float32(generator.random()), example[1]
+
+
+def noise_from_a_global():
+    names = {"add_noise": add_noise, "generator": random.Random(3)}
+    return eval("lambda example: add_noise(example, generator)", names)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        Noise,
+        lambda: Noise().__call__,
+        lambda: functools.partial(add_noise, generator=random.Random(3)),
+        lambda: (lambda generator: lambda example: add_noise(example, generator))(random.Random(3)),
+        noise_from_a_global,
+    ],
+)
+def test_a_datasets_own_generator_is_restored(tmp_path, transform):
+    def make(out):
+        return small(out, data=chainer.datasets.TransformDataset(job.dataset(80, 0), transform()))
+
+    assert_exact(make, tmp_path, stops=[7])
+
+
+def test_a_generator_among_the_scripts_globals_is_restored(tmp_path, monkeypatch):
+    script = sys.modules["__main__"]
+
+    def report(trainer):
+        chainer.report({"drawn": script.noise.random()})
 
     def make(out):
-        return small(out, data=chainer.datasets.TransformDataset(job.dataset(80, 0), Noise()))
+        monkeypatch.setattr(script, "noise", numpy.random.default_rng(1), raising=False)
+        trainer = small(out)
+        trainer.extend(report, priority=1000)
+        return trainer
 
-    assert_exact(make, tmp_path)
+    assert_exact(make, tmp_path, stops=[7])
 
 
 def test_an_unseeded_split_is_the_same_after_a_resume(tmp_path):

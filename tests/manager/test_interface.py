@@ -306,3 +306,18 @@ def test_stock_chainer_reads_a_snapshot(tmp_path):
     for name in ("hyperparam/main", "hyperparam/side"):  # Stock Chainer does not load these.
         del got[name], expected[name]
     harness.assert_identical(got, expected)
+
+
+def test_a_run_outside_the_block_warns(tmp_path, caplog):
+    run(job.build(tmp_path / "inside", epochs=1))
+    assert "outside" not in caplog.text.replace(str(tmp_path), "")
+    trainer = job.build(tmp_path, epochs=1)
+    Manager("test", trainer)
+    trainer.run()
+    assert "outside its `with` block" in caplog.text
+
+
+def test_one_signal_may_be_given_alone(tmp_path):
+    trainer = signalled(job.build(tmp_path), 3, signal.SIGUSR2)
+    with pytest.raises(InterruptedError, match="SIGUSR2"):
+        run(trainer, signals=signal.SIGUSR2)

@@ -128,3 +128,24 @@ for tag in "ab":
     process = harness.start_script(tmp_path, source, 2)
     assert process.wait() != 0
     assert "Rank 0 ended alone" in process.output
+
+
+def test_rank_0_decides_whether_to_save_and_a_lonely_resume_is_named(tmp_path):
+    source = """
+import job, chainer_ext
+from mpi4py import MPI
+first = MPI.COMM_WORLD.rank == 0
+trainer = job.build("result", style="mpi4py", epochs=1)
+with chainer_ext.Manager("job", trainer, None, first, trigger=(4, "iteration")):
+    trainer.run()
+trainer = job.build("result", style="mpi4py", epochs=2)
+manager = chainer_ext.Manager("job", trainer)
+if first:
+    manager.resume()
+with manager:
+    trainer.run()
+"""
+    process = harness.start_script(tmp_path, source, 2)
+    assert process.wait() != 0
+    assert "job finished at epoch 1, iteration 10. Saved" in process.output
+    assert "resume() included, on every rank" in process.output

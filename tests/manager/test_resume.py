@@ -269,3 +269,95 @@ def test_the_order_sampler_is_a_fixed_function_of_seed_and_order():
     assert first.tolist() == [3, 6, 0, 4, 2, 1, 5, 7]
     assert sampler(first, 5).tolist() == [7, 5, 4, 3, 0, 1, 6, 2]
     assert chainer_ext.ChainedOrderSampler(2)(numpy.arange(8), 0).tolist() != first.tolist()
+
+
+def test_a_folder_or_an_empty_path_stands_for_its_newest_snapshot(out):
+    assert resumed(out, "").updater.iteration == 20
+    assert resumed(out / "elsewhere", out).updater.iteration == 20
+    (out / "empty").mkdir()
+    with pytest.raises(FileNotFoundError, match="empty has no snapshot"):
+        resumed(out, out / "empty")
+
+
+def test_an_extension_with_state_that_is_attached_after_the_resume_is_refused(out):
+    trainer = job.build(out)
+    log = trainer._extensions.pop("LogReport").extension
+    before = (out / "log").read_text()
+    with Manager("test", trainer) as manager:
+        manager.resume()
+        trainer.extend(log)
+        with pytest.raises(RuntimeError, match="LogReport was attached after the resume"):
+            trainer.run()
+    assert (out / "log").read_text() == before
+
+
+def test_an_extension_without_state_may_be_attached_after_the_resume(tmp_path):
+    calls = []
+
+    def note(trainer):
+        calls.append(trainer.updater.iteration)
+
+    for epochs in (1, 2):
+        trainer = job.build(tmp_path, epochs=epochs)
+        with Manager("test", trainer) as manager:
+            manager.resume()
+            trainer.extend(note, trigger=(7, "iteration"))
+            trainer.run()
+    assert calls == [7, 14]
+
+
+@pytest.mark.parametrize(
+    ("first_shift", "after_resume", "expected"),
+    [
+        (5, None, [0.1 / 4, 0.1 / 8]),  # The run had changed the rate, so the edit loses.
+        (15, None, [8, 4]),
+        (5, 0.007, [0.007, 0.1 / 8]),
+    ],
+)
+def test_a_shift_goes_on_from_the_rate_that_won(tmp_path, first_shift, after_resume, expected):
+    for epochs, scripted in (1, 0.1), (2, 8):
+        trainer = job.build(tmp_path, epochs=epochs)
+        del trainer._extensions["StepShift"]
+        side = trainer.updater.get_optimizer("side")
+        side.lr, rates = scripted, {}
+        shift = extensions.ExponentialShift("lr", 0.5, optimizer=side)
+        trainer.extend(shift, name="shift", trigger=(first_shift, "iteration"))
+        trainer.extend(
+            lambda t, side=side, rates=rates: rates.update({t.updater.iteration: side.lr}),
+            name="note",
+        )
+        with Manager("test", trainer) as manager:
+            if manager.resume() and after_resume:
+                side.lr = after_resume
+            trainer.run()
+    assert [rates[11], rates[16]] == expected
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        lambda: triggers.MinValueTrigger("validation/main/loss", (3, "epoch")),
+        lambda: triggers.ManualScheduleTrigger([5, 30], "iteration"),
+    ],
+)
+def test_the_managers_trigger_does_not_fire_for_the_time_before_the_resume(tmp_path, trigger):
+    run(job.build(tmp_path, epochs=1))
+    trainer = job.build(tmp_path, epochs=4)
+    trainer.stop_trigger = triggers.IntervalTrigger(29, "iteration")
+    run(trainer, trigger=trigger())
+    assert resumed(tmp_path, tmp_path / PREVIOUS).updater.iteration == 10
+
+
+def test_a_persistent_value_that_has_no_place_is_named(tmp_path, caplog):
+    trainer = job.build(tmp_path, epochs=1)
+    trainer.updater.get_optimizer("side").target.add_persistent("late", numpy.ones(2))
+    run(trainer)
+    resumed(tmp_path)
+    assert "updater/model:side/late is not restored" in caplog.text
+
+
+def test_a_trainer_loaded_by_other_means_is_told_that_it_is_not_exact(out, caplog):
+    trainer = job.build(out)
+    chainer.serializers.load_npz(out / NEWEST, trainer)
+    run(trainer, resume=False)
+    assert "loaded without its random state" in caplog.text
