@@ -17,7 +17,7 @@ class Bars:
         self._shown = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
         self._bars: dict[int, Any] = {}
 
-    def start(self, row: int, label: str, done: int, total: int) -> None:
+    def start(self, row: int, label: str, done: int, total: int | None) -> None:
         if self._shown:
             from tqdm import tqdm
 

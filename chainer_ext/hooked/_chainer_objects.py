@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 
 import chainer
 
-from chainer_ext._chainer import layout, optimizer_state, saving
+from chainer_ext._chainer import layout, link_state, optimizer_state, saving
 from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.hyperparams import Hyperparams
 from chainer_ext._chainer.loading import Loader, scalar_types
@@ -52,6 +52,7 @@ class ChainerObjects:
         return saving.as_arrays(values), {
             "scalar_types": scalar_types(values),
             "optimizers": {n: optimizer_state.capture(o) for n, o in self.optimizers.items()},
+            "links": {name: link_state.capture(link) for name, link in self.links.items()},
             "hyperparams": self._hyperparams.capture(),
             "cuda_seed": self._seeds.base,
         }
@@ -71,6 +72,8 @@ class ChainerObjects:
         settings = Hyperparams(self.optimizers)
         with contextlib.ExitStack() as stack:
             stack.callback(settings.restore, settings.capture())
+            for link in self.links.values():
+                stack.callback(link_state.restore, link, link_state.capture(link))
             for obj in self._objects.values():
                 rollback = Rollback(obj, "")
                 rollback.keep_arrays(needed=True)
@@ -91,15 +94,33 @@ class ChainerObjects:
             # A later object, or another rank's, may yet turn out not to fit.
             stack.enter_context(loader.checked(obj)).keep_arrays(needed=True)
             loader.apply(obj)
-            for key in source.members if name in self.links else ():
-                if key.startswith(loader.path) and key not in loader.used:
-                    raise SnapshotError(
-                        f"{source.name} does not fit: it has {key}, which this model lacks. "
-                        "Resume with the model that it was saved with."
-                    )
+            if name in self.links:
+                stack.enter_context(_link_state_back_on_failure(obj))
+                link_state.restore(obj, state["links"].get(name, {}))
+                _refuse_other_parameters(source, obj, loader.path)
 
     def _params(self) -> list[Any]:
         return [param for link in self.links.values() for param in link.params()]
+
+
+@contextlib.contextmanager
+def _link_state_back_on_failure(link: Any) -> Iterator[None]:
+    before = link_state.capture(link)
+    try:
+        yield
+    except BaseException:
+        link_state.restore(link, before)
+        raise
+
+
+def _refuse_other_parameters(source: Any, link: Any, path: str) -> None:
+    own = saving.collect(link, path)
+    for key in source.members:
+        if key.startswith(path) and key not in own:
+            raise SnapshotError(
+                f"{source.name} does not fit: it has {key}, which this model lacks. Resume with "
+                "the model that it was saved with."
+            )
 
 
 def restore_iterator(iterator: Any, values: Mapping[str, Any]) -> None:

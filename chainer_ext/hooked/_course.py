@@ -11,7 +11,7 @@ import numbers
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
-from chainer_ext._control.ranks import Ranks
+from chainer_ext._control.ranks import Ranks, mark_shared
 from chainer_ext._control.safe_point import require_same
 from chainer_ext._log import logger
 from chainer_ext._storage.retention import require_count
@@ -64,6 +64,7 @@ class Course:
         step = 0 if self.test_mode else int(iterator.get_global_step())
         self.place = Place(step // self.per_epoch, batch=step % self.per_epoch)
         self.length: tuple[int, str] | None = None
+        self._require_one_course(step)
         self.cut_short = False
         self.results: dict[str, Any] | None = None
         self.before_reset: list[Callable[[Split], object]] = []
@@ -95,8 +96,10 @@ class Course:
         """Go from ``place`` to the end."""
         place, names = self.place, list(self.splits)
         epochs, steps = self.limits()
-        total = math.ceil(min(epochs, steps if math.isinf(steps) else steps / self.per_epoch, 1e18))
-        self.bars.start(EPOCHS, "Epoch", place.epoch, total)
+        total = min(epochs, steps / self.per_epoch)
+        self.bars.start(
+            EPOCHS, "Epoch", place.epoch, None if total == math.inf else math.ceil(total)
+        )
         self._cross()
         while place.begun or place.split is not None or not (self.cut_short or self.is_at_limit()):
             self._iterator._epoch_step = place.epoch
@@ -131,10 +134,27 @@ class Course:
         steps, most = config.get("num_steps"), config.get("max_batches_per_epoch")
         if steps is not None and not isinstance(steps, numbers.Real):
             raise ValueError(f"config['num_steps'] must be a number, not {steps!r}.")
+        if not isinstance(self._iterator.num_epochs, numbers.Real):
+            raise ValueError(f"num_epochs must be a number, not {self._iterator.num_epochs!r}.")
         if most is None or (isinstance(most, numbers.Real) and float(most) >= length):
             return length
         require_count("config['max_batches_per_epoch']", most, 1)
         return int(most)
+
+    def _require_one_course(self, step: int) -> None:
+        """Raise on every rank, where they would hang, if they would not end together."""
+        epochs, steps = self.limits()
+        mine = f"starts at step {step}, and ends at epoch {epochs:g} or step {steps:.0f}"
+        everyone = self._ranks.allgather(mine)
+        for rank, theirs in enumerate(everyone):
+            if theirs != everyone[0]:
+                raise mark_shared(
+                    ValueError(
+                        f"Rank 0 {everyone[0]}, but rank {rank} {theirs}. Restore the checkpoint "
+                        "and set the length on every rank, or pass comm=MPI.COMM_SELF for "
+                        "independent trainings."
+                    )
+                )
 
     def _train(self) -> None:
         iterator, place, was_run = self._iterator, self.place, self._was_run

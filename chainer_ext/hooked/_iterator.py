@@ -72,6 +72,7 @@ class PyHookedModelIterator:
         # A subclass may well have a `_comm` of its own.
         self._chainer_ext_comm = comm
         self._chainer_ext_resumption: Resumption | None = None
+        self._chainer_ext_hook_kinds: set[type] = set()
 
     def step_ops(self) -> Any:
         """Return what a step runs: a callable, or nested dicts and lists of them."""

@@ -47,7 +47,7 @@ class Objects:
 
     def capture(self) -> tuple[tree.Arrays, dict[str, Any]]:
         """Return the live arrays by key, and what else a resume needs."""
-        arrays = self._arrays()
+        arrays = self.arrays()
         if self.chainers is None:
             return arrays, {}
         more, state = self.chainers.capture()
@@ -55,27 +55,28 @@ class Objects:
 
     def restore(self, ranks: Ranks, source: Any, state: Mapping[str, Any]) -> list[str]:
         """Load into every object of every rank, or into none. Returns lines to tell the user."""
-        arrays = ranks.together(self._arrays)
+        arrays = ranks.together(self.arrays)
         ranks.together(lambda: _check(source, arrays))
         lines = [] if self.chainers is None else self.chainers.restore(ranks, source, state)
-        ranks.together(lambda: [source.read_into(key, array) for key, array in arrays.items()])
+        ranks.together(lambda: source.read_many(arrays))
         return lines
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Undo, when the block ends, whatever it did to the objects."""
-        copies = {key: numpy.array(to_host(array)) for key, array in self._arrays().items()}
+        copies = {key: numpy.array(to_host(array)) for key, array in self.arrays().items()}
         with contextlib.ExitStack() as stack:
             if self.chainers is not None:
                 stack.enter_context(self.chainers.undoing())
             try:
                 yield
             finally:
-                for key, array in self._arrays().items():
+                for key, array in self.arrays().items():
                     if key in copies:
                         copy_into(array, copies[key])
 
-    def _arrays(self) -> tree.Arrays:
+    def arrays(self) -> tree.Arrays:
+        """Return the plain arrays by path."""
         arrays, _, serializable = self._sorted()
         for name in {*serializable, *self._serializable}:
             if serializable.get(name) is not self._serializable.get(name):
@@ -114,8 +115,8 @@ def _check(source: Any, arrays: tree.Arrays) -> None:
         member = source.members.get(key)
         if member is None:
             raise SnapshotError(
-                f"{source.name} does not fit: it has no array {key!r}. Resume with the objects that "
-                "it was saved with."
+                f"{source.name} does not fit: it has no array {key!r}. Resume with the objects "
+                "that it was saved with."
             )
         for what in ("shape", "dtype"):
             if getattr(member, what) != getattr(array, what):

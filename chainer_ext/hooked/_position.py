@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import random
+import sys
 from typing import Any, Mapping
 
 from chainer_ext._control import generators
@@ -26,7 +27,11 @@ class Position:
         self._objects = objects
         self._splits = splits
         self._intervals = [hook for hook in hooks if isinstance(hook, IntervalHook)]
-        self._holders = {"iterator": iterator, "model": iterator.model}
+        self._holders = {
+            "script": sys.modules["__main__"],
+            "loop": iterator,
+            "model": iterator.model,
+        }
         seen: collections.Counter[str] = collections.Counter()
         for hook in hooks:
             kind = type(hook).__name__

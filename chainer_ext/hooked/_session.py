@@ -36,6 +36,7 @@ class SafePointHook(Hook):
                 f"been called; not {iterator!r}."
             )
         self._iterator = iterator
+        iterator._chainer_ext_hook_kinds.add(type(self))
 
     def _attend(self, session: Session, stack: contextlib.ExitStack) -> None:
         """Join a run that trains, until ``stack`` is closed. Called on every rank."""
@@ -90,6 +91,12 @@ class Session:
         self.point.join(self)
         ours = [] if course.test_mode else [h for h in self.hooks if isinstance(h, SafePointHook)]
         safe_point.require_same(self.ranks, [type(hook).__name__ for hook in ours])
+        for kind in self.iterator._chainer_ext_hook_kinds.difference(map(type, ours)):
+            if self.ranks.rank == 0 and not course.test_mode:
+                logger.warning(
+                    "A %s was made but does nothing, as it is not in the iterator's hooks.",
+                    kind.__name__,
+                )
         if self.resumption is not None and not self.resumption.applies(self):
             self.resumption = None
         for hook in ours:

@@ -105,6 +105,7 @@ class Keeper:
         self.hook = hook
         self._session = session
         course = session.course
+        session.ranks.together(hook._objects.arrays)  # Fail now, rather than at the first save.
         self.position = Position(session.iterator, session.hooks, hook._objects, course.splits)
         course.before_reset.append(self.position.note_reset)
         stack.enter_context(snapshots.holding(session.ranks, hook._directory))
@@ -236,8 +237,6 @@ class Resumption:
             positions = [Position(session.iterator, session.hooks, objects, course.splits)]
         (position,) = positions
         session.ranks.together(lambda: position.check(saved, self.path))
-        if not session.keepers and session.ranks.rank == 0:
-            logger.warning("No SnapshotHook is in the iterator's hooks, so none will be saved.")
         if place.split is not None and place.split not in course.splits:
             place.split, place.batch, place.begun = next(iter(course.splits)), 0, False
         with objects.undoing():

@@ -1,0 +1,185 @@
+"""Whole jobs, alone and under mpiexec, signalled from outside.
+
+``CHAINER_EXT_HOOKED_SIGNALS=10`` interrupts each job ten times, where the default is twice.
+"""
+
+import json
+import os
+import random
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import harness
+
+JOB = Path(__file__).with_name("digits_job.py")
+CHAINER_EXT = [sys.executable, "-m", "chainer_ext"]
+SIGNALS = int(os.environ.get("CHAINER_EXT_HOOKED_SIGNALS", "2"))
+# An epoch has at least 19 ticks, so this many leave work for every launch.
+EPOCHS = 2 * SIGNALS + 1
+BOTH = pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
+
+
+def start(cwd, ranks=None, wrapper=(), **options):
+    (cwd / "go").unlink(missing_ok=True)
+    options = json.dumps({"mpi": bool(ranks), "epochs": EPOCHS, **options})
+    return harness.Process([*wrapper, *harness.mpiexec(ranks), sys.executable, JOB, options], cwd)
+
+
+def release(process):
+    (process.cwd / "go").touch()
+    return process
+
+
+def heard(process):
+    return sorted(re.findall(r"^rank (\d) heard (\w+) at step (\d+)$", process.output, re.M))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    finals = {}
+
+    def get(ranks):
+        if ranks not in finals:
+            folder = tmp_path_factory.mktemp("unbroken")
+            start(folder, ranks).wait(0)
+            finals[ranks] = harness.finals(folder)
+        return finals[ranks]
+
+    return get
+
+
+@BOTH
+def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks):
+    chance = random.Random(3)
+    for _ in range(SIGNALS):
+        tick = chance.randint(1, 30)
+        process = start(tmp_path, ranks, hold_at=tick + 3)
+        process.wait_for(rf"^tick {tick}\n")
+        time.sleep(chance.uniform(0, 0.003))
+        number = chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+        process.signal(number, rank=chance.randrange(ranks or 1))
+        release(process).wait(0)
+        (step,) = re.findall(rf"Interrupted by {number.name} at step (\d+)", process.output)
+        assert heard(process) == [(str(n), "ShutdownRequest", step) for n in range(ranks or 1)]
+        assert not list(tmp_path.glob("final*"))
+    start(tmp_path, ranks).wait(0)
+    harness.assert_identical(harness.finals(tmp_path), unbroken(ranks))
+
+
+@pytest.mark.mpi
+@pytest.mark.slow
+def test_ranks_stop_together_in_an_evaluation_that_one_has_finished(tmp_path, unbroken):
+    # After 15 training steps, rank 0 has 8 batches to evaluate and rank 1 has 4.
+    process = start(tmp_path, 2, hold_at=21, config={"exit_code": 75})
+    process.wait_for(r"^tick 21\n")
+    process.signal(signal.SIGTERM, rank=0)
+    release(process).wait(75)
+    assert heard(process) == [(rank, "ShutdownRequest", "15") for rank in "01"]
+    assert "Traceback" not in process.output
+
+    # A crash of one rank alone ends the job rather than hanging it, and saves nothing.
+    process = start(tmp_path, 2, crash_at=[12, 1])
+    assert process.wait() != 0
+    assert "ZeroDivisionError: in mid-step" in process.output
+
+    start(tmp_path, 2).wait(0)
+    harness.assert_identical(harness.finals(tmp_path), unbroken(2))
+
+
+@pytest.mark.slow
+def test_kill_9_resumes_bit_for_bit_from_the_last_interval(tmp_path, unbroken):
+    process = start(tmp_path, hold_at=30)
+    process.wait_for(r"^tick 30\n")
+    process.signal(signal.SIGKILL)
+    process.wait()
+    resumed = start(tmp_path)
+    resumed.wait(0)
+    assert "Resumed from" in resumed.output
+    harness.assert_identical(harness.finals(tmp_path), unbroken(None))
+
+
+@BOTH
+@pytest.mark.slow
+def test_the_command_line_supervises_steers_and_inspects_a_loop(tmp_path, ranks):
+    def chainer_ext(*words):
+        process = harness.Process([*CHAINER_EXT, *words], tmp_path)
+        process.wait(0)
+        return process.output
+
+    process = start(tmp_path, ranks, [*CHAINER_EXT, "run", "--"], epochs=10**6, interval=10**6)
+    process.wait_for(r"^tick 1\n")
+    chainer_ext("set", "result", "lr=0.025")
+    assert "running" in chainer_ext("status", "result")
+    process.signal(signal.SIGTERM)
+    process.wait(75)
+    assert len(heard(process)) == (ranks or 1)
+
+    chainer_ext("stop", "result")
+    start(tmp_path, ranks, epochs=10**6).wait(0)
+    finals = harness.finals(tmp_path)
+    for rank in range(ranks or 1):
+        assert finals[f"final.{rank}.npz:lr"] == 0.025
+        assert finals[f"final.{rank}.npz:step"] == int(heard(process)[0][2])
+
+
+@pytest.mark.mpi
+def test_bars_are_rank_0s_and_a_mistake_on_one_rank_raises_on_all(tmp_path):
+    source = """
+import io, os
+from mpi4py import MPI
+from hooked.rig import Loop, lists
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+rank, sys.stderr = MPI.COMM_WORLD.rank, Terminal()
+Loop().iterate(lists())
+try:
+    Loop().iterate(lists(train=1 - rank))
+except ValueError as error:
+    os.write(1, f"{rank} {'Epoch' in sys.stderr.getvalue()} {error}\\n".encode())
+try:
+    Loop(num_epochs=rank).iterate(lists())
+except ValueError as error:
+    os.write(1, f"{rank}: {error}\\n".encode())
+Loop(num_epochs=rank, comm=MPI.COMM_SELF).iterate(lists())
+"""
+    process = harness.start_script(tmp_path, source, 2)
+    process.wait(0)
+    for start_of_line in ("0 True", "1 False"):
+        assert f"{start_of_line} The split 'train' is empty" in process.output
+    assert process.output.count("but rank 1 starts at step 0, and ends at epoch 1") == 2
+
+
+def test_the_loop_its_snapshots_and_its_commands_need_no_chainer(tmp_path):
+    source = """
+sys.modules["chainer"] = sys.modules["mpi4py"] = None
+import pathlib, numpy, chainer_ext
+from hooked.rig import Training
+
+generator = numpy.random.default_rng()
+Training("out").interrupt(8)
+drawn = generator.random()
+pathlib.Path("out/commands").write_text("set lr=0.5\\n")
+training = Training("out")
+training.hooks.append(chainer_ext.CommandsHook(training, "out", training.optimizer))
+training.go()
+assert (training.get_global_step(), training.optimizer.hyperparam) == (12, {"lr": 0.5})
+assert generator.random() == drawn, "The script's own generators are restored too."
+"""
+    harness.start_script(tmp_path, source).wait(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hooked_chainer.py", "hooked_numpy.py"])
+def test_the_manuals_examples_learn(tmp_path, name):
+    process = harness.Process([sys.executable, JOB.parents[2] / "docs/examples" / name], tmp_path)
+    process.wait(0)
+    assert float(re.findall(r"accuracy: (\S+)", process.output)[-1]) > 0.75
+    assert "ran nothing" not in process.output
