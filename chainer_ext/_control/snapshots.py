@@ -20,6 +20,7 @@ from chainer_ext._storage.record import PREFIX, RECORD_KEY, Record
 from chainer_ext._storage.writer import write_npz
 
 _STATE = PREFIX + "state"
+_BASES: tuple[type, ...] = (dict, list, tuple, float, int)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,7 @@ def add_state(arrays: tree.Arrays, state: Any) -> None:
     """Store nested values beside the arrays. One of an unknown type is kept as its text."""
 
     def simplify(value: Any, key: str) -> Any:
-        kind: type
-        for kind in (dict, list, tuple, float, int):
+        for kind in _BASES:
             if isinstance(value, kind):
                 return tree.pack(kind(value), key, arrays, simplify)
         return str(value)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -54,8 +53,6 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"chainer-ext {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for group in _GROUPS:
-        if importlib.util.find_spec(f"{__name__}.{group}") is None:
-            continue
         importlib.import_module(f"{__name__}.{group}").register(subparsers)
     return parser
 
