@@ -21,6 +21,14 @@ def of(model: Any) -> Pickled:
     return Pickled(_Pickler().dumps(model))
 
 
+def text_of(model: Any) -> str:
+    """Return the model as it prints, or else a line for each of its links."""
+    try:
+        return str(model)
+    except (AttributeError, TypeError):  # BatchNormalization cannot print until it has a size.
+        return "\n".join(f"{path} {type(link).__name__}" for path, link in model.namedlinks())
+
+
 @dataclasses.dataclass(frozen=True)
 class _Zeros:
     shape: tuple[int, ...]
@@ -37,6 +45,8 @@ class _Pickler(pickling.Pickler):
             return chainer.Parameter, (start, None, obj.name)
         if type(obj) is chainer.Variable:
             return chainer.Variable, (obj.array,)
+        if isinstance(obj, chainer.Sequential):  # Its own method refuses a lambda.
+            return object.__new__, (type(obj),), vars(obj)
         if isinstance(obj, chainer.UpdateRule):
             return type(None), ()
         if isinstance(obj, chainer.backend.Device):

@@ -143,7 +143,7 @@ class Checker:
             raise TypeError(f"The model must be a chainer.Link, not {type(model).__name__}.")
         from chainer_ext._chainer import blueprint
 
-        self(model=blueprint.of(model), init_state=model, model_structure=str(model))
+        self(model=blueprint.of(model), init_state=model, model_structure=blueprint.text_of(model))
 
     @property
     def checkpoints(self) -> Checker:

@@ -19,7 +19,7 @@ from chainer_ext._control.ranks import Ranks
 from chainer_ext._log import logger
 from chainer_ext._storage import atomic
 from chainer_ext._storage.retention import Best
-from chainer_ext.persist import _documents, _history
+from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import Checker
 from chainer_ext.persist._ranking import Ranking
 
@@ -78,8 +78,8 @@ class Run:
         describe = {**(earlier or {}), **self._facts(), **started, **self._head["describe"]}
         checker(describe=describe)
         stale = ["model", "init_state", "model_structure", "model_class", "model_params"]
-        for name in _among(checker, "final_state", *(() if self.start else stale)):
-            os.remove(checker._file(name))
+        for name in ["final_state", *(() if self.start else stale)]:
+            _values.remove_ours(checker._file(name))
         checker(**{k: v for k, v in self._head.items() if k != "describe" and v is not None})
         self.history.rewind()
         atomic.sweep(checker.checkpoints.path)
@@ -124,9 +124,11 @@ class Run:
             if self._first_update is not None:
                 self._first_update.remove()
             try:
+                if models.iteration_of(self._trainer) != self.start:
+                    self.open()
                 self.history.write()
             except OSError as error:  # It must not hide why the run ended.
-                logger.warning("The last rows of training_info were not stored (%s).", error)
+                logger.warning("%s lacks the run's last rows (%s).", self._checker.path, error)
 
     def _facts(self) -> dict[str, str]:
         return {
@@ -143,9 +145,9 @@ class Run:
 
     def _store_start(self) -> None:
         model = self._model
-        if not _among(self._checker, "init_state"):
+        if not self.start or not _among(self._checker, "init_state"):
             self._store_blueprint()
-            self._checker(model_structure=str(model), init_state=model)
+            self._checker(init_state=model)
         # ChainerMN's first update only broadcasts, so a run resumed there is in time as well.
         if self.start == 1 or (not self.start and any(p.raw_array is None for p in model.params())):
             self._first_update = models.FirstUpdate(self._trainer, self._complete_init_state)
@@ -162,11 +164,11 @@ class Run:
             self._checker.init_state = {**stored, **late}
 
     def _store_blueprint(self) -> None:
+        self._checker(model_structure=blueprint.text_of(self._model))
         try:
             pickled = blueprint.of(self._model)
         except Exception as error:  # A pickle can raise anything.
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self._checker._file("model"))
+            _values.remove_ours(self._checker._file("model"))
             if self._head["model_class"] is None and not self.is_open:
                 logger.warning(
                     "The model cannot be pickled (%s), so only its states are stored. For "

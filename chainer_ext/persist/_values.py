@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -10,12 +11,14 @@ from typing import Any, Mapping
 
 from chainer_ext._chainer import states
 from chainer_ext._storage import atomic, params
+from chainer_ext._storage.errors import DamagedError
 from chainer_ext._storage.reader import Archive
 from chainer_ext._storage.record import PREFIX, RECORD_KEY, Record, read_record
 from chainer_ext._storage.writer import write_npz
 
 SUFFIX = ".npz"
 _LONGEST_NAME = 200
+_REASON = "Persist"
 
 
 def is_name(name: Any) -> bool:
@@ -50,9 +53,18 @@ def names_in(folder: str) -> list[str]:
 
 def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
     arrays = params.pack(value, states.state_of)
-    label = Record("params", iteration, reason="Persist", time=time.time(), notes=notes)
+    label = Record("params", iteration, reason=_REASON, time=time.time(), notes=notes)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     write_npz(path, {**arrays, RECORD_KEY: label.to_member()})
+
+
+def remove_ours(path: str) -> None:
+    """Delete a stored value, but not another file of that name: the folder may be shared."""
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        with Archive(path) as archive:
+            record = read_record(archive)
+        if record is not None and record.reason == _REASON:
+            os.remove(path)
 
 
 def as_checkpoint(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chainer_ext._chainer import metrics
 from chainer_ext._control import safe_point
@@ -19,27 +19,25 @@ if TYPE_CHECKING:
 class Saver:
     """Saves the trainer at the safe point of each iteration in which the extension was called.
 
-    Attributes:
-        due: That iteration. Every snapshot holds it, so a run resumed from one that was taken
-            just before ours still writes ours, and still prunes.
+    A run that resumes in such an iteration finishes that save, in case a kill cut it off.
     """
 
     order = safe_point.SNAPSHOTS
 
     def __init__(self, shelf: Shelf, unit: str, in_background: bool) -> None:
-        self.due = -1
         self.gate: Gate
         self._shelf = shelf
         self._unit = unit
         self._in_background = in_background
-        self._called = False
-        self._handled = -1
+        self._due = self._called = False
         consequence = "in an iteration that was saved, so keep_best has nothing to rank"
         self._watch = metrics.Watch(shelf.best.metric, consequence) if shelf.best else None
 
-    def begin(self) -> None:
+    def begin(self, trigger: Any) -> None:
         gate = self.gate
-        if gate.ranks.rank == 0 and gate.restored is None and gate.trainer.updater.iteration == 0:
+        if gate.trainer.updater.iteration:
+            self._due = self._has_just_fired(trigger)
+        elif gate.ranks.rank == 0 and gate.restored is None:
             for entry in _finding.candidates(self._shelf.folder, "last")[:1]:
                 logger.warning(
                     "Starting afresh, although there is %s, which stays the 'last' until this run "
@@ -48,16 +46,12 @@ class Saver:
                 )
 
     def call(self) -> None:
-        self.due, self._called, self._handled = int(self.gate.trainer.updater.iteration), True, -1
+        self._due = self._called = True
 
     def wants(self) -> int:
+        due, self._due = self._due, False
         # Epochs differ between ranks where shards do, and rank 0's count.
-        if self.due == self._handled or self.gate.ranks.rank > 0:
-            return 0
-        self._handled = self.due
-        return self.due == self.gate.trainer.updater.iteration and bool(
-            self._shelf.paths(self._itr())
-        )
+        return due and self.gate.ranks.rank == 0 and bool(self._shelf.paths(self._itr()))
 
     def act(self, wish: int) -> None:
         itr, paths, scores = self.gate.ranks.on_root(self._plan)
@@ -77,6 +71,18 @@ class Saver:
     def _itr(self) -> int:
         return int(getattr(self.gate.trainer.updater, self._unit))
 
+    def _has_just_fired(self, trigger: Any) -> bool:
+        from chainer.training.triggers import IntervalTrigger
+
+        updater, restored = self.gate.trainer.updater, self.gate.restored
+        if not isinstance(trigger, IntervalTrigger):
+            return restored is not None and restored.reason == f"{self._unit} {self._itr()}"
+        if trigger.unit == "iteration":
+            before, now = updater.iteration - 1, updater.iteration
+        else:
+            before, now = getattr(updater, "previous_epoch_detail", None), updater.epoch_detail
+        return before is not None and before // trigger.period != now // trigger.period
+
     def _plan(self) -> tuple[int, list[str], dict[str, float]]:
         trainer, shelf, itr = self.gate.trainer, self._shelf, self._itr()
         seen = {
@@ -88,7 +94,7 @@ class Saver:
             if self._watch is not None and not shelf.has_scores:
                 self._watch.see(seen, getattr(trainer.updater, "epoch", 0))
             return itr, shelf.paths(itr), scores
-        paths = shelf.missing(itr, self.due)
+        paths = shelf.missing(itr, trainer.updater.iteration)
         if not paths:
             shelf.prune(itr, scores)
         return itr, paths, scores

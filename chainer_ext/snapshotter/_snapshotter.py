@@ -169,7 +169,7 @@ class Snapshotter:
         return _loading.load(os.fspath(load_dir), _finding.parse(itr), into, allow_pickle)
 
     def restore(self, trainer: Any, itr: int | str = "last", *, allow_pickle: bool = False) -> bool:
-        """Resume a trainer exactly. Call it on every rank, after the last ``trainer.extend``.
+        """Resume a trainer exactly. Call it on every rank, after attaching the other extensions.
 
         Returns:
             Whether there was a snapshot. A number that is missing raises ``FileNotFoundError``.
@@ -181,18 +181,17 @@ class Snapshotter:
 
     def initialize(self, trainer: Any) -> None:
         """Join the trainer's safe point. The trainer calls this."""
-        from chainer_ext._chainer import layout, stop_triggers
+        from chainer_ext._chainer import layout
         from chainer_ext._chainer.gate import Gate
 
         gate = self._gate = self._saver.gate = Gate.of(trainer, self._comm)
         # An invalid mode is refused here, and not after the first epoch.
         if gate.ranks.together(lambda: self._shelf.paths(0)) and gate.in_loop:
+            entries = layout.extension_entries(trainer).values()
+            trigger = next((entry.trigger for entry in entries if entry.extension is self), None)
             gate.join(self._saver, self._shelf.folder)
-            gate.on_begin.append(self._saver.begin)
+            gate.on_begin.append(functools.partial(self._saver.begin, trigger))
             gate.on_end.append(self._saver.end)
-        for entry in layout.extension_entries(trainer).values():
-            if entry.extension is self:  # It may have been added after the resume.
-                stop_triggers.start_from_now(entry.trigger, trainer)
 
     def __call__(self, trainer: Any) -> None:
         """Save the trainer once this iteration's extensions have run, or now if it is idle."""
@@ -202,11 +201,6 @@ class Snapshotter:
         saver.call()
         if not saver.gate.in_loop:
             saver.act(1)
-
-    def serialize(self, serializer: Any) -> None:
-        """Save or load whether a save is due. The trainer calls this."""
-        with contextlib.suppress(KeyError):
-            self._saver.due = int(serializer("due", self._saver.due))
 
     def finalize(self) -> None:
         """Wait for the write in flight, and let go of the folder. The trainer calls this."""

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import types
 
 import chainer
 import chainer.links as L
@@ -10,6 +11,7 @@ import joblib
 import numpy
 import pandas
 import pytest
+from chainer import link_hooks
 from persist import rig
 
 import harness
@@ -49,6 +51,28 @@ def test_another_process_rebuilds_the_trained_model_of_a_script(tmp_path):
     assert (checker.path, checker.model_name) == (str(tmp_path / "m"), "m")
     sizes = [(tmp_path / f"m/{name}.npz").stat().st_size for name in ("model", "final_state")]
     assert sizes[0] < sizes[1], "The model's file holds no weights, gradients or moments."
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: chainer.Sequential(L.Linear(4), lambda x: x * 2, L.BatchNormalization(axis=0)),
+        lambda: chainer.Sequential(L.Linear(3, 3)).repeat(2, mode="share"),
+        lambda: L.Linear(4).add_hook(link_hooks.SpectralNormalization()),
+        lambda: L.LSTM(None, 4),
+    ],
+    ids=["lambda", "shared", "hook", "stateful"],
+)
+def test_the_rebuilt_model_computes_the_same(tmp_path, make):
+    model, x = make(), numpy.arange(6, dtype="f").reshape(2, 3)
+    persist, trainer = Persist(tmp_path), types.SimpleNamespace(model=model)
+    persist.before_proc(trainer)
+    chainer.optimizers.Adam().setup(model).update(lambda: chainer.functions.sum(model(x) ** 2))
+    persist.after_proc(trainer)
+    rebuilt = Checker(tmp_path, allow_pickle=True).model
+    with chainer.using_config("train", False):
+        assert (rebuilt(x).array == model(x).array).all()
+    assert persist.model_structure == str(model)
 
 
 def test_only_code_needs_allow_pickle_and_the_rest_needs_no_chainer(folder):

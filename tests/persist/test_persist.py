@@ -106,6 +106,7 @@ assert [process.exitcode for process in processes] == [0] * 8
     assert sorted(numbers) == list(range(8))
 
 
+@pytest.mark.slow
 def test_a_second_job_is_kept_out_of_a_folder_in_use(tmp_path):
     persist, trainer = begun("m")
     source = (

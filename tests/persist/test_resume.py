@@ -103,8 +103,8 @@ def test_a_finished_run_launched_again_is_left_alone_until_it_is_longer():
     managed(build("a", epochs=2))
     changed = {path.name for path, _ in rig.stamps("a/m@1").items() - before.items()}
     assert changed <= {".chainer_ext.lock"}
-    with pytest.raises(InterruptedError):
-        managed(build("a", at={7: interrupt}))
+    with pytest.raises(ZeroDivisionError):
+        managed(build("a", at={7: crash}))
     assert_unfinished("a/m@1")
     managed(build("a"))
     assert rig.contents("a/m@1") == unbroken()
@@ -164,6 +164,13 @@ def test_a_fresh_run_replaces_the_one_in_its_folder_and_says_so(caplog):
     assert ["increment=True" in message for message in caplog.messages] == [True]
 
 
+def test_a_fresh_run_deletes_no_file_of_the_users():
+    os.mkdir("out")
+    chainer.serializers.save_npz("out/model.npz", chainer.links.Linear(1, 1))
+    rig.build("out", Persist("out", no_model_saving=True)).run()
+    assert sorted(Checker("out")["model"]) == ["W", "b"]
+
+
 def test_added_at_a_resume_it_records_from_there():
     managed(rig.build("a/out", epochs=2))
     managed(build("a"))
@@ -199,7 +206,9 @@ def test_a_full_disk_ends_the_run_and_costs_no_checkpoint(monkeypatch):
     assert_unfinished("a/m@1")
 
 
-@pytest.mark.parametrize("resumer", ["Manager", "Snapshotter"])
+@pytest.mark.parametrize(
+    "resumer", ["Manager", pytest.param("Snapshotter", marks=pytest.mark.slow)]
+)
 def test_a_kill_between_any_two_changes_of_the_disk_is_made_good(monkeypatch, resumer):
     """A copy of the folders, taken as a call is about to change them, is what kill -9 leaves."""
 

@@ -70,6 +70,29 @@ def test_restore_resumes_bit_for_bit_from_any_snapshot(tmp_path, unbroken, in_ba
         harness.assert_identical(job.fingerprint(trainer), unbroken)
 
 
+def test_it_may_be_attached_after_its_restore(tmp_path, unbroken):
+    for epochs in 1, 4:
+        trainer, snapshotter = job.build(tmp_path, epochs=epochs), Snapshotter(tmp_path, "all")
+        snapshotter.restore(trainer)
+        trainer.extend(snapshotter)
+        trainer.run()
+    harness.assert_identical(job.fingerprint(trainer), unbroken)
+    saved = [snapshotter.load(tmp_path, itr)["updater/iteration"] for itr in range(1, 5)]
+    assert saved == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize(("iteration", "files"), [(10, ["itr_1", "itr_2"]), (11, ["itr_2"])])
+def test_a_resume_from_a_snapshot_just_before_ours_still_writes_ours(tmp_path, iteration, files):
+    trainer, _ = build(tmp_path, "all", epochs=2)
+    trainer.extend(chainer.training.extensions.snapshot(), trigger=(iteration, "iteration"))
+    trainer.run()
+    shutil.rmtree(tmp_path / "history")
+    trainer, _ = build(tmp_path, "all", epochs=2)
+    Manager("tag", trainer).resume(tmp_path / f"out/snapshot_iter_{iteration}")
+    trainer.run()
+    assert kept(tmp_path) == files
+
+
 def test_restore_passes_over_damage_but_not_by_number(tmp_path, caplog):
     build(tmp_path, "all", epochs=2)[0].run()
     os.truncate(tmp_path / "history/itr_2.npz", 999)

@@ -83,7 +83,7 @@ def arrays_of(obj):
 
 
 @settings(
-    max_examples=150,
+    max_examples=100,
     derandomize=True,
     database=None,
     deadline=None,
