@@ -18,6 +18,7 @@ from chainer_ext._steering.command import (
 _OURS = {"name", "request", "response", "body", "schedule", "uid", "revision", "cannot_run"}
 _KNOWN = _OURS | {"status", "created_at"}
 _MEANS_SCHEDULE = {"at", "when", "after", "epoch", "iteration", "key", "value", "trigger"}
+_MOST_KEYS = 100
 _UID = re.compile("[0-9a-f]{16}")
 
 
@@ -28,6 +29,8 @@ def read_entry(item: Any, receivers: Container[str] = ()) -> Command:
     if not isinstance(item, dict):
         kind = "a list" if isinstance(item, list) else values.show(to_json(item))
         return Command("?", problem=f'expected an entry such as {{"name": "stop"}}, not {kind}')
+    if len(item) + sum(len(v) for k, v in item.items() if _is_request(k, v)) > _MOST_KEYS:
+        return Command("?", problem=f"the entry has over {_MOST_KEYS} keys; put data in its body")
     fields, problems = _flatten(item)
     name = fields.get("name")
     if not isinstance(name, str) or not name.strip():
@@ -59,6 +62,10 @@ def read_entry(item: Any, receivers: Container[str] = ()) -> Command:
         revision if isinstance(revision, str) else None,
         response,
     )
+
+
+def _is_request(key: str, value: Any) -> bool:
+    return isinstance(value, dict) and fold(key) == "request"
 
 
 def _flatten(item: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

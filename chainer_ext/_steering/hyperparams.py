@@ -69,7 +69,7 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """
     fields, optimizers = _fields(body), loop.optimizers()
     changes: dict[str, dict[str, Any]] = {}
-    unknown: dict[str, str] = {}
+    unknown: dict[str, tuple[str, Any]] = {}
     if not fields["hyperparam"]:
         target = _target(optimizers, fields.get("target"), fields.get("optimizer"))
         known = current(optimizers[target])
@@ -86,10 +86,10 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
             if value is not None:
                 wanted[key] = _checked(key, value, known[key], optimizers[target])
         elif value is not None or not (changes or unknown):
-            unknown[typed] = _no_such_key(word, optimizers[target])
+            unknown[typed] = word, optimizers[target]
     ignored = [typed for typed in unknown if fields["hyperparam"][typed] is not None]
     if not changes or (ignored and not any(changes.values())):
-        raise CommandError(unknown[(ignored or list(unknown))[0]])
+        raise CommandError(_no_such_key(*unknown[(ignored or list(unknown))[0]]))
     return changes, ignored
 
 

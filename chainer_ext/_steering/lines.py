@@ -31,6 +31,7 @@ _NAME = re.compile(r"[^\s#\[{]+")
 _AT = re.compile(r"(?:^|\s)at(?:\s|$)(?!=)", re.IGNORECASE)
 _OPENERS = tuple("[{\"'“”„‘’")
 _QUOTED = re.compile(r"""["'“”„‘’](.*)["'“”‘’],?""")
+_LONGEST_WORDS = 10_000
 _CONSTANTS = {"true": True, "false": False}
 
 
@@ -95,7 +96,10 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
         except UnreadableError as error:
             raise CommandError(f"the body is not JSON: {str(error).partition(': ')[2]}") from None
         rest = rest[end:]
-    rest = " ".join(re.split(r"#|(?<!\S)//", values.narrow(rest), maxsplit=1)[0].split())
+    rest = re.split(r"#|(?<!\S)//", rest, maxsplit=1)[0].strip()
+    if len(rest) > _LONGEST_WORDS:
+        raise CommandError(f"the line is over {_LONGEST_WORDS} characters long")
+    rest = " ".join(values.narrow(rest).split())
     words, *when = _AT.split(rest, maxsplit=1)
     schedule = values.point(when[0]) if when else None
     if body is None and name == ADJUST:

@@ -19,6 +19,8 @@ from chainer_ext._steering.text import decode
 MAX_BYTES = 16 * 2**20
 MAX_ENTRIES = 100_000
 MAX_UNANSWERED = 20_000
+# A history of MAX_BYTES has fewer. Without this limit, 16 MiB of `1,` stalls a run for a minute.
+MAX_MARKS = 2_000_000
 
 # Blanks, comments and the fences of pasted Markdown. The bound keeps the regex engine's stack
 # small on a file of nothing but comments.
@@ -40,8 +42,10 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
         UnreadableError: The file as a whole cannot be trusted.
     """
     text, guessed = decode(data)
+    if sum(map(text.count, ",:[{\n")) > MAX_MARKS:
+        raise UnreadableError(f"it has over {MAX_MARKS} values and lines")
     commands: list[Command] = []
-    unanswered = position = 0
+    count = unanswered = position = 0
     strict = True
     while position < len(text):
         gap = _GAP.match(text, position)
@@ -61,7 +65,8 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
         else:
             position = text.find("\n", start) + 1 or len(text)
             items = [text[start:position]]
-        if len(commands) + len(items) > MAX_ENTRIES:
+        count += len(items) or 1
+        if count > MAX_ENTRIES:
             raise UnreadableError.at(text, start, f"there are over {MAX_ENTRIES} entries")
         for item in items:
             if item is None or item == "":

@@ -23,6 +23,8 @@ _TOKEN = re.compile(
     | (?P<word> (?<![\w.])[^\W\d]\w*)""",
     re.VERBOSE | re.DOTALL,
 )
+# Enough for a slip in the longest history that we write.
+_MAX_TOKENS = 1_500_000
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "nan": "NaN"}
 
 
@@ -93,8 +95,10 @@ def _respell(text: str, start: int) -> str:
     copied = start
     keys: list[set[str]] = []
     key, key_at = "", start
-    for match in _TOKEN.finditer(text, start):
+    for count, match in enumerate(_TOKEN.finditer(text, start)):
         kind, token, at = match.lastgroup, match.group(), match.start()
+        if count > _MAX_TOKENS:
+            raise UnreadableError.at(text, at, "a value this long has to be strict JSON")
         respelt = None
         if kind == "string":
             key, key_at = token[1:-1], at

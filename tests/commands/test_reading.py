@@ -137,6 +137,8 @@ def test_a_receiver_may_take_the_name_of_a_short_form():
         ('{"body": 1}', "name"),
         ("[3]", "expected an entry"),
         ('[["stop"]]', "a list"),
+        pytest.param("set " + "a=1 " * 3000, "characters long", id="a long line"),
+        pytest.param(json.dumps(dict.fromkeys(range(101))), "100 keys", id="many keys"),
     ],
 )
 def test_an_ambiguous_command_is_never_guessed_at(text, mention):
@@ -159,6 +161,7 @@ def test_an_ambiguous_command_is_never_guessed_at(text, mention):
         ('tell "caf\xe9"'.encode("cp1252"), "save it as UTF-8"),
         pytest.param("[" * 65 + "]" * 65, "nested over 64", id="just too deep"),
         pytest.param("[" * 10**6, "nested over 64", id="far too deep"),
+        pytest.param("[" + "1," * 2_000_000 + "]", "over 2000000 values", id="data in its place"),
         pytest.param("x\n" * 20_001, "over 20000 commands", id="a log in its place"),
     ],
 )
