@@ -50,9 +50,6 @@ class Share:
     def read(self, key: str, *, allow_pickle: bool = False) -> numpy.ndarray:
         return self._arrays[key].copy()
 
-    def read_into(self, key: str, out: Any) -> None:
-        self.read_many({key: out})
-
     def read_many(self, targets: Mapping[str, Any]) -> None:
         for key, out in targets.items():
             copy_into(out, self._arrays[key])

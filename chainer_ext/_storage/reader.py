@@ -87,12 +87,8 @@ class Archive:
         self.read_many({key: out})
         return out
 
-    def read_into(self, key: str, out: Array) -> None:
-        """Checks a member, then copies it into an array of its shape, cast to that one's dtype."""
-        self.read_many({key: out})
-
     def read_many(self, targets: Mapping[str, Array]) -> None:
-        """Does :meth:`read_into` for many keys, faster, and checks all before it changes any."""
+        """Checks all these members, then copies each into its array, cast to that one's dtype."""
         places = [self._place(key) for key in targets]
         for place, out in zip(places, targets.values()):
             member = place.member

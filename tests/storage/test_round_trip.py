@@ -111,7 +111,7 @@ def test_a_large_array_goes_from_any_layout_into_any_other(tmp_path, compression
         for layout in LAYOUTS.values():
             for dtype in ("<f4", ">f8"):
                 out = layout(numpy.zeros(array.shape, dtype))
-                archive.read_into("a", out)
+                archive.read_many({"a": out})
                 assert numpy.array_equal(out, array)
 
 
@@ -284,7 +284,7 @@ def test_no_full_size_temporary_is_made(tmp_path, compression, layout):
         write_npz(tmp_path / "f", {"a": array}, compression=compression)
         arrays.digest(array)
         with Archive(tmp_path / "f") as archive:
-            archive.read_into("a", array)
+            archive.read_many({"a": array})
         assert tracemalloc.get_traced_memory()[1] < array.nbytes / 4
     finally:
         tracemalloc.stop()
