@@ -70,11 +70,22 @@ def test_a_bad_command_line_is_explained(run, command, options, status, message)
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"])
 def test_each_signal_becomes_one_save_and_no_restart(run, name):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
     process = run("train(); sys.exit(1)", "--restarts", "3")
+    signal.signal(signal.SIGHUP, earlier)
     process.wait_for("^training")
     os.killpg(process.popen.pid, getattr(signal, name))
     process.wait(75)
     assert re.findall("^got .*", process.output, re.MULTILINE) == ["got SIGUSR1"]
+
+
+def test_under_nohup_a_hangup_is_ignored(run):
+    process = run("train()", prefix=["nohup"])
+    process.wait_for("^training")
+    process.signal(signal.SIGHUP)
+    process.signal(signal.SIGTERM)
+    process.wait(75)
+    assert "SIGTERM: the training is asked" in process.output
 
 
 def test_a_signal_before_the_training_is_ready_is_kept_for_it(run, tmp_path):
