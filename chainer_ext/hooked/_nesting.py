@@ -6,6 +6,7 @@ from typing import Any, Callable, Mapping
 
 import numpy
 
+_CONTAINERS = dict, list
 _MISSING = object()
 
 
@@ -36,18 +37,22 @@ def walk(
     """
     node = dict_or_list
     items: Any
+    mapped: Any
     if isinstance(node, dict):
         items, mapped = node.items(), node if inplace else {}
     elif isinstance(node, list) or (
         walk_np_arrays and isinstance(node, numpy.ndarray) and node.ndim
     ):
-        items, mapped = enumerate(node), node if inplace else [None] * len(node)  # type: ignore[assignment]
+        items, mapped = enumerate(node), node if inplace else [None] * len(node)
     else:
         return fn(prev_key, node) if pass_key else fn(node)
     path = prev_key
     for key, child in items:
         if pass_key:
             path = f"{prev_key}{splitval}{key}" if prev_key else str(key)
+        elif not (walk_np_arrays or isinstance(child, _CONTAINERS)):
+            mapped[key] = fn(child)  # Every step of a loop comes here, so spare it a call.
+            continue
         mapped[key] = walk(child, fn, inplace, pass_key, path, splitval, walk_np_arrays)
     return mapped
 

@@ -1,9 +1,11 @@
 """The order of calls, the counters and laziness: what a subclass written for edflow relies on."""
 
 import contextlib
+import fcntl
 import gc
 import os
 import pty
+import struct
 import sys
 import termios
 import weakref
@@ -345,8 +347,7 @@ def test_a_loop_that_runs_what_it_was_asked_to_prints_nothing(caplog, capfd, epo
 
 def test_bars_show_on_a_terminal(monkeypatch):
     screen, terminal = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(terminal, (24, 80))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     with open(terminal, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stderr)
         Loop(desc="digits").iterate(lists())
