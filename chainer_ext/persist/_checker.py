@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import os
 import re
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from chainer_ext._chainer import states
 from chainer_ext._compat import require_chainer
@@ -38,7 +39,7 @@ class Checker:
         increment: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        self._path = _claim(folder_of(path)) if increment else folder_of(path)
+        self._path = claim(folder_of(path)) if increment else folder_of(path)
         self._allow_pickle = allow_pickle
         if os.path.lexists(self._path) and not os.path.isdir(self._path):
             raise NotADirectoryError(errno.ENOTDIR, "A model's path must be a folder", self._path)
@@ -214,15 +215,17 @@ def folder_of(path: str | os.PathLike[str] | None) -> str:
     return os.path.abspath((os.path.basename(os.getcwd()) or "model") if path is None else path)
 
 
-def _claim(path: str) -> str:
+def claim(path: str, announce: Callable[[str], object] = lambda folder: None) -> str:
+    """Make the first free ``path@N``, calling ``announce`` before each attempt."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     for number in itertools.count(1):
-        try:
-            os.mkdir(f"{path}@{number}")  # Of several that try at once, one succeeds.
-        except FileExistsError:
-            continue
-        break
-    return f"{path}@{number}"
+        folder = f"{path}@{number}"
+        if not os.path.lexists(folder):
+            announce(folder)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder)  # Of several that try at once, one succeeds.
+                break
+    return folder
 
 
 def _require_state(value: Any) -> Any:

@@ -8,7 +8,7 @@ import re
 import zlib
 
 from chainer_ext.persist import _documents
-from chainer_ext.persist._checker import Checker
+from chainer_ext.persist._checker import Checker, claim
 
 
 class Place:
@@ -28,15 +28,23 @@ class Place:
         """Open the folder, given the name of the one that the restored snapshot used."""
         parent, stem = os.path.split(self._path)
         if earlier is None and self._note is not None:
-            earlier = _documents.read_note(self._note).get("folder")
+            note = _documents.read_note(self._note)
+            folder = os.path.join(parent, note.get("folder", stem))
+            # A run killed in mid-claim may have lost the number, and then the folder is in use.
+            if note.get("claimed") or (note and os.path.isdir(folder) and not os.listdir(folder)):
+                earlier = note["folder"]
         if earlier is not None and re.fullmatch(re.escape(stem) + "@[0-9]+", earlier):
-            return Checker(os.path.join(parent, earlier))
-        checker = Checker(self._path, increment=True)
-        if self._note is not None:
-            _documents.write_note(self._note, folder=checker.model_name)
-        return checker
+            folder = os.path.join(parent, earlier)
+        else:
+            folder = claim(self._path, self._remember)
+        self._remember(folder, claimed=True)
+        return Checker(folder)
 
     def forget(self) -> None:
         if self._note is not None:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(self._note)
+
+    def _remember(self, folder: str, claimed: bool = False) -> None:
+        if self._note is not None:
+            _documents.write_note(self._note, folder=os.path.basename(folder), claimed=claimed)

@@ -97,6 +97,22 @@ def test_a_run_that_died_before_its_first_snapshot_keeps_its_number():
     assert sorted(os.listdir("a")) == ["m@1", "m@2", "out"]
 
 
+def test_a_run_killed_as_it_lost_a_number_leaves_that_folder_to_the_winner(monkeypatch):
+    mkdir = os.mkdir
+
+    def lose(path, *mode):
+        mkdir(path, *mode)
+        if str(path).endswith("m@1"):
+            mkdir(f"{path}/checkpoints")
+            crash()
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(os, "mkdir", lose)
+        managed(build("a"))
+    managed(build("a"))
+    assert rig.contents("a/m@2") == unbroken() and "describe" not in Checker("a/m@1")
+
+
 def test_a_finished_run_launched_again_is_left_alone_until_it_is_longer():
     managed(build("a", epochs=2))
     before = rig.stamps("a/m@1")
@@ -244,7 +260,7 @@ def test_a_kill_between_any_two_changes_of_the_disk_is_made_good(monkeypatch, re
             patch.setattr(os, name, copying(getattr(os, name)))
         expected = launch("whole")
     assert expected[0] == ["itr_2.npz", "itr_6.npz", "params.npz"] and len(kills) > 30
-    for root in kills[1:]:  # The first is before the number is noted, and only wastes it.
+    for root in kills:
         assert launch(root) == expected, root
 
 
