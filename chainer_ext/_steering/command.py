@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
 import unicodedata
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Iterable, Mapping, NamedTuple
 
@@ -53,8 +51,7 @@ class Schedule(NamedTuple):
         return f"{self.key} {self.value}"
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     """An entry of the commands file.
 
     Attributes:
@@ -68,7 +65,7 @@ class Command:
     body: Any = None
     schedule: Schedule | None = None
     problem: str | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    extra: Mapping[str, Any] = {}
     uid: str | None = None
     revision: str | None = None
     response: Mapping[str, Any] | None = None
@@ -119,6 +116,8 @@ def new_uid() -> str:
 
 def digest(data: bytes) -> str:
     """A short hash, for telling texts apart."""
+    import hashlib
+
     return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 

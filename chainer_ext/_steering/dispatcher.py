@@ -89,7 +89,7 @@ class Dispatcher:
         pending = self.replay.pending
         if not pending and not (listening and desk.journal.waiting):
             return False
-        iteration, epoch = self._loop.progress()[:2]
+        iteration, epoch, _, _ = self._loop.progress()
         if pending and pending[0][0] <= iteration:
             return True
         return listening and (

@@ -11,8 +11,7 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import dataclass
-from typing import Container, Iterator
+from typing import Container, Iterator, NamedTuple
 
 from chainer_ext._steering import reader
 from chainer_ext._steering.command import Command, UnreadableError
@@ -20,8 +19,7 @@ from chainer_ext._steering.command import Command, UnreadableError
 DEFAULT_FILE_NAME = "commands"
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(NamedTuple):
     """A run's folder, and the name of the commands file in it."""
 
     directory: str

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chainer_ext._steering.command import Command, Schedule, new_uid, now
@@ -18,7 +17,6 @@ FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
 
 
-@dataclass
 class Record:
     """A command and what has become of it.
 
@@ -29,23 +27,21 @@ class Record:
         number: Its place among the answers, from 1.
     """
 
-    uid: str
-    command: Command
-    base: str | None
-    fingerprint: str | None
-    shown: int | None = None
-    started: bool = False
-    number: int = 0
+    def __init__(self, uid: str, command: Command, base: str | None, fingerprint: str | None):
+        self.uid, self.command, self.base, self.fingerprint = uid, command, base, fingerprint
+        self.shown: int | None = None
+        self.started = False
+        self.number = 0
 
 
-@dataclass
 class Draft:
     """The commands typed into one text, which an editor may still hold and save again."""
 
-    typed: list[str] = field(default_factory=list)
-    last_save: list[str] = field(default_factory=list)
-    saves: int = 0
-    digest: str = ""
+    def __init__(self) -> None:
+        self.typed: list[str] = []
+        self.last_save: list[str] = []
+        self.saves = 0
+        self.digest = ""
 
 
 class Journal:
@@ -179,7 +175,7 @@ class Journal:
             self.records[event["uid"]].started = True
         elif kind == "answered":
             record = self.waiting.pop(event["uid"])
-            record.command = replace(record.command, response=event["response"])
+            record.command = record.command._replace(response=event["response"])
             record.number = self.answers = self.answers + 1
         elif kind == "cancelled":
             self.waiting.pop(event["uid"]).shown = None

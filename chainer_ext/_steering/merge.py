@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field, replace
 from typing import Sequence
 
 from chainer_ext._steering.command import DECISIONS, Command, new_uid
@@ -30,14 +29,14 @@ class Change(enum.Enum):
     LEFT_OVER = "a replaced text, which a killed run had not finished reading"
 
 
-@dataclass
 class Outcome:
     """What a merge did. ``base`` is to be passed along with what is appended to this text."""
 
-    base: str | None
-    new: list[Record] = field(default_factory=list)
-    repeated: list[Record] = field(default_factory=list)
-    cancelled: list[Record] = field(default_factory=list)
+    def __init__(self, base: str | None) -> None:
+        self.base = base
+        self.new: list[Record] = []
+        self.repeated: list[Record] = []
+        self.cancelled: list[Record] = []
 
 
 def stamp(run: str, revision: int) -> str:
@@ -119,7 +118,7 @@ def _identify(journal: Journal, commands: Sequence[Command]) -> list[Command]:
             record = journal.records.get(command.uid)
             if command.uid in seen or (record and _asks(record.command) != _asks(command)):
                 extra = {k: v for k, v in command.extra.items() if k != "created_at"}
-                command = replace(command, uid=None, extra=extra)
+                command = command._replace(uid=None, extra=extra)
             seen.add(command.uid)
         entries.append(command)
     return entries

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import replace
 from typing import Any, Mapping
 
 from chainer_ext._steering import heartbeat, reader, text
@@ -32,7 +31,7 @@ def send(folder: Folder, command: Command, *, live: bool) -> Command:
     Raises:
         ValueError: It would be appended to a file that cannot be read.
     """
-    command = replace(command, uid=new_uid(), extra={"created_at": now()})
+    command = command._replace(uid=new_uid(), extra={"created_at": now()})
     if live:
         folder.post(command)
         return command

@@ -1,7 +1,6 @@
 """Commands across launches: queued, remembered, applied again, or moved aside."""
 
 import json
-import shutil
 import signal
 
 import chainer
@@ -138,31 +137,34 @@ def test_a_fresh_start_moves_an_earlier_runs_commands_aside(tmp_path, caplog):
     assert (tmp_path / "commands.2").exists()
 
 
-def frozen(tmp_path):
-    shutil.copy(FROZEN / "heartbeat.json", tmp_path / ".commands.heartbeat")
-    for name in ("commands", "commands.journal", "snapshot_iter_10"):
-        shutil.copy(FROZEN / name, tmp_path)
+def frozen(out, newer=None):
+    """A run that has loaded its snapshot of iteration 10, in a folder of version 1."""
+    saved = chainer.serializers.DictionarySerializer()
+    saved.save(Run(out / "scratch", stop=(1, "epoch")).go().trainer)
+    texts = {
+        name: (FROZEN / name).read_text()
+        for name in ("commands", "commands.journal", "in_snapshot.json")
+    }
+    if newer:
+        texts[newer] = texts[newer].replace('"version": 1', '"version": 2')
+    key = "extensions/CommandsExtension/commands"
+    assert key in saved.target
+    saved.target[key] = numpy.array(texts.pop("in_snapshot.json"))
+    for name, text in texts.items():
+        (out / name).write_text(text)
+    run = Run(out)
+    chainer.serializers.NpzDeserializer(saved.target).load(run.trainer)
+    return run
 
 
 def test_a_frozen_folder_of_version_1_resumes(tmp_path):
-    frozen(tmp_path)
-    run = Run(tmp_path).managed()
+    run = frozen(tmp_path).go()
     assert (run.iteration, run.lr, run.optimizers["main"].momentum) == (30, 0.3, 0.5)
     assert run.marks == []
     assert [iteration for _, _, iteration in run.answers()] == [0, 0, 10, 13, 30]
 
 
-def test_a_journal_of_a_later_version_is_refused(tmp_path):
-    frozen(tmp_path)
-    path = tmp_path / "commands.journal"
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+@pytest.mark.parametrize("name", ["commands.journal", "in_snapshot.json"])
+def test_a_later_version_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        Run(tmp_path).managed()
-
-
-def test_a_snapshots_commands_state_of_a_later_version_is_refused(tmp_path):
-    run = Run(tmp_path)
-    state = {"commands": numpy.array(json.dumps({"version": 2}))}
-    run.extension.serialize(chainer.serializers.NpzDeserializer(state))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        run.go()
+        frozen(tmp_path, newer=name).go()
