@@ -6,7 +6,6 @@ the caller allows it, and no memory is taken on the word of a header alone.
 
 from __future__ import annotations
 
-import threading
 from typing import BinaryIO, Iterable, Mapping
 
 import numpy
@@ -25,6 +24,8 @@ __all__ = ["Archive", "Member"]
 
 # What one thread takes at a time.
 _SHARE_BYTES = 4 << 20
+# The first pass meets the disk, whose read-ahead needs longer stretches than that.
+_STRETCH_BYTES = 16 << 20
 # A CRC pass reads through a buffer that stays in the processor's cache.
 _WINDOW_BYTES = 512 << 10
 # Below this, threads spend longer handing over the GIL than copying.
@@ -145,14 +146,16 @@ class Archive:
             for at in range(0, place.size, step)
         ]
         crcs = {}
-        local = threading.local()
 
-        def check(share: tuple[Place, int, int]) -> None:
-            if not hasattr(local, "window"):
-                local.window = numpy.empty(_WINDOW_BYTES, numpy.uint8).data
-            crcs[share] = self._crc(*share, local.window)
+        def check(stretch: list[tuple[Place, int, int]]) -> None:
+            window = numpy.empty(_WINDOW_BYTES, numpy.uint8).data
+            for share in stretch:
+                crcs[share] = self._crc(*share, window)
 
-        parallel.for_each(check, shares, sum(place.size for place in unchecked))
+        stretches: dict[int, list[tuple[Place, int, int]]] = {}
+        for share in shares:
+            stretches.setdefault((share[0].start + share[1]) // _STRETCH_BYTES, []).append(share)
+        parallel.for_each(check, list(stretches.values()), sum(place.size for place in unchecked))
         crc = 0
         for share in shares:
             place, at, length = share

@@ -3,8 +3,11 @@
 Every save ends with the file and its name synced, and every load fills the existing arrays.
 """
 
+import contextlib
 import dataclasses
+import fcntl
 import importlib.util
+import os
 from typing import Any
 
 import chainer
@@ -17,6 +20,12 @@ OURS, PLAIN, COPY, READINTO = "chainer_ext", "plain write", "memory copy", "read
 CHAINER, CHAINER_STORED = "Chainer (default)", "Chainer, uncompressed"
 NUMPY, TORCH, ASYNC_SAVE = "NumPy", "torch", "torch async_save"
 TORCH_MAPPED, SAFETENSORS, ORBAX = "torch, mmap=True", "safetensors", "Orbax"
+DIRECT = "direct write"
+
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
+# AMD's processors copy several times slower to an address just past the source's, modulo a page.
+# A bare file and a large array lie just so, which would make the floors far too easy to beat.
+_APART = _PAGE // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,19 +72,49 @@ def ours(obj, compression=False):
 def plain(arrays):
     def write(path):
         with open(path, "wb") as file:
+            file.write(bytes(_APART))
             for array in arrays.values():
                 file.write(array)
 
     def load(path):
         with open(path, "rb", buffering=0) as file:
+            file.seek(_APART)
             for array in arrays.values():
                 file.readinto(array)
 
     return Contender(durably(write), load)
 
 
+def twins_of(arrays):
+    """Returns copies in one buffer, which gets huge pages, each half a page from its original."""
+    buffer = numpy.empty(sum(array.nbytes + _PAGE for array in arrays.values()), "u1")
+    twins, offset = [], 0
+    for array in arrays.values():
+        offset += (array.ctypes.data + _APART - buffer.ctypes.data - offset) % _PAGE
+        twins.append(numpy.ndarray(array.shape, array.dtype, buffer, offset))
+        twins[-1][...] = array
+        offset += array.nbytes
+    return twins
+
+
+def direct(arrays):
+    """Returns the disk's own limit: one write from aligned memory, past the page cache."""
+    size = sum(array.nbytes for array in arrays.values())
+    buffer = numpy.empty(size + _HUGE_PAGE, "u1")
+    data = buffer[-buffer.ctypes.data % _HUGE_PAGE :][:size]
+    numpy.concatenate([array.reshape(-1).view("u1") for array in arrays.values()], out=data)
+
+    def write(path):
+        with open(path, "wb", buffering=0) as file:
+            with contextlib.suppress(OSError):  # Some file systems have no direct writes.
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            assert file.write(data) == size
+
+    return Contender(durably(write))
+
+
 def memory_copy(arrays):
-    twins = [array.copy() for array in arrays.values()]
+    twins = twins_of(arrays)
 
     def copy():
         for twin, array in zip(twins, arrays.values()):

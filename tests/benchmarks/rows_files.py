@@ -20,17 +20,20 @@ def save(setting):
     arrays = workloads.large(setting)
     link, path = workloads.as_link(arrays), setting.folder / "state"
     everyone = {**c.everyone(link, arrays), DEFLATED: c.ours(link, compression=True)}
+    everyone[c.DIRECT] = c.direct(arrays)
     sizes = {name: [] for name in everyone}
     turns = {name: c.saving(one, path, sizes[name]) for name, one in everyone.items()}
     samples = setting.interleave(turns, 11, few={CHAINER: 3, DEFLATED: 5})
-    peers = [name for name in everyone if name not in (OURS, PLAIN, CHAINER, DEFLATED)]
+    peers = [name for name in everyone if name not in (OURS, PLAIN, c.DIRECT, CHAINER, DEFLATED)]
     yield table(
         "Durable save, 256 MiB in 16 arrays",
         "ms",
         samples,
         ratio("ours / plain write", OURS, PLAIN, at_most=1),
+        ratio("ours / direct write", OURS, c.DIRECT),
         *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in peers),
         ratio("Chainer's default / ours", CHAINER, OURS, at_least=50),
+        ratio("Chainer's default / direct write", CHAINER, c.DIRECT),
         ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
     )
     yield table(
@@ -90,7 +93,7 @@ def load(setting):
 
 def _two_passes(arrays):
     """The floor of a load that checks everything before it changes anything, with no file."""
-    pairs = [(array.copy(), array) for array in arrays.values()]
+    pairs = list(zip(c.twins_of(arrays), arrays.values()))
     nbytes = sum(array.nbytes for array in arrays.values())
 
     def both():
