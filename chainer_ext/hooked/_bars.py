@@ -14,11 +14,11 @@ class Bars:
     def __init__(self, desc: str, position: int, rank: int) -> None:
         self._prefix = f"{desc} - " if desc else ""
         self._position = position
-        self._shown = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
+        self.shown = rank == 0 and sys.stderr is not None and sys.stderr.isatty()
         self._bars: dict[int, Any] = {}
 
     def start(self, row: int, label: str, done: int, total: int | None) -> None:
-        if self._shown:
+        if self.shown:
             from tqdm import tqdm
 
             if row in self._bars:

@@ -168,19 +168,21 @@ class Course:
             iterator.run_hooks(place.epoch, before=True)
         steps = 0 if self.test_mode else self.per_epoch
         self.bars.start(BATCHES, "Batch", place.batch, steps)
+        run_step, splits = self._run_step, list(self.splits.items())
         while place.batch < steps and not self.cut_short:
             index = iterator._batch_step = place.batch
             results: dict[str, Any] = {"global_step": iterator.get_global_step()}
             self.results = results
-            for name, split in self.splits.items():
-                results[name] = partial(self._run_step, split, index, False)
+            for name, split in splits:
+                results[name] = partial(run_step, split, index, False)
             was_run.clear()
             iterator.run_hooks(index, results=results, before=False)
             if "train" not in was_run and not self._warned:
                 self._warn_of_idling(f"Training step {iterator.get_global_step()}", "hooks")
             iterator.increment_global_step()
             place.batch += 1
-            self.bars.advance(BATCHES)
+            if self.bars.shown:
+                self.bars.advance(BATCHES)
             self._cross()
             # The results may hold a whole computational graph.
             del results

@@ -81,8 +81,11 @@ def retrieve(
     """
     node = list_or_dict() if expand and callable(list_or_dict) else list_or_dict
     parts = key.split(splitval)
-    for depth, part in enumerate(parts):
-        index, child = (part, node.get(part, _MISSING)) if type(node) is dict else _at(node, part)
+    for depth, index in enumerate(parts):
+        if type(node) is dict:
+            child = node.get(index, _MISSING)
+        else:
+            index, child = _at(node, index)
         if child is _MISSING:
             if default is None:
                 where = repr(splitval.join(parts[:depth])) if depth else "the top level"

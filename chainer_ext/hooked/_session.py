@@ -75,6 +75,7 @@ class Session:
         self.stopping = False
         self.signal = ""
         self._watch = watch
+        self._has_company = True
         self._started = time.monotonic()
         # The course goes on past its last snapshot only to end the epoch, which a resume redoes.
         self._is_saved_for_good = False
@@ -101,6 +102,7 @@ class Session:
             self.resumption = None
         for hook in ours:
             hook._attend(self, stack)
+        self._has_company = self.ranks.size > 1 or len(ours) > len(self.keepers)
         if self.resumption is not None:
             self.resumption.complete(self)
         for callback in self.on_begin:
@@ -130,7 +132,9 @@ class Session:
         if self._is_saved_for_good:
             self.heed_signals()
             return
-        self.point.cross()
+        # Alone and with no commands, there is nothing to agree on until a signal comes.
+        if self._has_company or self._watch.received:
+            self.point.cross()
         reason = self.signal
         if self.stopping:
             reason = "stopped"

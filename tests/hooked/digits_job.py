@@ -24,14 +24,7 @@ import chainer  # noqa: E402
 import chainer.functions as F  # noqa: E402
 import chainer.links as L  # noqa: E402
 
-OPTIONS = {
-    "mpi": False,
-    "epochs": 6,
-    "interval": 7,
-    "config": {},
-    "hold_at": None,
-    "crash_at": None,
-}
+OPTIONS = {"mpi": False, "epochs": 6, "interval": 7, "config": {}, "hold_at": None}
 OPTIONS.update(json.loads(sys.argv[1]))
 
 
@@ -54,8 +47,6 @@ class Digits(chainer_ext.PyHookedModelIterator):
             say(f"tick {self.ticks}")
         while self.ticks == OPTIONS["hold_at"] and not os.path.exists("go"):
             time.sleep(0.002)
-        if [self.ticks, rank] == OPTIONS["crash_at"]:
-            raise ZeroDivisionError("in mid-step")
         if training:
             optimizer.update(lambda: loss)
         return loss

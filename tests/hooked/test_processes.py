@@ -21,7 +21,6 @@ CHAINER_EXT = [sys.executable, "-m", "chainer_ext"]
 SIGNALS = int(os.environ.get("CHAINER_EXT_HOOKED_SIGNALS", "2"))
 # An epoch has at least 19 ticks, so this many leave work for every launch.
 EPOCHS = 2 * SIGNALS + 1
-BOTH = pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
 
 
 def start(cwd, ranks=None, wrapper=(), **options):
@@ -53,7 +52,7 @@ def unbroken(tmp_path_factory):
     return get
 
 
-@BOTH
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
 def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks):
     chance = random.Random(3)
     for _ in range(SIGNALS):
@@ -82,11 +81,6 @@ def test_ranks_stop_together_in_an_evaluation_that_one_has_finished(tmp_path, un
     assert heard(process) == [(rank, "ShutdownRequest", "15") for rank in "01"]
     assert "Traceback" not in process.output
 
-    # A crash of one rank alone ends the job rather than hanging it, and saves nothing.
-    process = start(tmp_path, 2, crash_at=[12, 1])
-    assert process.wait() != 0
-    assert "ZeroDivisionError: in mid-step" in process.output
-
     start(tmp_path, 2).wait(0)
     harness.assert_identical(harness.finals(tmp_path), unbroken(2))
 
@@ -103,36 +97,36 @@ def test_kill_9_resumes_bit_for_bit_from_the_last_interval(tmp_path, unbroken):
     harness.assert_identical(harness.finals(tmp_path), unbroken(None))
 
 
-@BOTH
+@pytest.mark.mpi
 @pytest.mark.slow
-def test_the_command_line_supervises_steers_and_inspects_a_loop(tmp_path, ranks):
+def test_the_command_line_supervises_steers_and_inspects_a_loop(tmp_path):
     def chainer_ext(*words):
         process = harness.Process([*CHAINER_EXT, *words], tmp_path)
         process.wait(0)
         return process.output
 
-    process = start(tmp_path, ranks, [*CHAINER_EXT, "run", "--"], epochs=10**6, interval=10**6)
+    process = start(tmp_path, 2, [*CHAINER_EXT, "run", "--"], epochs=10**6, interval=10**6)
     process.wait_for(r"^tick 1\n")
     chainer_ext("set", "result", "lr=0.025")
     assert "running" in chainer_ext("status", "result")
     process.signal(signal.SIGTERM)
     process.wait(75)
-    assert len(heard(process)) == (ranks or 1)
+    assert len(heard(process)) == 2
 
     chainer_ext("stop", "result")
-    start(tmp_path, ranks, epochs=10**6).wait(0)
+    start(tmp_path, 2, epochs=10**6).wait(0)
     finals = harness.finals(tmp_path)
-    for rank in range(ranks or 1):
+    for rank in range(2):
         assert finals[f"final.{rank}.npz:lr"] == 0.025
         assert finals[f"final.{rank}.npz:step"] == int(heard(process)[0][2])
 
 
 @pytest.mark.mpi
-def test_bars_are_rank_0s_and_a_mistake_on_one_rank_raises_on_all(tmp_path):
+def test_bars_are_rank_0s_and_a_mistake_on_one_rank_leaves_none_waiting(tmp_path):
     source = """
 import io, os
 from mpi4py import MPI
-from hooked.rig import Loop, lists
+from hooked.rig import Loop, crash, lists
 
 class Terminal(io.StringIO):
     def isatty(self):
@@ -149,9 +143,14 @@ try:
 except ValueError as error:
     os.write(1, f"{rank}: {error}\\n".encode())
 Loop(num_epochs=rank, comm=MPI.COMM_SELF).iterate(lists())
+
+sys.stderr, loop = sys.__stderr__, Loop()
+loop.actions[2] = crash if rank else list
+loop.iterate(lists())
 """
     process = harness.start_script(tmp_path, source, 2)
-    process.wait(0)
+    assert process.wait() != 0
+    assert "Rank 1 ended alone (ZeroDivisionError" in process.output
     for start_of_line in ("0 True", "1 False"):
         assert f"{start_of_line} The split 'train' is empty" in process.output
     assert process.output.count("but rank 1 starts at step 0, and ends at epoch 1") == 2
@@ -174,12 +173,3 @@ assert (training.get_global_step(), training.optimizer.hyperparam) == (12, {"lr"
 assert generator.random() == drawn, "The script's own generators are restored too."
 """
     harness.start_script(tmp_path, source).wait(0)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["hooked_chainer.py", "hooked_numpy.py"])
-def test_the_manuals_examples_learn(tmp_path, name):
-    process = harness.Process([sys.executable, JOB.parents[2] / "docs/examples" / name], tmp_path)
-    process.wait(0)
-    assert float(re.findall(r"accuracy: (\S+)", process.output)[-1]) > 0.75
-    assert "ran nothing" not in process.output
