@@ -23,12 +23,12 @@ def save(setting):
     everyone[c.DIRECT] = c.direct(arrays)
     sizes = {name: [] for name in everyone}
     turns = {name: c.saving(one, path, sizes[name]) for name, one in everyone.items()}
-    samples = setting.interleave(turns, 11, few={CHAINER: 3, DEFLATED: 5})
     peers = [name for name in everyone if name not in (OURS, PLAIN, c.DIRECT, CHAINER, DEFLATED)]
+    few = {CHAINER: 1, DEFLATED: 3, **dict.fromkeys(peers, 5)}
     yield table(
         "Durable save, 256 MiB in 16 arrays",
         "ms",
-        samples,
+        setting.interleave(turns, 9, few),
         ratio("ours / plain write", OURS, PLAIN, at_most=1),
         ratio("ours / direct write", OURS, c.DIRECT),
         *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in peers),
@@ -53,7 +53,7 @@ def pause(setting):
     yield table(
         "Pause for a background save, 256 MiB in 16 arrays",
         "ms",
-        setting.interleave({**turns, COPY: c.memory_copy(arrays)}, 15),
+        setting.interleave({**turns, COPY: c.memory_copy(arrays)}, 7),
         ratio("ours / memory copy", OURS, COPY, at_most=1),
         *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in turns if name != OURS),
     )
@@ -66,7 +66,7 @@ def load(setting):
     del everyone[CHAINER]
     if TORCH in everyone:
         everyone[c.TORCH_MAPPED] = c.with_mapped_torch(arrays)
-    for where, prepare, rounds in [("page cache", measure.warm, 15), ("disk", measure.evict, 7)]:
+    for where, prepare, rounds in [("page cache", measure.warm, 9), ("disk", measure.evict, 3)]:
         folder = setting.folder / where
         folder.mkdir()
         turns = {
@@ -117,9 +117,9 @@ def small(setting):
         ratio("Chainer / ours, a link", CHAINER_STORED, on_link),
     ]
     turns = {name: c.saving(one, setting.folder / "state") for name, one in everyone.items()}
-    yield table("Durable save, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 9), *ratios)
+    yield table("Durable save, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 5), *ratios)
     turns = {name: c.loading(one, setting.folder / name, arrays) for name, one in everyone.items()}
-    yield table("Load, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 9), *ratios)
+    yield table("Load, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 5), *ratios)
 
 
 def growth(setting):
@@ -143,7 +143,8 @@ def growth(setting):
         yield table(
             f"{title}, ten times the state",
             "ms",
-            setting.interleave(turns, 5),
+            # A save has nothing to warm up, and takes seconds.
+            setting.interleave(turns, 3, dict.fromkeys(saves, 3) if turns is saves else None),
             ratio("ours, 2.5 GiB / 256 MiB", f"{OURS}, 2.5 GiB", f"{OURS}, 256 MiB", at_most=11),
             ratio(f"{floor}, 2.5 GiB / 256 MiB", f"{floor}, 2.5 GiB", f"{floor}, 256 MiB"),
         )

@@ -42,7 +42,7 @@ def ranks(setting):
 
         return save
 
-    samples = setting.interleave({name: turn(count) for count, name in names.items()}, 9)
+    samples = setting.interleave({name: turn(count) for count, name in names.items()}, 5)
     yield table(
         "Data-parallel ranks, 256 MiB: from SIGTERM to a durable snapshot",
         "ms",

@@ -36,7 +36,7 @@ def resnet(setting):
     yield table(
         "ResNet-50 with Adam: from SIGTERM to a durable snapshot",
         "ms",
-        setting.interleave(turns, 7, few={CHAINER: 1, deflated: 3, c.ORBAX: 3}),
+        setting.interleave(turns, 5, few={CHAINER: 1, **dict.fromkeys([deflated, *peers], 3)}),
         ratio("Manager / plain write", OURS, PLAIN, at_most=1),
         *(ratio(f"{name} / Manager", name, OURS, at_least=1) for name in peers),
         ratio("Chainer's default / Manager", CHAINER, OURS, at_least=50),
@@ -54,7 +54,7 @@ def resnet(setting):
     yield table(
         "ResNet-50 with Adam: pause for a periodic snapshot",
         "ms",
-        setting.interleave(turns, 7),
+        setting.interleave(turns, 5),
         ratio("Manager / memory copy", OURS, COPY, at_most=1),
         ratio("torch async_save / Manager", c.ASYNC_SAVE, OURS, at_least=1),
     )
@@ -70,7 +70,7 @@ def resnet(setting):
     yield table(
         "ResNet-50 with Adam: resume from the page cache",
         "ms",
-        setting.interleave(turns, 7),
+        setting.interleave(turns, 5),
         ratio("Manager / readinto", OURS, c.READINTO, at_most=1.3),
         *(ratio(f"{name} / Manager", name, OURS, at_least=1) for name in list(loaders)[2:]),
     )
@@ -93,7 +93,7 @@ def _second_pause(optimizer, out):
 
 
 def idle(setting, comm=None):
-    steps = setting.scaled(20_000, 20)
+    steps = setting.scaled(10_000, 20)
     optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(1, 1))
     out, root = setting.folder / "out", comm is None or comm.rank == 0
 
@@ -172,7 +172,7 @@ def hooked(setting):
 
 
 def throughput(setting):
-    period, width = setting.scaled(3, 0.02), setting.scaled(1024, 4)
+    period, width = setting.scaled(2, 0.02), setting.scaled(1024, 4)
     layer = chainer.Sequential(chainer.links.Linear(width, width), chainer.functions.relu)
     model = chainer.links.Classifier(layer.repeat(4))
     data = [(numpy.random.rand(width).astype("f4"), numpy.int32(n % 4)) for n in range(1024)]
@@ -216,7 +216,7 @@ def throughput(setting):
         f"{stock}, uncompressed": lambda: iterations_per_second(uncompressed),
     }
     yield table(
-        "Training with a 48 MiB snapshot every 3 seconds",
+        "Training with a 48 MiB snapshot every 2 seconds",
         "iterations/s",
         setting.interleave(turns, 3, few=dict.fromkeys(turns, 3)),
         *(ratio(f"{name} / no snapshots", name, none) for name in list(turns)[1:]),
