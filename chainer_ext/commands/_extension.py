@@ -36,6 +36,8 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
     """
 
     priority = training.PRIORITY_READER
+    # The same as (1, "iteration"), without the microseconds that an IntervalTrigger takes.
+    trigger = staticmethod(lambda trainer: True)
     default_receivers: ClassVar[dict[str, Receiver]] = our_receivers.built_in(TrainerLoop)
 
     def __init__(
