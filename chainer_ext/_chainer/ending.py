@@ -26,8 +26,15 @@ class Ending:
         self._scripted_length: tuple[float, str] | None = None
         self._before_last_answer: dict[str, Any] | None = None
 
-    def is_reached(self, ranks: Ranks, just_resumed: bool) -> bool:
-        """Ask the trigger, once, and agree on the answer."""
+    def may_be_reached(self) -> bool:
+        """Say, without asking the trigger, whether the ranks will have to agree on its answer."""
+        trigger = self.trigger
+        return type(trigger) is not chainer.training.IntervalTrigger or stop_triggers.has_reached(
+            self._trainer.updater, trigger.period, trigger.unit
+        )
+
+    def is_reached(self, ranks: Ranks, just_resumed: bool, possible: bool) -> bool:
+        """Ask the trigger, once. Ranks agree on the answer where all hold an end ``possible``."""
         trigger = self.trigger
         before = stop_triggers.collect(trigger) if self._is_real else None
         over = bool(trigger(self._trainer))
@@ -39,7 +46,7 @@ class Ending:
             # Epochs differ where shards do, and the log counts rank 0's. Any other trigger, such
             # as early stopping on each rank's own loss, stops all when it fires on one.
             heard = ranks.rank == 0 or type(trigger) is not chainer.training.IntervalTrigger
-            over = bool(ranks.agree([over and heard])[0])
+            over = possible and bool(ranks.agree([over and heard])[0])
         if over:
             self._before_last_answer = before
         return over

@@ -270,8 +270,10 @@ class Gate:
         if not self._begun:
             just_resumed = self.restored is not None
             self._begin()
-        self.point.cross()
-        if self._stopping or self._ending.is_reached(self.ranks, just_resumed):
+        point, ending = self.point, self._ending
+        # While the end is out of reach and nothing is wished, one reduction is enough.
+        eventful = point.cross(point.ranks.size > 1 and ending.may_be_reached())
+        if self._stopping or ending.is_reached(point.ranks, just_resumed, eventful):
             if self.outcome is None:
                 outcome = "stopped" if self._stopping else "finished"
                 for callback in self.on_end:

@@ -45,7 +45,7 @@ class Ranks:
         if self.size == 1:
             return wishes
         agreed = array.array("i", wishes)
-        self._comm.Allreduce(self._mpi.IN_PLACE, agreed, self._mpi.MAX)
+        self._comm.Allreduce(self._mpi.IN_PLACE, (agreed, self._mpi.INT), self._mpi.MAX)
         return agreed
 
     def broadcast(self, value: T) -> T:

@@ -48,17 +48,21 @@ class SafePoint:
     def leave(self, participant: Participant) -> None:
         self._participants = [p for p in self._participants if p is not participant]
 
-    def cross(self) -> None:
-        """Agree on what is wanted, and do it."""
+    def cross(self, alert: bool = False) -> bool:
+        """Agree on what is wanted, and do it. Returns whether any rank had a wish or an alert."""
         participants = self._participants
         if not self._compared:
             require_same(self.ranks, [type(p).__name__ for p in participants])
             self._compared = True
-        wishes = self.ranks.agree([participant.wants() for participant in participants])
-        if any(wishes):
-            for participant, wish in zip(participants, wishes):
-                if wish:
-                    participant.act(wish)
+        wishes = [participant.wants() for participant in participants]
+        wishes.append(alert)
+        agreed = self.ranks.agree(wishes)
+        if not any(agreed):
+            return False
+        for participant, wish in zip(participants, agreed):
+            if wish:
+                participant.act(wish)
+        return True
 
 
 def require_same(ranks: Ranks, names: list[str]) -> None:
