@@ -16,7 +16,7 @@ from chainer_ext._storage.errors import SnapshotError
 from chainer_ext._storage.reader import Archive
 from chainer_ext.persist import _documents, _history, _values
 
-_JSON_FILES = {"describe": "describe.json", "training_info": _history.FILE_NAME}
+JSON_FILES = {"describe": "describe.json", "training_info": _history.FILE_NAME}
 
 
 class Checker:
@@ -66,7 +66,7 @@ class Checker:
     @property
     def files(self) -> list[str]:
         """The names of all that is stored."""
-        names = {name for name in _JSON_FILES if os.path.exists(self._file(name))}
+        names = {name for name in JSON_FILES if os.path.exists(self._file(name))}
         return sorted(names.union(_values.names_in(self._path)), key=_counting_order)
 
     @property
@@ -185,14 +185,14 @@ class Checker:
         return os.path.join(self._path, _documents.MARKER)
 
     def _file(self, name: str) -> str:
-        if name in _JSON_FILES:
-            return os.path.join(self._path, _JSON_FILES[name])
+        if name in JSON_FILES:
+            return os.path.join(self._path, JSON_FILES[name])
         return _values.path_of(self._path, name)
 
     def _store(self, handle: Any, named: Mapping[str, Any]) -> None:
         paths = {name: self._file(name) for name in named}  # One bad name, and nothing is written.
         for name, value in named.items():
-            if name in _JSON_FILES:
+            if name in JSON_FILES:
                 os.makedirs(self._path, exist_ok=True)
                 if not os.path.exists(self._marker):
                     _documents.write_note(self._marker, finished_at=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import mmap
 import os
+import sys
 from typing import Any, Iterable, Mapping
 
 from chainer_ext._log import logger
@@ -26,6 +27,12 @@ def read(path: str) -> list[dict[str, Any]] | None:
     if None in rows:
         logger.warning("%s has %d damaged line(s), which are left out.", path, rows.count(None))
     return [row for row in rows if row is not None]
+
+
+def length(path: str) -> int:
+    """Return the iteration of the last row, or, where rows do not say it, their number."""
+    with open(path, "rb") as file:
+        return _end_of(file.fileno(), sys.maxsize)[1] or sum(1 for _ in file)
 
 
 def replace(path: str, rows: Any) -> None:

@@ -171,7 +171,7 @@ class Persist:
             out = trainer.out if gate is not None and gate.resume_asked else None
             self._place = Place(folder_of(self._path), out)
         checker = self._place.take(saved.get("folder")) if self._place else Checker(self._path)
-        self._run = Run(checker, trainer, model, self._head, saved.get("history"))
+        self._run = Run(checker, trainer, model, self._head, saved)
         self._checker, self._is_live = checker, True
         if self._run.is_open:
             self._rankings(self._run)
@@ -271,13 +271,8 @@ class Persist:
                 self._loaded = json.loads(str(serializer("state", "{}")))
             return
         state = self._loaded
-        if not state and self._run is not None and self._checker is not None:
-            history = self._run.history.capture()
-            state = {
-                "folder": self._checker.model_name,
-                "pace": self._pace.mark,
-                "history": history,
-            }
+        if not state and self._run is not None:
+            state = {**self._run.capture(), "pace": self._pace.mark}
         serializer("state", json.dumps(state))
 
     def finalize(self) -> None:

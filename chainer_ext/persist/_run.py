@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import os
 import platform
 import sys
 from typing import Any, Mapping
@@ -21,6 +20,7 @@ from chainer_ext._storage import atomic
 from chainer_ext._storage.retention import Best
 from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import Checker
+from chainer_ext.persist._earlier import EarlierRuns
 from chainer_ext.persist._ranking import Ranking
 
 _NOT_YET = "N/A"
@@ -34,7 +34,7 @@ class Run:
     Args:
         model: ``None`` stores neither the model nor its states.
         head: Values to store by name when the run opens, ``describe`` among them.
-        saved: What ``history.capture`` gave in the snapshot that the run starts from.
+        saved: What ``capture`` gave in the snapshot that the run starts from.
     """
 
     def __init__(
@@ -43,10 +43,11 @@ class Run:
         trainer: Any,
         model: Any,
         head: Mapping[str, Any],
-        saved: Mapping[str, Any] | None,
+        saved: Mapping[str, Any],
     ) -> None:
         self.start = models.iteration_of(trainer)
-        self.history = _history.History(checker._file("training_info"), self.start, saved)
+        rows = checker._file("training_info")
+        self.history = _history.History(rows, self.start, saved.get("history"))
         self.is_open = False
         self._checker = checker
         self._trainer = trainer
@@ -56,30 +57,31 @@ class Run:
         self._first_update: models.FirstUpdate | None = None
         with contextlib.ExitStack() as stack:
             stack.enter_context(snapshots.holding(Ranks(), checker.path))
+            earlier = EarlierRuns(checker, model is not None)
+            if self.start:
+                self._number = earlier.resume(saved.get("run"), self.start)
+            else:
+                self._number = earlier.start_afresh()
             finished_at = _documents.read_note(checker._marker).get("finished_at")
             if not self.start or finished_at != self.start:
                 self.open()
             self._held = stack.pop_all()
+
+    def capture(self) -> dict[str, Any]:
+        folder = self._checker.model_name
+        return {"folder": folder, "run": self._number, "history": self.history.capture()}
 
     def open(self) -> None:
         """Describe the run as unfinished, and drop what lies beyond its start."""
         if self.is_open:
             return
         checker = self._checker
-        earlier = checker.describe if self.start else None
-        if not self.start and checker.checkpoints.files + _among(checker, "final_state"):
-            logger.warning(
-                "Starting afresh in %s, and replacing the run that it holds. To keep each run, "
-                "pass increment=True.",
-                checker.path,
-            )
-        _documents.write_note(checker._marker, finished_at=None)
+        earlier = checker.describe
+        _documents.write_note(checker._marker, finished_at=None, run=self._number)
         started = {"start": earlier["start"]} if earlier and "start" in earlier else {}
         describe = {**(earlier or {}), **self._facts(), **started, **self._head["describe"]}
         checker(describe=describe)
-        stale = ["model", "init_state", "model_structure", "model_class", "model_params"]
-        for name in ["final_state", *(() if self.start else stale)]:
-            _values.remove_ours(checker._file(name))
+        _values.remove_ours(checker._file("final_state"))
         checker(**{k: v for k, v in self._head.items() if k != "describe" and v is not None})
         self.history.rewind()
         atomic.sweep(checker.checkpoints.path)
@@ -114,7 +116,7 @@ class Run:
         times = {"finish": _now(), "time_elapsed": str(elapsed)}
         times = {key: text for key, text in times.items() if key not in self._head["describe"]}
         self._checker(describe={**(self._checker.describe or {}), **times})
-        _documents.write_note(self._checker._marker, finished_at=iteration)
+        _documents.write_note(self._checker._marker, finished_at=iteration, run=self._number)
         for ranking in self._rankings.values():
             ranking.watch.conclude()
 
@@ -145,7 +147,7 @@ class Run:
 
     def _store_start(self) -> None:
         model = self._model
-        if not self.start or not _among(self._checker, "init_state"):
+        if "init_state" not in self._checker:
             self._store_blueprint()
             self._checker(init_state=model)
         # ChainerMN's first update only broadcasts, so a run resumed there is in time as well.
@@ -177,10 +179,6 @@ class Run:
                 )
         else:
             self._checker(model=pickled)
-
-
-def _among(checker: Checker, *names: str) -> list[str]:
-    return [name for name in names if os.path.exists(checker._file(name))]
 
 
 def _now() -> str:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import tempfile
 import time
 from typing import Any, Mapping
 
 from chainer_ext._chainer import states
-from chainer_ext._storage import atomic, params
+from chainer_ext._storage import attic, params
 from chainer_ext._storage.errors import DamagedError
 from chainer_ext._storage.reader import Archive
 from chainer_ext._storage.record import PREFIX, RECORD_KEY, Record, read_record
@@ -58,13 +57,22 @@ def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
     write_npz(path, {**arrays, RECORD_KEY: label.to_member()})
 
 
+def our_files(path: str) -> list[str]:
+    """List the files of a stored value. Another's file has none: the folder may be shared."""
+    record = None
+    unreadable = FileNotFoundError, IsADirectoryError, DamagedError
+    with contextlib.suppress(*unreadable), Archive(path) as archive:
+        record = read_record(archive)
+    if record is None or record.reason != _REASON:
+        return []
+    beside = record.notes.get("file", "")
+    files = [os.path.join(os.path.dirname(path), beside), path] if is_name(beside) else [path]
+    return list(filter(os.path.exists, files))
+
+
 def remove_ours(path: str) -> None:
-    """Delete a stored value, but not another file of that name: the folder may be shared."""
-    with contextlib.suppress(FileNotFoundError, DamagedError):
-        with Archive(path) as archive:
-            record = read_record(archive)
-        if record is not None and record.reason == _REASON:
-            os.remove(path)
+    for file in our_files(path):
+        os.remove(file)
 
 
 def as_checkpoint(value: Any) -> Any:
@@ -90,8 +98,7 @@ def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         made = os.path.join(scratch, file)
         writer.dump(value, made)
-        with open(made, "rb") as source, atomic.commit(os.path.join(folder, file)) as copy:
-            shutil.copyfileobj(source, copy)
+        attic.copy(made, os.path.join(folder, file))
     write(path_of(folder, name), writer.load, file=file)
 
 

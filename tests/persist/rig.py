@@ -47,7 +47,9 @@ def ranked(path):
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+    """Return the names in a folder, but for what it keeps of earlier runs."""
+    names = [str(path.relative_to(folder)) for path in Path(folder).rglob("*")]
+    return sorted(name for name in names if not name.startswith("earlier_"))
 
 
 def contents(path):

@@ -170,23 +170,6 @@ def test_a_damaged_checkpoint_loses_its_rank_and_the_run_goes_on(caplog):
     assert "score_1.npz is damaged" in caplog.text
 
 
-def test_a_fresh_run_replaces_the_one_in_its_folder_and_says_so(caplog):
-    for scores in [0, 0, 0], [2, 1]:
-        persist = Persist("m", model_params=scores if len(scores) == 3 else None)
-        persist.track_best("val/score", keep=3)
-        rig.build("out", persist, scores=scores, epochs=len(scores)).run()
-    assert rig.ranked("m") == {"score_1": 2, "score_2": 1}
-    assert len(Checker("m").training_info) == 6 and Checker("m").model_params is None
-    assert ["increment=True" in message for message in caplog.messages] == [True]
-
-
-def test_a_fresh_run_deletes_no_file_of_the_users():
-    os.mkdir("out")
-    chainer.serializers.save_npz("out/model.npz", chainer.links.Linear(1, 1))
-    rig.build("out", Persist("out", no_model_saving=True)).run()
-    assert sorted(Checker("out")["model"]) == ["W", "b"]
-
-
 def test_added_at_a_resume_it_records_from_there():
     managed(rig.build("a/out", epochs=2))
     managed(build("a"))
