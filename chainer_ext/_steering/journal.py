@@ -23,6 +23,8 @@ class Record:
     Attributes:
         base: The text that it was typed into: a revision of ours, or a draft (see `Draft`).
         fingerprint: That of the command as typed.
+        appended: It came by ``>>`` or from ChainerUI, so an editor that holds its base need
+            not have seen it.
         shown: The first revision of the file that listed it.
         number: Its place among the answers, from 1.
     """
@@ -30,7 +32,7 @@ class Record:
     def __init__(self, uid: str, command: Command, base: str | None, fingerprint: str | None):
         self.uid, self.command, self.base, self.fingerprint = uid, command, base, fingerprint
         self.shown: int | None = None
-        self.started = False
+        self.appended = self.started = False
         self.number = 0
 
 
@@ -82,7 +84,7 @@ class Journal:
         self._apply(fields)
         self._content += json.dumps(fields).encode() + b"\n"
 
-    def receive(self, command: Command, base: str | None = None) -> Record:
+    def receive(self, command: Command, base: str | None = None, appended: bool = False) -> Record:
         """Takes in a new command. One that came with a response is history, and never runs."""
         uid = command.uid or new_uid()
         self.add(
@@ -96,6 +98,7 @@ class Journal:
             response=command.response,
             base=base,
             fingerprint=base and command.fingerprint(),
+            appended=appended,
         )
         return self.records[uid]
 
@@ -200,6 +203,7 @@ class Journal:
             response=event["response"],
         )
         self.records[uid] = record = Record(uid, command, base, event["fingerprint"])
+        record.appended = event.get("appended", False)
         if command.response is None:
             self.waiting[uid] = record
         if base is not None:

@@ -86,7 +86,8 @@ def merge(
             if record and record.command.response and not command.response:
                 outcome.repeated.append(record)
         if record is None:
-            record = journal.receive(command, None if command.uid else outcome.base)
+            appended = change is Change.APPENDED or "created_at" in command.extra
+            record = journal.receive(command, None if command.uid else outcome.base, appended)
             outcome.new.append(record)
         if command.response is None or record.command.response:
             present.append(record)
@@ -196,6 +197,8 @@ def _cancel(
     uids = {record.uid for record in present}
     new_names = {record.command.name for record in outcome.new}
     siblings = {r.shown for r in present if r.base == outcome.base} - {None}
+    new = {record.uid for record in outcome.new}
+    saw_appended = any(r.appended and r.base == outcome.base and r.uid not in new for r in present)
     for record in list(journal.waiting.values()):
         scheduled = record.command.schedule is not None
         if record.uid in uids:
@@ -208,6 +211,8 @@ def _cancel(
             seen = revision is not None and (record.shown or revision + 1) <= revision
         elif revision is None:
             seen = True
+        elif record.appended and not saw_appended:
+            seen = False
         else:
             # Typed into the same revision, by this writer or by another: look for signs.
             edited = record.command.name in new_names or record.shown in siblings

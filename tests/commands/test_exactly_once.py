@@ -72,6 +72,26 @@ def test_a_stale_buffer_neither_repeats_nor_cancels_what_came_since(run, save):
     assert len(run.answers()) == 5
 
 
+@pytest.mark.parametrize("added", ["", "mark 2\n"])
+@pytest.mark.parametrize("sender", ["shell", "server"])
+def test_a_stale_buffer_keeps_the_very_next_schedule_that_was_sent(run, save, sender, added):
+    buffer = []
+    run.at(2, run.append, "mark 0\n").at(4, lambda: buffer.append(run.file.read_text()))
+    if sender == "shell":
+        run.at(6, run.append, "mark 1 at epoch 1\n")
+    else:
+        run.at(6, post, run, 1, {"key": "epoch", "value": 1})
+    assert run.at(8, lambda: save(buffer[0] + added)).go().marks[-1] == 1
+
+
+@pytest.mark.parametrize(("how", "first"), [("save", ""), ("write", "mark 1\n")])
+def test_an_editor_takes_back_its_own_schedule_without_reloading(run, how, first):
+    buffer, save = [], getattr(run, how)
+    run.at(2, run.append, "mark 0\n").at(4, lambda: buffer.append(run.file.read_text() + first))
+    run.at(6, lambda: save(buffer[0] + "stop at epoch 1\n"))
+    assert run.at(8, lambda: save(buffer[0] + "stop at epoch 2\n")).go().iteration == 20
+
+
 def test_the_response_is_in_the_file_before_the_next_iteration(run, save):
     run.at(5, save, "mark 1").at(6, lambda: run.marks.append(run.answers()))
     assert run.go().marks == [1, [("mark", "SUCCESS", 5)]]
