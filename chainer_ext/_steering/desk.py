@@ -52,7 +52,10 @@ class Desk:
             count = self.journal.damaged_lines
             logger.warning("Skipped %d damaged line(s) of %s.", count, self.journal.path)
         for version in self.watch.left_over():
-            self._merge(version)
+            # The file that a fresh start displaced is the earlier run's, and may still be there.
+            listed = (c for c in version.commands if c.response or c.revision)
+            if all(command.uid in self.journal.records for command in listed):
+                self._merge(version)
         for version in self._first_versions():
             if self.journal.is_unreplaced(version.digest):
                 version = replace(version, change=Change.GROWN)
@@ -65,6 +68,7 @@ class Desk:
         old, self.journal = self.journal, Journal(self.folder.journal, read=False)
         for version in self.watch.left_over():
             merge(old, version.commands, version.change)
+        self.watch.close()
         versions = self._first_versions()
         queued = [replace(v, commands=_queued(v.commands, old)) for v in versions]
         posted = list(self.folder.posted())

@@ -134,11 +134,15 @@ def _resembled_draft(
 ) -> str | None:
     """The draft that an editor is saving again, or ``None`` for a text written from scratch."""
     now: Counter[str | None] = Counter(command.fingerprint() for command in typed)
-    bases = [base for base in journal.drafts if base.startswith(_DRAFT)][-_DRAFTS_COMPARED:]
+    bases = [base for base in journal.drafts if base.startswith(_DRAFT)]
+    # A left-over text may be any save of any draft.
+    left_over = change is Change.LEFT_OVER
     best, most = None, 0
     before: Counter[str | None] = Counter()
-    for base in bases:
-        saved = Counter(journal.records[uid].fingerprint for uid in journal.drafts[base].last_save)
+    for base in bases if left_over else bases[-_DRAFTS_COMPARED:]:
+        draft = journal.drafts[base]
+        uids = draft.typed if left_over else draft.last_save
+        saved = Counter(journal.records[uid].fingerprint for uid in uids)
         shared = sum((saved & now).values())
         if shared >= max(most, 1):
             best, most, before = base, shared, saved

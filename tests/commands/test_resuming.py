@@ -1,6 +1,8 @@
 """Commands across launches: queued, remembered, applied again, or moved aside."""
 
+import contextlib
 import json
+import shutil
 import signal
 
 import chainer
@@ -135,6 +137,40 @@ def test_a_fresh_start_moves_an_earlier_runs_commands_aside(tmp_path, caplog):
     assert f"moved to {tmp_path / 'commands.1'}" in caplog.text
     assert Run(tmp_path).go().entries() == []
     assert (tmp_path / "commands.2").exists()
+
+
+def after_a_kill(run, iteration):
+    """Resume a copy of the folder as it stands during an iteration, hidden files and all."""
+    copy = run.out.with_name("killed")
+    run.at(iteration, lambda: shutil.copytree(run.out, copy, copy_function=copy_if_there))
+    run.managed()
+    return Run(copy).managed()
+
+
+def copy_if_there(source, target):
+    with contextlib.suppress(FileNotFoundError):  # The heartbeat's temporary file.
+        shutil.copy(source, target)
+
+
+def test_a_kill_soon_after_a_fresh_start_brings_back_none_of_the_earlier_run(tmp_path):
+    planned(tmp_path / "a", "stop at epoch 1\nstop at epoch 2\n").go()
+    run = after_a_kill(Run(tmp_path / "a"), 3)
+    assert (run.iteration, run.entries()) == (40, [])
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"mark {n}\n" for n in range(12)],
+        ["mark 1\nmark 2\n", "mark 2\nmark 3\n", "mark 3\nmark 4"],
+    ],
+    ids=["many files", "one buffer"],
+)
+def test_a_kill_soon_after_many_saves_repeats_none_of_them(tmp_path, texts):
+    run = Run(tmp_path / "a")
+    for iteration, text in enumerate(texts, 1):
+        run.at(iteration, run.write, text)
+    assert after_a_kill(run, 14).marks == []
 
 
 def frozen(out, newer=None):
