@@ -26,28 +26,33 @@ _IN_A_TRAINER = {
 def load(folder: str, itr: int | str, into: Any, allow_pickle: bool) -> Any:
     objects = dict(_targets(into, "")) if into is not None else {}
     background.wait()
-    damaged: list[DamagedError] = []
-    for entry in _finding.candidates(folder, itr):
-        try:
-            if entry.problem is not None:
-                raise entry.problem
-            read = _read_garage if entry.path.endswith(".pkl") else _read
-            value = read(entry.path, objects, allow_pickle)
-        except FileNotFoundError as error:
-            if error.filename != entry.path or os.path.lexists(entry.path):
-                raise
+    entries = _finding.candidates(folder, itr)
+    try:
+        while entries and entries[0].path.endswith(".pkl"):
+            try:
+                return _read_garage(entries.pop(0).path, objects, allow_pickle)
+            except DamagedError as error:
+                if not entries:
+                    raise
+                logger.warning("%s It is passed over.", error)
+        if isinstance(itr, int):
+            choice = catalog.Choice(*catalog.open_whole(entries[0].path), [])
+        elif (found := catalog.choose(entries)) is not None:
+            choice = found
+        else:
+            raise FileNotFoundError(
+                errno.ENOENT, "No params.npz or itr_N.npz in the folder", folder
+            )
+    except FileNotFoundError as error:
+        if error.filename in [e.path for e in entries if not os.path.lexists(e.path)]:
             return load(folder, itr, into, allow_pickle)  # A live run has just pruned it.
-        except DamagedError as error:
-            if isinstance(itr, int):
-                raise
-            damaged.append(error)
-            continue
-        for problem in damaged:
-            logger.warning("%s\nLoaded the %s whole snapshot, %s.", problem, itr, entry.path)
-        return value
-    if damaged:
-        raise DamagedError("\n".join([*map(str, damaged), f"{folder} has no whole snapshot."]))
-    raise FileNotFoundError(errno.ENOENT, "No params.npz or itr_N.npz in the folder", folder)
+        raise
+    with choice.archive as archive:
+        for entry in choice.damaged:
+            logger.warning(
+                "%s\nLoading the %s whole snapshot, %s.", entry.problem, itr, archive.name
+            )
+        return _read(archive, choice.record.kind, objects, allow_pickle)
 
 
 def _targets(into: Any, place: str) -> Iterator[tuple[str, Any]]:
@@ -63,18 +68,16 @@ def _targets(into: Any, place: str) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _read(path: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:
-    archive, record = catalog.open_whole(path)
-    with archive:
-        if record.kind == "params":
-            homes = _homes(archive, objects, params.prefixes(archive))
-            value = params.unpack(archive, allow_pickle=allow_pickle, restored=homes)
-        else:
-            homes = _homes(archive, objects, {**_parts(archive), **_IN_A_TRAINER})
-            keys = [key for key in archive.members if not key.startswith((PREFIX, *homes))]
-            value = params.read_state(archive, "", keys, allow_pickle)
-        if homes:
-            states.load_into(archive, homes, allow_pickle)
+def _read(archive: Archive, kind: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:
+    if kind == "params":
+        homes = _homes(archive, objects, params.prefixes(archive))
+        value = params.unpack(archive, allow_pickle=allow_pickle, restored=homes)
+    else:
+        homes = _homes(archive, objects, {**_parts(archive), **_IN_A_TRAINER})
+        keys = [key for key in archive.members if not key.startswith((PREFIX, *homes))]
+        value = params.read_state(archive, "", keys, allow_pickle)
+    if homes:
+        states.load_into(archive, homes, allow_pickle)
     return value
 
 

@@ -174,15 +174,16 @@ def test_a_damaged_file_is_passed_over_unless_asked_for_by_number(tmp_path, capl
 def test_a_folder_of_only_damaged_files_is_an_error(tmp_path):
     snapshotter = saved(tmp_path, "last")
     flip_a_bit(tmp_path / "params.npz")
-    with pytest.raises(SnapshotError, match="has no whole snapshot"):
+    with pytest.raises(SnapshotError, match="No whole snapshot is left"):
         snapshotter.load(tmp_path)
 
 
-def test_a_foreign_file_under_our_name_is_named(tmp_path):
-    snapshotter = saved(tmp_path)
+def test_a_foreign_file_under_our_name_is_passed_over_or_else_named(tmp_path):
     save_npz(tmp_path / "itr_9.npz", {"W": numpy.zeros(2)})
-    with pytest.raises(SnapshotError, match=r"itr_9\.npz is not a snapshot"):
-        snapshotter.load(tmp_path)
+    for itr in "last", 9:
+        with pytest.raises(SnapshotError, match=r"itr_9\.npz is not a snapshot"):
+            Snapshotter(tmp_path).load(tmp_path, itr)
+    assert saved(tmp_path).load(tmp_path)["itr"] == 4
 
 
 def test_garages_own_files_load_only_with_allow_pickle(tmp_path):
