@@ -17,7 +17,7 @@ from chainer_ext._log import logger
 from chainer_ext._storage.retention import require_count
 from chainer_ext.hooked._bars import BATCHES, EPOCHS, Bars
 from chainer_ext.hooked._nesting import walk
-from chainer_ext.hooked._splits import Split, open_splits
+from chainer_ext.hooked._splits import Split, open_splits, share_lengths
 
 if TYPE_CHECKING:
     from chainer_ext.hooked._iterator import PyHookedModelIterator
@@ -58,6 +58,7 @@ class Course:
         self._ops = ranks.together(lambda: _checked_ops(iterator.step_ops()))
         self.splits = ranks.together(lambda: open_splits(batches))
         require_same(ranks, [f"the split {name}" for name in self.splits])
+        share_lengths(self.splits)
         self.test_mode = bool(iterator.config.get("test_mode"))
         # The ranks step together, so a shorter shard starts over.
         (self.per_epoch,) = ranks.agree([ranks.together(self._steps_per_epoch)])

@@ -61,6 +61,11 @@ class Objects:
         ranks.together(lambda: source.read_many(arrays))
         return lines
 
+    def unclaimed(self, source: Any) -> list[str]:
+        """Return the keys in a snapshot that belong to none of the objects."""
+        arrays, taken = self.arrays(), (PREFIX, *(f"{name}/" for name in self._serializable))
+        return [key for key in source.members if key not in arrays and not key.startswith(taken)]
+
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Undo, when the block ends, whatever it did to the objects."""

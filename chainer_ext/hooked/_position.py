@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import random
 import sys
 from typing import Any, Mapping
 
-from chainer_ext._control import generators
+from chainer_ext._control.generators import Generators
 from chainer_ext._storage.errors import SnapshotError
 from chainer_ext.hooked._interval_hooks import IntervalHook
 from chainer_ext.hooked._objects import Objects
@@ -27,25 +26,26 @@ class Position:
         self._objects = objects
         self._splits = splits
         self._intervals = [hook for hook in hooks if isinstance(hook, IntervalHook)]
-        self._holders = {
-            "script": sys.modules["__main__"],
-            "loop": iterator,
-            "model": iterator.model,
-        }
+        holders = {"loop": iterator, "model": iterator.model}
         seen: collections.Counter[str] = collections.Counter()
         for hook in hooks:
             kind = type(hook).__name__
-            self._holders[f"hook:{kind}:{seen[kind]}"] = hook
+            holders[f"hook:{kind}:{seen[kind]}"] = hook
             seen[kind] += 1
-        self._holders.update((f"split:{name}", split.source) for name, split in splits.items())
         for name, link in objects.chainers.links.items() if objects.chainers else ():
-            self._holders.update((f"link:{name}{at}", part) for at, part in link.namedlinks())
+            holders.update((f"link:{name}{at}", part) for at, part in link.namedlinks())
         self._chainers = {n: s.source for n, s in splits.items() if isinstance(s, ChainerSplit)}
-        self._data = None
-        if self._chainers:
-            from chainer_ext._chainer.data_state import DataState
+        searched = {f"split:{n}": s.source for n, s in splits.items() if n not in self._chainers}
+        self._subsets = None
+        if sys.modules.get("chainer") is None:
+            self._generators = Generators(holders, searched)
+        else:
+            from chainer_ext._chainer import data_state, layout
 
-            self._data = DataState(self._chainers, {})
+            own = {f"split:{n}": layout.unwrap_iterator(it) for n, it in self._chainers.items()}
+            searched.update(data_state.drawn_from(own))
+            self._generators = Generators({**holders, **own}, searched)
+            self._subsets = data_state.RandomSplits(self._generators.parts)
         self._at_reset: dict[str, Any] = {}
 
     def warn_of_prefetching(self) -> None:
@@ -55,23 +55,22 @@ class Position:
             warn_of_prefetching(self._chainers)
 
     def note_reset(self, split: Split) -> None:
-        chance = self._capture_chance()
-        if chance["data"] is not None:
-            chance["data"]["splits"] = {}  # They are large, and never change.
-        self._at_reset[split.name] = chance
+        self._at_reset[split.name] = self._capture_chance()
 
     def capture(self) -> dict[str, Any]:
         splits = {
             name: {
                 "length": split.length,
                 "examples": _examples(split),
+                "epoch": split.epoch,
                 "draws": split.draws,
                 "own": self._own_state(split),
                 "at_reset": self._at_reset.get(name),
             }
             for name, split in self._splits.items()
         }
-        return {"chance": self._capture_chance(), "splits": splits}
+        subsets = {} if self._subsets is None else self._subsets.capture()
+        return {"chance": self._capture_chance(), "splits": splits, "subsets": subsets}
 
     def check(self, state: Mapping[str, Any], file: str) -> None:
         """Refuse a snapshot of other training data. Any other split may change."""
@@ -87,7 +86,12 @@ class Position:
                     "resume() to start a new run from these weights."
                 )
 
-    def restore(self, state: Mapping[str, Any], epoch: int) -> None:
+    def restore_subsets(self, state: Mapping[str, Any]) -> None:
+        """Give each split the examples that it had. This comes before any batch is drawn."""
+        if self._subsets is not None:
+            self._subsets.restore(state["subsets"])
+
+    def restore(self, state: Mapping[str, Any]) -> None:
         for name, split in self._splits.items():
             saved = state["splits"].get(name)
             if not saved or (saved["length"], saved["examples"]) != (
@@ -103,43 +107,23 @@ class Position:
             elif not isinstance(split, ListSplit):
                 if saved["at_reset"] is not None:
                     self.restore_chance(saved["at_reset"])
-                    split.reset(epoch)
+                    split.reset(saved["epoch"])
                 split.skip(saved["draws"])
-            split.draws = saved["draws"]
+            split.epoch, split.draws = saved["epoch"], saved["draws"]
         self.restore_chance(state["chance"])
 
     def restore_chance(self, chance: Mapping[str, Any]) -> None:
-        """Restore all but the splits' places."""
-        if self._data is not None and chance["data"] is not None:
-            self._data.restore(chance["data"])
-        for name, generator in self._generators().items():
-            kind, saved = chance["generators"].get(name, (None, None))
-            if kind == type(generator).__name__:
-                generators.set_state(generator, saved)
-        generators.set_global_state(chance["global"])
+        """Restore the generators and the intervals."""
+        self._generators.restore(chance, objects=self._objects.generators())
         if len(chance["intervals"]) == len(self._intervals):
             for hook, saved in zip(self._intervals, chance["intervals"]):
                 hook._restore(saved)
 
     def _capture_chance(self) -> dict[str, Any]:
         return {
-            "global": generators.get_global_state(),
-            "generators": {
-                name: (type(generator).__name__, generators.get_state(generator))
-                for name, generator in self._generators().items()
-            },
-            "data": self._data and self._data.capture(),
+            **self._generators.capture(objects=self._objects.generators()),
             "intervals": [hook._capture() for hook in self._intervals],
         }
-
-    def _generators(self) -> dict[str, Any]:
-        found = {f"objects:{name}": g for name, g in self._objects.generators().items()}
-        for name, holder in self._holders.items():
-            attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-            for key, value in attributes.items():
-                if isinstance(value, generators.KINDS) and type(value) is not random.SystemRandom:
-                    found[f"{name}.{key}"] = value
-        return found
 
     def _own_state(self, split: Split) -> dict[str, Any]:
         if not isinstance(split, ChainerSplit):

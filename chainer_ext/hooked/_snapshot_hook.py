@@ -83,11 +83,14 @@ class SnapshotHook(SafePointHook):
                 return False
             state = ranks.together(lambda: _read_state(snapshot))
             lines = self._objects.restore(ranks, snapshot.source, state["objects"])
+            unclaimed = self._objects.unclaimed(snapshot.source)
         hooks = with_children([*iterator.hooks, *iterator.epoch_hooks])
         Position(iterator, hooks, self._objects, {}).restore_chance(state["position"]["chance"])
         iterator.set_global_step(snapshot.record.iteration)
         iterator._epoch_step, iterator._batch_step, iterator._split = state["counters"]
-        iterator._chainer_ext_resumption = Resumption(self, snapshot.path, snapshot.record, state)
+        iterator._chainer_ext_resumption = Resumption(
+            self, snapshot.path, snapshot.record, state, unclaimed
+        )
         if ranks.rank == 0:
             logger.info("Resumed from %s, at step %d.", snapshot.path, snapshot.record.iteration)
             for line in lines:
@@ -208,12 +211,17 @@ class Keeper:
 
 @dataclasses.dataclass(frozen=True)
 class Resumption:
-    """The part of a resume that has to wait for ``iterate``, which brings the data."""
+    """The part of a resume that has to wait for ``iterate``, which brings the data.
+
+    Attributes:
+        unclaimed: The file's keys that none of the objects took.
+    """
 
     hook: SnapshotHook
     path: str
     record: Record
     state: dict[str, Any]
+    unclaimed: list[str]
 
     @property
     def elapsed_time(self) -> float:
@@ -237,8 +245,15 @@ class Resumption:
             positions = [Position(session.iterator, session.hooks, objects, course.splits)]
         (position,) = positions
         session.ranks.together(lambda: position.check(saved, self.path))
+        if self.unclaimed and session.ranks.rank == 0:
+            logger.warning(
+                "%s holds %s%s, which objects lacks, so the training goes on without it. To "
+                "restore what a step adds to objects, put it there before resume().",
+                *(self.path, self.unclaimed[0], " and more" * (len(self.unclaimed) > 1)),
+            )
         if place.split is not None and place.split not in course.splits:
             place.split, place.batch, place.begun = next(iter(course.splits)), 0, False
+        position.restore_subsets(saved)
         with objects.undoing():
             position.restore_chance(saved["chance"])
             if place.begun:
@@ -247,7 +262,7 @@ class Resumption:
                 for keeper in session.keepers:
                     keeper.reseed_cuda()
                 course.retrace(session.heed_signals)
-            position.restore(saved, place.epoch)
+            position.restore(saved)
         position.restore_chance(saved["chance"])  # Chainer's rollback sets NumPy's generator.
 
 

@@ -12,22 +12,22 @@ class Split:
 
     Attributes:
         length: The number of batches in one pass.
-        draws: The number of batches drawn since the last reset.
+        epoch: That of the last reset.
+        draws: The number of batches drawn since then.
     """
 
     def __init__(self, name: str, source: Any, length: int) -> None:
         self.name = name
         self.source = source
         self.length = length
-        self.draws = 0
-        self._epoch = 0
+        self.epoch = self.draws = 0
 
     @property
     def is_new_epoch(self) -> bool:
         return bool(getattr(self.source, "is_new_epoch", False))
 
     def reset(self, epoch: int) -> None:
-        self.draws, self._epoch = 0, epoch
+        self.epoch, self.draws = epoch, 0
         self._rewind()
 
     def draw(self) -> Any:
@@ -96,10 +96,17 @@ class ChainerSplit(Split):
 
         # A reset starts ChainedOrderSampler's chain again, so every epoch would get one order.
         def for_this_epoch(order: Any, position: int) -> Any:
-            return sampler(order + self._epoch, position)
+            return sampler(order + self.epoch, position)
 
         with mends.shadowed(layout.unwrap_iterator(self.source), "order_sampler", for_this_epoch):
             self.source.reset()
+
+
+class FollowerSplit(ChainerSplit):
+    """ChainerMN's multi-node iterator, on a rank that is sent its batches."""
+
+    def _rewind(self) -> None:
+        self.source.epoch, self.source.current_position, self.source.is_new_epoch = 0, 0, False
 
 
 def open_splits(batches: Any) -> dict[str, Split]:
@@ -112,6 +119,14 @@ def open_splits(batches: Any) -> dict[str, Split]:
         if not split.length:
             raise ValueError(f"The split {name!r} is empty. Each split needs at least one batch.")
     return splits
+
+
+def share_lengths(splits: Mapping[str, Split]) -> None:
+    """Tell each follower the length of its master's split. All ranks call this together."""
+    for split in splits.values():
+        if isinstance(split, ChainerSplit) and hasattr(split.source, "rank_master"):
+            own = None if isinstance(split, FollowerSplit) else split.length
+            split.length = split.source.communicator.bcast_obj(own, root=split.source.rank_master)
 
 
 def require_splits(what: str, splits: Any, names: list[str]) -> None:
@@ -128,7 +143,10 @@ def require_splits(what: str, splits: Any, names: list[str]) -> None:
 def _open(name: str, source: Any) -> Split:
     chainer = sys.modules.get("chainer")
     is_chainers = isinstance(source, getattr(getattr(chainer, "dataset", None), "Iterator", ()))
-    has_length = hasattr(source, "__len__")
+    # ChainerMN's wrappers hand on the attribute, but not the call of len().
+    has_length = hasattr(type(source), "__len__")
+    if is_chainers and hasattr(source, "rank_master") and not hasattr(source, "reset"):
+        return FollowerSplit(name, source, source.dataset_size)  # Until share_lengths.
     if hasattr(source, "__next__") and hasattr(source, "reset"):
         if has_length:
             return (ChainerSplit if is_chainers else Split)(name, source, len(source))
@@ -138,6 +156,12 @@ def _open(name: str, source: Any) -> Split:
             return ChainerSplit(name, source, math.ceil(size / source.batch_size))
     elif has_length and hasattr(source, "__getitem__") and not isinstance(source, (Mapping, str)):
         return ListSplit(name, source, len(source))
+    if is_chainers:
+        raise TypeError(
+            f"The split {name!r} cannot be passed over once per epoch. Give "
+            f"{type(source).__name__} a reset() method, and either __len__ or the attributes "
+            "dataset and batch_size."
+        )
     raise TypeError(
         f"The split {name!r} is of type {type(source).__name__}. Pass a list of batches, a Chainer "
         "iterator, or an object with len, next, reset() and is_new_epoch."

@@ -1,5 +1,6 @@
 """``SnapshotHook`` on Chainer's links, optimizers and iterators."""
 
+import contextlib
 import math
 
 import chainer
@@ -13,7 +14,7 @@ from hooked.rig import Loop, evaluate, hook, send, warnings
 
 import chainer_ext
 import harness
-from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook
+from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
 from chainer_ext._control.generators import CudaSeeds
 from chainer_ext.hooked import _chainer_objects
@@ -104,6 +105,33 @@ def test_each_kind_of_iterator_resumes_bit_for_bit(tmp_path, caplog, kind):
         Network(tmp_path / str(at)).interrupt(at, kind)
         harness.assert_identical(Network(tmp_path / str(at)).go(kind), expected)
     assert warnings(caplog) == []
+
+
+def test_a_split_that_starts_over_after_a_resume_takes_the_unbroken_runs_order(tmp_path):
+    def launch(out, at=None):
+        loop = Loop(hooks=[])
+        loop.loss = lambda model, x: Loop.loss(loop, model, x.tolist())
+        snapshots = SnapshotHook(loop, tmp_path / out, {})
+        twice = hook(
+            after_step=lambda _, results: results["train"]() and retrieve(results, "train")
+        )
+        loop.hooks += [twice, snapshots]
+        loop.actions[at] = send
+        train = iterators.SerialIterator(range(8), 4, False, order_sampler=ChainedOrderSampler())
+        snapshots.resume()
+        with contextlib.suppress(SystemExit):
+            loop.iterate({"train": train})
+        return loop.ran
+
+    assert launch("out", 4) + launch("out") == launch("unbroken")
+
+
+def test_a_chainer_iterator_that_cannot_be_reset_or_counted_is_told_what_it_lacks():
+    class Endless(chainer.dataset.Iterator):
+        pass
+
+    with pytest.raises(TypeError, match=r"Give Endless a reset\(\) method, and either __len__"):
+        Loop().iterate({"train": Endless()})
 
 
 def test_a_signal_before_the_parameters_exist_resumes_bit_for_bit(tmp_path):

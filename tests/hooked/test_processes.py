@@ -156,6 +156,50 @@ loop.iterate(lists())
     assert process.output.count("but rank 1 starts at step 0, and ends at epoch 1") == 2
 
 
+@pytest.mark.mpi
+@pytest.mark.slow
+def test_chainermns_iterators_give_each_rank_the_same_batches_across_a_resume(tmp_path):
+    source = """
+import contextlib, numpy, chainer_ext
+import chainer, chainermn
+from hooked.rig import Loop, evaluate, send
+
+comm = chainermn.create_communicator("naive")
+data = numpy.arange(7, dtype="f4")
+
+def launch(out, wrap, repeat, at=None):
+    numpy.random.seed(comm.rank if at is not None or out == "whole" else 9)
+    batches = {
+        name: wrap(chainer.iterators.SerialIterator(data, 3, repeat))
+        for name in ("train", "validation")
+    }
+    loop = Loop()
+    loop.loss = lambda model, x: Loop.loss(loop, model, x.tolist()) or 1
+    snapshots = chainer_ext.SnapshotHook(loop, f"{out}{wrap.__name__}{repeat}", {})
+    loop.hooks += [chainer_ext.ExpandHook(["validation/loss"], 1), snapshots]
+    loop.epoch_hooks.append(evaluate())
+    loop.actions[at] = send
+    snapshots.resume()
+    with contextlib.suppress(SystemExit):
+        loop.iterate(batches)
+    return loop.ran
+
+def multi_node(iterator):
+    return chainermn.iterators.create_multi_node_iterator(iterator, comm, rank_master=1)
+
+def synchronized(iterator):
+    return chainermn.iterators.create_synchronized_iterator(iterator, comm)
+
+for how in [(multi_node, True), (multi_node, False), (synchronized, False)]:
+    whole = launch("whole", *how)
+    assert len(whole) == 18 and comm.mpi_comm.allgather(whole) == [whole] * 2
+    assert launch("a", *how, 2) + launch("a", *how) == whole
+    launch("b", *how, 7)
+    assert launch("b", *how) == whole[6:]  # The evaluation's steps so far are shown again.
+"""
+    harness.start_script(tmp_path, source, 2).wait(0)
+
+
 def test_the_loop_its_snapshots_and_its_commands_need_no_chainer(tmp_path):
     source = """
 sys.modules["chainer"] = sys.modules["mpi4py"] = None

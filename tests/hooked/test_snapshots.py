@@ -60,6 +60,46 @@ def test_a_signal_in_any_step_of_training_or_evaluation_resumes_bit_for_bit(tmp_
         assert first.scores + resumed.scores == whole.scores
 
 
+def test_a_generator_deep_inside_a_split_resumes_bit_for_bit(tmp_path):
+    class Augmented:
+        def __init__(self, transform):
+            self.transform = transform
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return {"x": self.transform(index)}
+
+    def batches():
+        noise = random.Random(6)
+        return {**lists(), "train": Augmented(lambda x: x + noise.random())}
+
+    Training(tmp_path / "out").interrupt(2, batches())
+    assert Training(tmp_path / "out").go(batches()) == Training(tmp_path / "whole").go(batches())
+
+
+def test_a_generator_of_another_kind_than_was_saved_is_left_as_it_is(tmp_path):
+    Training(tmp_path).interrupt(2)
+    edited = Training(tmp_path)
+    edited.noise = numpy.random.Generator(numpy.random.MT19937(1))
+    edited.objects["stateless"] = random.SystemRandom()
+    edited.snapshots.resume()
+    assert edited.noise.random() == numpy.random.Generator(numpy.random.MT19937(1)).random()
+    edited.iterate(lists(4, 3))
+
+
+@pytest.mark.parametrize("config", [{}, {"test_mode": True}])
+def test_training_on_without_a_saved_array_warns(tmp_path, caplog, config):
+    first = Training(tmp_path)
+    first.actions[0] = lambda: first.objects["state"].update(momentum=numpy.ones(2))
+    first.interrupt(2)
+    Training(tmp_path, config=config).go()
+    assert ["holds state/momentum, which" in line for line in warnings(caplog)] == (
+        [] if config else [True]
+    )
+
+
 def test_a_run_that_is_interrupted_again_and_again_resumes_bit_for_bit(tmp_path):
     for _ in range(6):
         Training(tmp_path / "out", 99).interrupt(2, KINDS["own generators"]())
