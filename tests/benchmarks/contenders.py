@@ -98,7 +98,7 @@ def twins_of(arrays):
 
 
 def direct(arrays):
-    """Returns the disk's own limit: one write from aligned memory, past the page cache."""
+    """Returns the disk's own limit: a write from aligned memory, past the page cache."""
     size = sum(array.nbytes for array in arrays.values())
     buffer = numpy.empty(size + _HUGE_PAGE, "u1")
     data = buffer[-buffer.ctypes.data % _HUGE_PAGE :][:size]
@@ -108,7 +108,9 @@ def direct(arrays):
         with open(path, "wb", buffering=0) as file:
             with contextlib.suppress(OSError):  # Some file systems have no direct writes.
                 fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-            assert file.write(data) == size
+            done = 0
+            while done < size:  # Linux takes at most 2 GiB in a call.
+                done += file.write(data[done:])
 
     return Contender(durably(write))
 

@@ -66,7 +66,7 @@ def load(setting):
     del everyone[CHAINER]
     if TORCH in everyone:
         everyone[c.TORCH_MAPPED] = c.with_mapped_torch(arrays)
-    for where, prepare, rounds in [("page cache", measure.warm, 9), ("disk", measure.evict, 3)]:
+    for where, prepare, rounds in [("page cache", measure.warm, 9), ("disk", measure.evict, 7)]:
         folder = setting.folder / where
         folder.mkdir()
         turns = {
@@ -131,22 +131,23 @@ def growth(setting):
         ours, plain = c.ours(workloads.as_link(arrays)), c.plain(arrays)
         saves[f"{OURS}, {size}"] = c.saving(ours, path)
         saves[f"{PLAIN}, {size}"] = c.saving(plain, path)
+        saves[f"{c.DIRECT}, {size}"] = c.saving(c.direct(arrays), path)
         pauses[f"{OURS}, {size}"] = c.pausing(ours, path)
         pauses[f"{COPY}, {size}"] = c.memory_copy(arrays)
         loads[f"{OURS}, {size}"] = c.loading(ours, setting.folder / size, arrays)
         loads[f"{READINTO}, {size}"] = c.loading(plain, setting.folder / f"{size} plain", arrays)
-    for title, turns, floor in [
-        ("Durable save", saves, PLAIN),
-        ("Pause", pauses, COPY),
-        ("Load", loads, READINTO),
+    for title, turns, floors in [
+        ("Durable save", saves, [PLAIN, c.DIRECT]),
+        ("Pause", pauses, [COPY]),
+        ("Load", loads, [READINTO]),
     ]:
         yield table(
             f"{title}, ten times the state",
             "ms",
             # A save has nothing to warm up, and takes seconds.
-            setting.interleave(turns, 3, dict.fromkeys(saves, 3) if turns is saves else None),
+            setting.interleave(turns, 5, dict.fromkeys(saves, 5) if turns is saves else None),
             ratio("ours, 2.5 GiB / 256 MiB", f"{OURS}, 2.5 GiB", f"{OURS}, 256 MiB", at_most=11),
-            ratio(f"{floor}, 2.5 GiB / 256 MiB", f"{floor}, 2.5 GiB", f"{floor}, 256 MiB"),
+            *(ratio(f"{f}, 2.5 GiB / 256 MiB", f"{f}, 2.5 GiB", f"{f}, 256 MiB") for f in floors),
         )
         turns.clear()
         background.release()
