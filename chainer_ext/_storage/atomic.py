@@ -35,7 +35,7 @@ def commit(
     """Gives a binary file that replaces ``path`` if the block ends without an error.
 
     A symbolic link stays, and the file it points to is replaced. A device or a pipe is written
-    to directly.
+    to directly. A file that is replaced passes its permissions on.
 
     Args:
         path: The file to create or replace. Its folder must exist.
@@ -91,6 +91,8 @@ def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterat
         with open(temporary, "xb") as file:
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):
+                os.fchmod(file.fileno(), os.stat(target).st_mode & 0o777)
             yield file
             file.flush()
             if durable:
@@ -154,10 +156,13 @@ def sync_folder(folder: Path) -> None:
 
 def _is_special(path: str) -> bool:
     try:
-        return not stat.S_ISREG(os.stat(path).st_mode)
+        status = os.stat(path)
     except FileNotFoundError:
         # With no file name in it, `open` raises the usual error.
         return not os.path.basename(path)
+    # `/dev/fd/N` can lead to a file that has no name to replace.
+    nameless = not status.st_nlink and os.path.realpath(path).endswith(" (deleted)")
+    return nameless or not stat.S_ISREG(status.st_mode)
 
 
 def _discard(path: str) -> None:

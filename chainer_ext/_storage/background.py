@@ -45,6 +45,7 @@ class _State:
     def __init__(self) -> None:
         # Re-entrant, as a signal handler may save while its thread is saving.
         self.lock = threading.RLock()
+        self.submitting = False
         self.staging: Staging | None = None
         self.writer: threading.Thread | None = None
         self.finished = threading.Event()
@@ -71,22 +72,18 @@ def submit(
         _run(write, Staging().copy(arrays), future, threading.Event())
         return future
     with state.lock:
-        wait()
-        state.staging = state.staging or Staging()
-        finished = threading.Event()
-        job = (write, state.staging.copy(arrays), future, finished)
-        # Not a daemon, so the interpreter waits for it.
-        writer = threading.Thread(target=_run, args=job, name="chainer_ext-writer", daemon=False)
-        state.writer, state.finished = writer, finished
+        if state.submitting:
+            # A signal handler has interrupted a save, which is using the buffer.
+            wait()
+            _run(write, Staging().copy(arrays), future, threading.Event())
+            return future
         try:
-            # Once the main thread has ended, a new thread may be refused or never waited for.
-            if threading.main_thread().is_alive():
-                writer.start()
-                return future
-        except RuntimeError:
-            pass
-        state.writer = None
-        _run(*job)
+            state.submitting = True
+            wait()
+            state.staging = state.staging or Staging()
+            _start(write, state.staging.copy(arrays), future)
+        finally:
+            state.submitting = False
     return future
 
 
@@ -102,6 +99,27 @@ def release() -> None:
     """Waits for the write in flight, then frees the staging buffer."""
     wait()
     _state.staging = None
+
+
+def _start(
+    write: Callable[[dict[str, numpy.ndarray]], object],
+    copies: dict[str, numpy.ndarray],
+    future: _Write,
+) -> None:
+    finished = threading.Event()
+    job = (write, copies, future, finished)
+    # Not a daemon, so the interpreter waits for it.
+    writer = threading.Thread(target=_run, args=job, name="chainer_ext-writer", daemon=False)
+    _state.writer, _state.finished = writer, finished
+    try:
+        # Once the main thread has ended, a new thread may be refused or never waited for.
+        if threading.main_thread().is_alive():
+            writer.start()
+            return
+    except RuntimeError:
+        pass
+    _state.writer = None
+    _run(*job)
 
 
 def _run(

@@ -73,7 +73,8 @@ class DirectSink:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._full.put(None)
-            self._error = self._error or error
+            if error is not None:
+                self._error = error
             if self._thread:
                 self._thread.join()
         except BaseException as interrupt:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import functools
+import io
 import os
 from typing import Any, BinaryIO
 
@@ -77,10 +78,19 @@ class Sink:
             count = self._file.write(rest)
             # An unbuffered file may take a part; a home-made one may not say how much it took.
             if count is None:
+                if _is_non_blocking(self._file):
+                    raise BlockingIOError(errno.EAGAIN, "The file is full; put it in blocking mode")
                 return
             if count == 0:
                 raise OSError(errno.EIO, os.strerror(errno.EIO))
             rest = rest[count:]
+
+
+def _is_non_blocking(file: BinaryIO) -> bool:
+    try:
+        return isinstance(file, io.RawIOBase) and not os.get_blocking(file.fileno())
+    except OSError:
+        return False
 
 
 @functools.lru_cache(maxsize=None)

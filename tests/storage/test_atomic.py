@@ -213,6 +213,14 @@ def test_the_mode_follows_the_umask_and_the_longest_name_works(folder):
     assert stat.S_IMODE(os.stat("n" * 255).st_mode) == 0o640
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_mode_from_the_first_byte(folder, mode):
+    os.chmod("now", mode)
+    with atomic.commit("now") as file:
+        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == mode
+    assert stat.S_IMODE(os.stat("now").st_mode) == mode
+
+
 def test_a_symbolic_link_stays_and_its_target_is_replaced(folder):
     os.symlink("now", "latest")
     atomic.write_bytes("latest", b"new")
@@ -261,6 +269,32 @@ def test_a_large_file_is_whole_where_direct_writes_do_not_work(folder, monkeypat
     write_npz("now", large)
     with Archive("now") as archive:
         assert all(numpy.array_equal(archive.read(key), large[key]) for key in large)
+
+
+def test_a_direct_write_that_fails_just_as_the_block_ends_is_not_overlooked(folder, monkeypatch):
+    ending = threading.Event()
+
+    class Overtaken(direct.DirectSink):
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            if name == "_error" and threading.current_thread() is threading.main_thread():
+                if not self._full.empty() and armed:
+                    ending.set()
+                    self._thread.join()
+            elif name == "_thread" and armed:
+                ending.set()
+            return value
+
+    def pwrite(*args):
+        assert ending.wait(60)
+        raise OSError(errno.ENOSPC, "No space")
+
+    armed = False
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    with open("new", "wb") as file, pytest.raises(OSError, match="No space"):  # noqa: SIM117
+        with Overtaken(file.fileno()) as sink:
+            sink.write(bytes(direct._BUFFER_BYTES))
+            armed = True
 
 
 def _refuse_threads(thread):

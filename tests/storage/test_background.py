@@ -1,5 +1,6 @@
 """Background writes see the state as it was, land in order, and outlive the main thread."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ import weakref
 import numpy
 import pytest
 
-from chainer_ext._storage import background
+from chainer_ext._storage import background, parallel
 from chainer_ext._storage.writer import write_npz
 
 PRELUDE = """
@@ -67,6 +68,27 @@ def test_the_write_sees_the_state_at_the_call_whatever_happens_later():
     assert list(copies) == list(wanted)
     for key, array in wanted.items():
         assert (copies[key].dtype, copies[key].tobytes()) == (array.dtype, array.tobytes())
+
+
+def test_a_signal_handler_may_save_while_its_thread_is_copying(monkeypatch):
+    for_each, futures = parallel.for_each, {}
+
+    def save(value):
+        state = {"a": numpy.full(100_000, value)}
+        futures[value] = background.submit(state, lambda copies: set(copies["a"].tolist()))
+
+    def signalled(*args):
+        monkeypatch.undo()
+        for_each(*args)
+        signal.raise_signal(signal.SIGUSR2)
+
+    monkeypatch.setattr(parallel, "for_each", signalled)
+    usual = signal.signal(signal.SIGUSR2, lambda *_: save(2))
+    try:
+        save(1)
+    finally:
+        signal.signal(signal.SIGUSR2, usual)
+    assert {value: future.result() for value, future in futures.items()} == {1: {1}, 2: {2}}
 
 
 def test_the_buffer_is_reused_grows_when_it_must_and_is_freed_on_release():
