@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import Future
-from typing import Any, BinaryIO, Callable, Mapping, Sequence, Union
+from typing import Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._storage import background as writer_thread
@@ -46,7 +46,7 @@ def save_npz(
         write_npz(file, arrays, compression=compression)
         return None
     # The working directory may change before the writer opens the file.
-    target = file if is_open(file) else os.path.abspath(file)  # type: ignore[arg-type,type-var]
+    target = file if is_open(file) else _anchored(file)
     return writer_thread.submit(
         arrays, lambda copies: write_npz(target, copies, compression=compression)
     )
@@ -81,26 +81,29 @@ def load_npz(
 
     ignore = _ignoring(ignore_names)
     _checked(obj)
+    if not (isinstance(obj, MutableMapping) or hasattr(obj, "serialize")):
+        raise TypeError(f"A {type(obj).__name__} cannot be changed. Load into a dict.")
     writer_thread.wait()  # The file may be the one in flight.
     with Archive(file) as archive:
         read_record(archive)  # Refuses a newer format.
         loader = Loader(archive, path, strict, ignore, allow_pickle)
-        if not isinstance(obj, dict):
+        if not isinstance(obj, MutableMapping):
             loader.load(obj)
         elif obj:
             loader.load(_Entries(obj))
         else:
             keys = [k for k in archive.members if k.startswith(path) and not k.startswith(PREFIX)]
+            wanted = [key for key in keys if not (ignore and ignore(key))]
+            archive.verify(wanted)
             if path and strict and not keys:
                 raise MissingKeyError(f"{archive.name} does not fit: it has no key under {path!r}.")
-            wanted = [key for key in keys if not (ignore and ignore(key))]
             obj.update({key[len(path) :]: loader.fetch(key, None) for key in wanted})
 
 
 class _Entries:
     """A dict as an object with ``serialize``."""
 
-    def __init__(self, entries: dict[str, Any]) -> None:
+    def __init__(self, entries: MutableMapping[str, Any]) -> None:
         self._entries = entries
 
     def serialize(self, serializer: Any) -> None:
@@ -111,6 +114,12 @@ class _Entries:
                 value.array = serializer.verbatim(key, value.array)
             else:
                 self._entries[key] = serializer.verbatim(key, value)
+
+
+def _anchored(path: Any) -> str:
+    # Not `abspath`, which takes `link/..` for the folder that holds the link.
+    name: str = os.fsdecode(path)
+    return name if not name or os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
 
 def _checked(obj: Any) -> Any:

@@ -1,9 +1,12 @@
 """``save_npz`` and ``load_npz`` as users call them, beside Chainer's own."""
 
+import collections
 import io
 import json
 import os
 import pathlib
+import sys
+import tempfile
 import threading
 import tracemalloc
 
@@ -12,9 +15,13 @@ import chainer.links as L
 import numpy
 import pytest
 from chainer import serializers as stock
+from storage import fake_cupy
 
 import job
 from chainer_ext import SnapshotError, load_npz, save_npz
+from chainer_ext._chainer import loading
+from chainer_ext._storage import cuda
+from chainer_ext._storage.reader import Archive
 from harness import assert_identical, read_npz
 
 X = numpy.random.RandomState(0).randn(8, 6).astype("f4")
@@ -196,6 +203,71 @@ def test_plain_values_come_back_as_their_own_types():
     assert repr(vars(target)) == repr(vars(source))
 
 
+@pytest.mark.parametrize(
+    "items", [[X[0], X[1]], [X[0].astype("f8")], (LABELS,), [numpy.float32(0.1)], []], ids=repr
+)
+def test_a_list_of_arrays_comes_back_as_in_chainer(items):
+    ours, theirs = Values(items=type(items)()), Values(items=type(items)())
+    load_npz(saved(Values(items=items)), ours)
+    stock.load_npz(saved(Values(items=items)), theirs)
+    assert repr(ours.items) == repr(theirs.items) == repr(items)
+
+
+def test_a_list_of_lists_stays_one():
+    target = Values(items=[[0, 0]])
+    load_npz(saved(Values(items=[[1, 2], [3, 4]])), target)
+    assert repr(target.items) == "[[1, 2], [3, 4]]"
+
+
+@pytest.mark.parametrize(
+    "items", [[X[0].astype("f8")], [numpy.float32(0.1)], [[0.5, 2.0]], [1, 2]], ids=repr
+)
+def test_an_exact_load_gives_a_list_the_items_that_were_saved(items):
+    target = Values(items=[])
+    with Archive(saved(Values(items=items))) as archive:
+        loading.Loader(archive, scalar_types=loading.scalar_types({"items": items})).load(target)
+    assert repr(target.items) == repr(items)
+
+
+def test_a_list_of_cupy_arrays_is_saved_as_in_chainer(monkeypatch):
+    cupy = fake_cupy.make(eager=False)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(cuda, "_streams", {})
+    monkeypatch.setattr(cuda, "_spare_chunks", [])
+    rows = [cupy.computed(numpy.zeros_like(row), row, 1) for row in X]
+    assert_identical(read_npz(saved(Values(rows=rows))), {"rows": X})
+
+
+@pytest.mark.skipif(numpy.__version__ < "2", reason="NumPy 1 has no StringDType")
+@pytest.mark.filterwarnings("ignore:Custom dtypes")
+def test_strings_of_any_length_load_in_place():
+    source, out = numpy.array(["a", "b" * 99], "T"), numpy.zeros(2, "T")
+    load_npz(saved({"x": source}), {"x": out}, allow_pickle=True)
+    assert out.tolist() == source.tolist()
+
+
+def test_any_mutable_mapping_is_a_dict():
+    target = collections.UserDict()
+    load_npz(saved(collections.UserDict(x=X)), target)
+    assert_identical(dict(target), {"x": X})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"strict": False}, {"ignore_names": lambda key: key.startswith("extension")}],
+    ids=["strict", "ignore_names"],
+)
+def test_a_log_report_that_is_left_out_keeps_what_it_has(tmp_path, options):
+    source, target = trainer(tmp_path, 1), job.build(tmp_path)
+    report = chainer.training.extensions.LogReport()
+    report.log.append({"loss": 1.0})
+    report._summary.add({"loss": 3.0})
+    target.extend(report, name="added")
+    load_npz(saved(source), target, **options)
+    assert_identical(state(target.updater), state(source.updater))
+    assert (report.log, report._summary.compute_mean()) == ([{"loss": 1.0}], {"loss": 3.0})
+
+
 @any_size
 def test_path_strict_and_ignore_names_work_as_in_chainer(hidden):
     source = chainer.ChainList(layers(hidden, hidden))
@@ -276,6 +348,30 @@ def test_a_background_save_lands_in_the_folder_that_was_current(tmp_path, monkey
     assert (tmp_path / "model").exists()
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_a_path_means_what_it_means_to_open(tmp_path, background):
+    (tmp_path / "far/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/inner")
+    save_npz(tmp_path / "link/../model", {"x": X}, background=background)
+    load_npz(tmp_path / "far/model", {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_path_of_a_descriptor_reaches_a_file_that_has_no_name(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        save_npz(f"/dev/fd/{file.fileno()}", {"x": X})
+        assert_identical(read_npz(file), {"x": X})
+    assert not os.listdir(tmp_path)
+
+
+def test_a_full_pipe_that_does_not_block_is_an_error():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as file:  # noqa: SIM117
+        with pytest.raises(BlockingIOError, match="blocking mode"):
+            save_npz(file, {"x": numpy.zeros(1 << 20)})
+
+
 def test_a_background_error_is_in_the_future(tmp_path):
     error = save_npz(tmp_path / "missing/model", layers(2), background=True).exception()
     assert isinstance(error, FileNotFoundError)
@@ -348,6 +444,45 @@ def test_a_serialize_method_that_refuses_the_file_changes_nothing(hidden):
     with pytest.raises(RuntimeError, match="another version"):
         load_npz(saved(source), target)
     assert_identical(state(target), before)
+
+
+@pytest.mark.parametrize(
+    ("value", "present"),
+    [
+        (numpy.array(["abcdef"]), numpy.zeros(1, "U2")),
+        (numpy.array([b"abcdef"]), numpy.zeros(1, "S2")),
+        (numpy.array([123456]), numpy.zeros(1, "U2")),
+        (numpy.ones(1, [("a", "i4"), ("b", "i4")]), numpy.zeros(1, [("b", "i4"), ("a", "i4")])),
+        ("False", False),
+        ("abc", []),
+        (b"abc", ""),
+        (X, ""),
+    ],
+    ids=["text", "bytes", "digits", "fields", "bool", "list", "str", "array"],
+)
+def test_a_cast_that_would_garble_the_value_is_refused(value, present):
+    with pytest.raises(SnapshotError, match="does not fit: x "):
+        load_npz(saved({"x": value}), {"x": present})
+
+
+@pytest.mark.parametrize(
+    ("initializer", "weights"),
+    [(numpy.ones((3, 4), "f4"), X[:3]), (chainer.initializers.Identity(), X[:3]), (None, [["a"]])],
+    ids=["array", "identity", "text"],
+)
+def test_an_uninitialised_parameter_that_cannot_take_the_file_changes_nothing(initializer, weights):
+    arrays = {**state(layers(200_000, 3)), "1/W": weights}
+    target = chainer.ChainList(linear(200_000), L.Linear(None, 3, initialW=initializer))
+    before = state(target)
+    with pytest.raises(ValueError):
+        load_npz(saved(arrays), target)
+    assert_identical(state(target), before)
+
+
+def test_a_key_that_damage_has_moved_out_of_the_path_is_not_just_missing():
+    head, _, tail = saved({"a/x": 1, "a/y": 2}).getvalue().rpartition(b"a/y")
+    with pytest.raises(SnapshotError, match="is damaged"):
+        load_npz(io.BytesIO(head + b"c/y" + tail), {}, "a/")
 
 
 def test_a_dict_is_unchanged_by_a_misfit():

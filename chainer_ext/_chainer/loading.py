@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import re
 from typing import Any, Callable, Iterator, Mapping
 
 import chainer
@@ -18,6 +19,8 @@ from chainer_ext._storage.arrays import is_array
 from chainer_ext._storage.errors import MissingKeyError, SnapshotError
 
 _DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
+# `LogReport` and `DictSummary` ask for these with a blank, and cannot take that for an answer.
+_ASKED_BLANK = re.compile(r"(.*/)?(_log|_names|_summaries/\d+/_(x|x2|n))")
 
 
 @dataclasses.dataclass
@@ -39,6 +42,7 @@ class Loader:
     used: set[str] = dataclasses.field(default_factory=set)
     _stateless: set[str] = dataclasses.field(default_factory=set)
     _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _present: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def load(self, obj: Any) -> None:
         """Load into ``obj``, which is unchanged if this raises."""
@@ -54,7 +58,8 @@ class Loader:
         rollback = Rollback(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
         fits = all(itertools.starmap(self._fits, rollback.values.items()))
-        rollback.keep_arrays(needed=not fits)
+        rollback.keep_arrays(needed=not fits or rollback.has_fussy_initializers)
+        self._present = rollback.values
         if fits and rollback.is_predictable:
             self._at_once = self._foreseen(rollback.values)
         try:
@@ -76,11 +81,11 @@ class Loader:
             self.used.add(key)
             return value
         if self.ignore is not None and self.ignore(key):
-            return value
+            return self._left_alone(key, value)
         member = self.source.members.get(key)
         if member is None:
             if not self.strict or key in self._stateless:
-                return value
+                return self._left_alone(key, value)
             raise MissingKeyError(self._missing(key))
         self.used.add(key)
         if member.is_none:
@@ -94,7 +99,10 @@ class Loader:
             if kind is None:
                 return saved.item()
             return saved if kind == "array" and value is None else saved[()]
-        return saved if value is None else self._convert(key, saved, type(value))
+        return saved if value is None else self._convert(key, saved, value)
+
+    def _left_alone(self, key: str, value: Any) -> Any:
+        return self._present.get(key, value) if _ASKED_BLANK.fullmatch(key) else value
 
     def _foreseen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arrays among ``values`` that the file will overwrite."""
@@ -125,25 +133,41 @@ class Loader:
     def _misfit(self, member: Any, out: Any) -> str | None:
         if member.shape != out.shape:
             return f"shape {member.shape} in the file and {out.shape} here"
-        if member.dtype != out.dtype:
-            casting: Any = "same_kind" if self.scalar_types is None else "equiv"
-            if not numpy.can_cast(member.dtype, out.dtype, casting):
-                return f"dtype {member.dtype} in the file and {out.dtype} here"
+        if member.dtype != out.dtype and not self._can_cast(member.dtype, out.dtype):
+            return f"dtype {member.dtype} in the file and {out.dtype} here"
         return None
 
-    def _convert(self, key: str, saved: numpy.ndarray, kind: type) -> Any:
+    def _can_cast(self, saved: numpy.dtype, own: numpy.dtype) -> bool:
+        if own.kind == "T" and saved.kind == "O":  # NumPy stores `StringDType` as objects.
+            return True
+        if self.scalar_types is not None:
+            return bool(numpy.can_cast(saved, own, "equiv"))
+        # NumPy would cut text short, and pair fields by position.
+        casting: Any = "safe" if own.kind in "SUV" else "same_kind"
+        return saved.names == own.names and bool(numpy.can_cast(saved, own, casting))
+
+    def _convert(self, key: str, saved: numpy.ndarray, value: Any) -> Any:
+        kind = type(value)
         with contextlib.suppress(TypeError, ValueError):
             if saved.dtype.hasobject and saved.shape == ():
                 return saved.item()
             if kind in (list, tuple):
-                return kind(saved.tolist())
-            whole = kind is int and saved.dtype.kind in "iu"
-            if whole or saved.dtype.kind not in "iufc" or numpy.can_cast(saved.dtype, kind):
+                if saved.ndim:
+                    return kind(saved if self._holds_numpy(key, saved, value) else saved.tolist())
+            elif _converts(saved, kind):
                 return kind(saved[()] if saved.shape == () else saved)
         raise SnapshotError(
             f"{self.source.name} does not fit: {key} is {saved.dtype} with shape {saved.shape} "
             f"in the file, and {kind.__name__} here."
         )
+
+    def _holds_numpy(self, key: str, saved: numpy.ndarray, items: Any) -> bool:
+        """Say whether a list's items were NumPy's arrays or scalars, and not Python's own."""
+        if self.scalar_types is not None:
+            return key in self.scalar_types
+        if saved.ndim > 1:
+            return not (items and isinstance(items[0], (list, tuple)))
+        return saved.dtype.kind not in "SUO" and saved.dtype not in (bool, int, float, complex)
 
     def _fits(self, key: str, value: Any) -> bool:
         if self.ignore is not None and self.ignore(key):
@@ -158,7 +182,9 @@ class Loader:
         if isinstance(value, chainer.get_array_types()):
             read_only = isinstance(value, numpy.ndarray) and not value.flags.writeable
             return not read_only and self._misfit(member, value) is None
-        if value is None or self.scalar_types is not None:
+        if value is None:
+            return member.dtype.kind in "biufc"  # It may be a parameter.
+        if self.scalar_types is not None:
             return True
         if isinstance(value, numpy.generic):
             return bool(member.shape == () and member.dtype == value.dtype)
@@ -208,12 +234,22 @@ class Loader:
 
 
 def scalar_types(values: Mapping[str, Any]) -> dict[str, str]:
-    """Note the scalars that are not Python's own: float32 and float add up differently."""
-    return {
-        key: "numpy" if isinstance(value, numpy.generic) else "array"
-        for key, value in values.items()
-        if getattr(value, "shape", None) == ()
-    }
+    """Note the scalars and list items that are not Python's: float32 and float add differently."""
+    kinds = {}
+    for key, value in values.items():
+        if getattr(value, "shape", None) == ():
+            kinds[key] = "numpy" if isinstance(value, numpy.generic) else "array"
+        elif isinstance(value, (list, tuple)) and value and hasattr(value[0], "dtype"):
+            kinds[key] = "numpy"
+    return kinds
+
+
+def _converts(saved: numpy.ndarray, kind: type) -> bool:
+    """Say whether ``kind(saved)`` keeps the value. ``bool`` and ``str`` would take anything."""
+    if kind in (bool, str):
+        return saved.shape == () and saved.dtype.kind in _DTYPE_KINDS[kind]
+    whole = kind is int and saved.dtype.kind in "iu"
+    return whole or saved.dtype.kind not in "iufc" or bool(numpy.can_cast(saved.dtype, kind))
 
 
 def _state_names(rule: Any) -> list[str]:

@@ -8,7 +8,7 @@ import chainer
 import numpy
 
 from chainer_ext._chainer.mends import mended
-from chainer_ext._storage.arrays import is_array
+from chainer_ext._storage.arrays import is_array, to_host
 
 
 class Collector(chainer.Serializer):  # type: ignore[misc]
@@ -56,6 +56,8 @@ def as_array(value: Any) -> Any:
         return value
     if isinstance(value, chainer.get_array_types()):  # ChainerX and iDeep
         return chainer.backend.CpuDevice().send(value)
+    if isinstance(value, (list, tuple)) and value and is_array(value[0]):
+        return numpy.asarray([to_host(as_array(item)) for item in value])
     return numpy.asarray(value)
 
 
