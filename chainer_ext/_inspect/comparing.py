@@ -22,6 +22,7 @@ _TIME = re.compile(r"(^|/)(_snapshot_elapsed_time|elapsed_time|next_time|trainin
 _BOOKKEEPING = re.compile(
     r"/commands(/steering)?/(run|answers)$|extensions/[^/]+/state/(folder|history)$"
 )
+_PYTHONS_GENERATOR = "/global/python/1"
 _OUTLINES = (PREFIX + "state", PREFIX + "params")
 _BLOCK_ITEMS = 1 << 20
 _ABSENT = object()
@@ -64,6 +65,8 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
             yield key, "the pickles differ"
         return
     x, y = a.read(in_a), b.read(in_b)
+    if key.endswith(_PYTHONS_GENERATOR) and _is_unused(x) and _is_unused(y):
+        return
     documents = _document(shared, x), _document(shared, y)
     if None not in documents:
         yield from _values(key, *documents)
@@ -71,6 +74,14 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
         yield from [(key, "the pickles differ")] * (not numpy.array_equal(x, y))
     elif how := _arrays(x, y):
         yield key, how
+
+
+def _is_unused(words: numpy.ndarray) -> bool:
+    """Whether ``random`` is as its seeding left it, which differs in each process.
+
+    Seeding sets the first word to this, and drawing numbers replaces it.
+    """
+    return words.ndim == 1 and words[:1].tolist() == [1 << 31]
 
 
 def _raw(archive: Archive, key: str) -> bytes:

@@ -15,6 +15,7 @@ import numpy
 import pytest
 from cluster import damage
 from cluster.trial import NEWEST, PREVIOUS
+from commands.rig import Run
 
 import chainer_ext
 import harness
@@ -219,6 +220,16 @@ def test_a_resumed_run_holds_the_same_state_as_the_unbroken_one(cli, out, tmp_pa
         ]
         == 0
     )
+
+
+@pytest.mark.parametrize(("draws", "status"), [((0, 0), 0), ((0, 1), 1), ((1, 1), 1)])
+def test_an_unseeded_random_module_counts_only_once_it_is_used(cli, tmp_path, draws, status):
+    for name, count in zip("ab", draws):
+        run = Run(tmp_path / name, stop=(1, "iteration"))
+        random.seed()
+        random.choices("xy", k=count)
+        run.managed()
+    assert cli("diff", tmp_path / "a", tmp_path / "b")[0] == status
 
 
 def test_a_hooked_loops_snapshots_are_listed_and_compared(cli, ls, tmp_path):
