@@ -42,6 +42,15 @@ class Command:
             preexec_fn=prepare,
         )
 
+    def advice(self) -> str:
+        """A sentence on the likely slip in a command that cannot be started, or nothing."""
+        first = self.words[0]
+        if re.match(r"\w+=", first):
+            return " To set a variable, put `env` before it."
+        if " " in first and not os.path.exists(first):
+            return " Leave out the quotes around the command, or give it to `sh -c`."
+        return " Put `python` before it." if first.endswith(".py") else ""
+
     def may_have_rank_0_elsewhere(self) -> bool:
         """Whether it is a launcher, which hands on SIGUSR1, and no rank 0 of it is seen here."""
         if not self._is_mpi and os.path.basename(self._program) != "srun":

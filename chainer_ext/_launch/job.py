@@ -39,7 +39,7 @@ def supervise(command: Command, inbox: Inbox, grace: float, restarts: int) -> in
         try:
             launch = _Launch(command, reports, inbox, grace)
         except OSError as error:
-            _say(f"cannot start {command.words[0]}: {error.strerror}")
+            _say(f"cannot start {command.words[0]}: {error.strerror}.{command.advice()}")
             return 127 if error.errno == errno.ENOENT else 126
         status = launch.wait()
         if reports.interrupted_and_saved:
