@@ -95,6 +95,8 @@ class Command(NamedTuple):
         return (epoch if self.schedule.key == "epoch" else iteration) >= self.schedule.value
 
     def __str__(self) -> str:
+        if self.body is None and isinstance(self.extra.get("line"), str):  # It could not be read.
+            return shorten(self.extra["line"])
         words = [self.name, "" if self.body is None else json.dumps(self.body)]
         if self.name == SNAPSHOT:
             words[0] = "snapshot"
@@ -106,7 +108,17 @@ class Command(NamedTuple):
         elif self.name == SET_LENGTH and isinstance(self.body, dict) and len(self.body) == 1:
             words = ["until", *(f"{k} {v}" for k, v in self.body.items())]
         at = f" at {self.schedule}" if self.schedule else ""
+        if self.schedule is None and "schedule_as_typed" in self.extra:
+            at = f" at {shorten(json.dumps(self.extra['schedule_as_typed']))}"
         return shorten(" ".join(words).strip()) + at
+
+
+def remarks(body: Any) -> str:
+    """What a response's body says besides its values: a cause, a note, or ignored keys."""
+    if not isinstance(body, Mapping):
+        return ""
+    ignored = body.get("ignored") and f"ignored: {body['ignored']}"
+    return "; ".join(str(text) for text in (body.get("message"), body.get("note"), ignored) if text)
 
 
 def new_uid() -> str:

@@ -11,7 +11,15 @@ from typing import Any, Mapping
 
 from chainer_ext._log import logger
 from chainer_ext._steering import receivers as our_receivers
-from chainer_ext._steering.command import FAILURE, SNAPSHOT, SUCCESS, Command, CommandError, now
+from chainer_ext._steering.command import (
+    FAILURE,
+    SNAPSHOT,
+    SUCCESS,
+    Command,
+    CommandError,
+    now,
+    remarks,
+)
 from chainer_ext._steering.desk import Desk
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat
@@ -106,7 +114,7 @@ class Dispatcher:
     def refusal(self, command: Command) -> str | None:
         """Why a command is not even to be tried."""
         if command.name not in self._receivers and command.name != "?":
-            return our_receivers.unknown(command.name, self._receivers)
+            return our_receivers.unknown(command, self._receivers)
         if command.uid is not None and self.desk.journal.records[command.uid].started:
             return "the run was killed while carrying this out, so it is not run again"
         return command.problem
@@ -125,6 +133,9 @@ class Dispatcher:
         progress = self._loop.progress()
         what = f"{command}{'' if command.uid else ', applied again'}"
         if failure is None:
+            ours = isinstance(self._receivers.get(command.name), BuiltIn)
+            remark = remarks(body) if ours else ""
+            what += f" ({remark})" if remark else ""
             logger.info("Command at iteration %d: %s", progress.iteration, what)
         else:
             logger.warning("Command failed at iteration %d: %s: %s", progress[0], what, failure)

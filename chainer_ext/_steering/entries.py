@@ -17,7 +17,6 @@ from chainer_ext._steering.command import (
 
 _OURS = {"name", "request", "response", "body", "schedule", "uid", "revision", "cannot_run"}
 _KNOWN = _OURS | {"status", "created_at"}
-_MEANS_SCHEDULE = {"at", "when", "after", "epoch", "iteration", "key", "value", "trigger"}
 _MOST_KEYS = 100
 _UID = re.compile("[0-9a-f]{16}")
 
@@ -98,6 +97,6 @@ def _slip(key: str) -> str | None:
     """A misspelt schedule must not make a command run at once."""
     if key in _KNOWN:
         return None
-    meant = "schedule" if key.lower() in _MEANS_SCHEDULE else None
+    meant = "schedule" if values.means_schedule(key) else None
     meant = meant or near_match(key, ("schedule", "body", "request"), 0.75)
     return meant and f"the entry has the unknown key {values.show(key)}; did you mean {meant}?"

@@ -108,6 +108,7 @@ def _fields(body: Any) -> dict[str, Any]:
             raise CommandError(f"the body has the unknown key {values.show(key)}{hint}")
     if not isinstance(fields.get("hyperparam"), Mapping):
         raise CommandError(f"{example}, not {values.show(body)}")
+    values.refuse_schedule_in({key: fields[key] for key in fields.keys() - set(_FIELDS)})
     return fields
 
 

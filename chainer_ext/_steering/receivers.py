@@ -12,9 +12,11 @@ from chainer_ext._steering.command import (
     SHORT_NAMES,
     SNAPSHOT,
     STOP,
+    Command,
     CommandError,
     Schedule,
     did_you_mean,
+    shorten,
 )
 from chainer_ext._steering.loop import Loop
 
@@ -37,9 +39,9 @@ class BuiltIn:
 def built_in(loop_of: Callable[[Any], Loop]) -> dict[str, Receiver]:
     """The default receivers of a front end, given how to get from a subject to its loop."""
     return {
-        SNAPSHOT: BuiltIn(loop_of, lambda loop, body: loop.snapshot()),
+        SNAPSHOT: BuiltIn(loop_of, lambda loop, body: loop.snapshot(), _no_schedule),
         ADJUST: BuiltIn(loop_of, hyperparams.adjust, hyperparams.plan),
-        STOP: BuiltIn(loop_of, lambda loop, body: loop.stop()),
+        STOP: BuiltIn(loop_of, lambda loop, body: loop.stop(), _no_schedule),
         SET_LENGTH: BuiltIn(loop_of, _set_length, _length),
     }
 
@@ -53,12 +55,17 @@ def register(receivers: dict[str, Receiver], name: str | None, function: Receive
     receivers[name] = function
 
 
-def unknown(name: str, names: Iterable[str]) -> str:
-    """The message for a name that no receiver has."""
+def unknown(command: Command, names: Iterable[str]) -> str:
+    """The message for a command whose name no receiver has."""
+    name, typed = command.name, shorten(str(command.extra.get("line", command.name)))
     hint = did_you_mean(name, [*SHORT_NAMES, *map(str, names)])
-    if "=" in name:
-        hint = f"; did you mean set {name}?"
+    if "=" in name or typed[len(name) :].lstrip().startswith("="):
+        hint = f"; did you mean set {typed}?"
     return f"{name} command is not available or supported{hint}"
+
+
+def _no_schedule(loop: Loop, body: Any) -> None:
+    values.refuse_schedule_in(body)
 
 
 def _length(loop: Loop, body: Any) -> Schedule:

@@ -23,6 +23,9 @@ _TOKEN = re.compile(
     | (?P<word> (?<![\w.])[^\W\d]\w*)""",
     re.VERBOSE | re.DOTALL,
 )
+_PLAIN_LINE = re.compile(
+    r"[ \t]*(?!(?:true|false|null|none|nan)\b)[^\W\d]\w*\b(?!\s*:)", re.IGNORECASE
+)
 # Enough for a slip in the longest history that we write.
 _MAX_TOKENS = 1_500_000
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "nan": "NaN"}
@@ -80,7 +83,10 @@ def read_value(text: str, start: int) -> tuple[Any, int]:
         index = min(start + max(int(near.group(1)) - 1, 0), len(text) - 1) if near else start
         found = text[index : index + 20].split("\n")[0]
         cause = "a comma is missing before" if "Expected b'comma'" in message else "cannot read"
-        raise UnreadableError.at(text, index, f"{cause} {found!r}") from None
+        cause = f"{cause} {found!r}"
+        if text[start] == "[" and _PLAIN_LINE.match(text, text.rfind("\n", 0, index) + 1):
+            cause = f"{found!r} stands inside the list; a plain line goes after the closing ]"
+        raise UnreadableError.at(text, index, cause) from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

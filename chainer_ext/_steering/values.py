@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, Mapping
 
 from chainer_ext._steering.command import CommandError, Schedule, did_you_mean, fold, shorten
 
@@ -14,6 +14,7 @@ _UNITS = {
     "iterations": "iteration",
     "iter": "iteration",
 }
+_MEANS_SCHEDULE = {"schedule", "at", "when", "after", "key", "value", "trigger", *_UNITS}
 _NUMBER = re.compile(r"[+-]?(\d+(_\d{3})*(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _POINT = re.compile(r"([^\W\d_]+)[\s:=]*(\S+)")
@@ -42,6 +43,29 @@ def number(text: str) -> int | float | None:
 def show(value: Any) -> str:
     """A value as it stands in a message."""
     return shorten(repr(value), 60)
+
+
+def means_schedule(key: Any) -> bool:
+    """Whether a key is one under which people give a schedule."""
+    return fold(str(key)) in _MEANS_SCHEDULE
+
+
+def refuse_schedule_in(body: Any) -> None:
+    """A schedule that was put in the body must not make a command run at once.
+
+    Raises:
+        CommandError: The body looks like a schedule, or holds one.
+    """
+    if isinstance(body, Mapping):
+        found = any(means_schedule(key) and item is not None for key, item in body.items())
+    else:
+        words = re.findall(r"[^\W\d_]+", fold(show(body)))
+        found = bool(re.search(r"\d", show(body))) and all(map(means_schedule, words))
+    if found:
+        raise CommandError(
+            f"the body {show(body)} looks like a schedule: end the line with 'at epoch N' or "
+            "'at iteration N', or give it as the entry's \"schedule\" or with --at"
+        )
 
 
 def point(value: Any, what: str = "schedule") -> Schedule:

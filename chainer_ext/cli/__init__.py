@@ -24,7 +24,10 @@ _GROUPS = ("_setup", "_demo", "_run", "_steer", "_status", "_plot", "_inspect")
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs ``chainer-ext`` with the given arguments, or the process's, and returns its status."""
     parser = _build_parser()
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # Left to itself, argparse would not show the usage of the subcommand.
+        getattr(args, "parser", parser).error(f"unrecognized arguments: {' '.join(unknown)}")
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
@@ -54,6 +57,8 @@ def _build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for group in _GROUPS:
         importlib.import_module(f"{__name__}.{group}").register(subparsers)
+    for subparser in subparsers.choices.values():
+        subparser.set_defaults(parser=subparser)
     return parser
 
 

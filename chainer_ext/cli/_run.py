@@ -21,7 +21,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     )
     parser.add_argument(
         "--grace",
-        type=_seconds,
+        type=seconds,
         default=math.inf,
         metavar="SECONDS",
         help="kill the job this long after the signal (default: let the save take its time)",
@@ -60,7 +60,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     )
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
+    """Reads an option that is a length of time."""
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
             return float(text)

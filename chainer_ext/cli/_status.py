@@ -51,6 +51,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from chainer_ext._steering.command import remarks
+
     yield "state", _state(status)
     if status["problem"]:
         yield "problem", status["problem"]
@@ -77,9 +79,7 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     answered = sorted(answered, key=lambda entry: str(entry["response"].get("executed_at")))
     for entry in answered[-_COMMANDS_SHOWN:]:
         response = entry["response"]
-        body = response.get("body") if isinstance(response.get("body"), dict) else {}
-        remark = body.get("message") or body.get("note")
-        remark = remark or (body.get("ignored") and f"ignored: {body['ignored']}")
+        remark = remarks(response.get("body"))
         text = f"{response.get('status')} at iteration {response.get('iteration')}: {entry['line']}"
         yield "answered", f"{text} ({remark})" if remark else text
 

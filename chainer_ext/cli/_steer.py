@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from chainer_ext.cli._run import seconds
+
 _DEFAULT_TIMEOUT = 60.0
 _EPILOG = (
     "Example: chainer-ext {}. Without --wait the status is 0 once the command is queued. With no "
@@ -75,7 +77,7 @@ def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.Arg
     )
     parser.add_argument(
         "--timeout",
-        type=float,
+        type=seconds,
         metavar="SECONDS",
         help=f"how long to wait; implies --wait (default: {_DEFAULT_TIMEOUT:g}; with --at, none)",
     )

@@ -57,6 +57,10 @@ def test_input_and_options_after_the_command_reach_it(run):
     [
         (["no-such-program"], [], 127, "cannot start no-such-program: No such file"),
         (["./tmp"], [], 126, "cannot start ./tmp: Permission denied"),
+        (["A=1", "true"], [], 127, "put `env` before it"),
+        (["python train.py"], [], 127, "Leave out the quotes"),
+        (["train.py"], [], 127, "Put `python` before it"),
+        (["true"], ["--graze", "3"], 2, "usage: chainer-ext run"),
         ([], [], 2, "give a command"),
         (["true"], ["--grace", "nan"], 2, "'nan' is not a number of seconds"),
         (["true"], ["--restarts", "1.5"], 2, "'1.5' is not a whole number"),

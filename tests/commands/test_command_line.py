@@ -125,6 +125,19 @@ def test_a_slip_is_explained_and_sends_nothing(tmp_path, cli, words, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("words", ["--at epoch 5", "--timeout -1", "--timeout nan"])
+def test_a_bad_option_shows_the_commands_own_usage(tmp_path, capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["stop", str(tmp_path), *words.split()])
+    assert "[--at UNIT:N]" in capsys.readouterr().err
+
+
+def test_status_shows_a_misspelt_schedule_and_not_a_bare_stop(tmp_path, cli):
+    (tmp_path / "commands").write_text('stop at epcoh 3\n{name: "stop", schedule: "soon"}')
+    waiting = json.loads(cli("status", tmp_path, "--json"))["waiting"]
+    assert [entry["line"] for entry in waiting] == ["stop at epcoh 3", 'stop at "soon"']
+
+
 def test_nothing_is_appended_to_a_broken_file(tmp_path, cli):
     (tmp_path / "commands").write_text("[{")
     assert "Nothing was sent" in cli("stop", tmp_path, expect=1)

@@ -78,6 +78,13 @@ def test_null_values_are_skipped_and_unknown_keys_are_listed(tmp_path):
         ("set lr=-1 at epoch 3", "negative"),
         ("snapshto at epoch 3", "snapshto command is not available or supported; did you mean"),
         ("lr=0.2", "did you mean set lr=0.2?"),
+        ("lr = 0.2 momentum = 0", "did you mean set lr = 0.2 momentum = 0?"),
+        ("stop {epoch: 3}", "looks like a schedule"),
+        ("stop 'at epoch 3'", "looks like a schedule"),
+        ("snapshot [3, 'epochs']", "looks like a schedule"),
+        ('{"name": "stop", "body": 3}', "looks like a schedule"),
+        ('{"name": "stop", "epochs": 3}', "did you mean schedule?"),
+        ("set {hyperparam: {lr: 0.2}, schedule: {epoch: 3}}", "looks like a schedule"),
         ("until epoch 0", "1 epoch or more"),
         ("stop at month 1", "month"),
     ],
@@ -132,6 +139,17 @@ def test_the_response_warns_of_a_shift_that_will_overwrite_the_value(tmp_path):
     rate, momentum = run.at(5, run.write, "set lr=0.7\nset momentum=0.7").go().bodies()
     assert "ExponentialShift will overwrite lr" in rate["note"]
     assert "note" not in momentum
+
+
+@pytest.mark.parametrize("body", ["{}", "{why: 'diverged at epoch 3'}", "'run 2 is better'"])
+def test_a_stop_may_carry_a_remark(tmp_path, body):
+    assert run_with(tmp_path, f"stop {body}").iteration == 5
+
+
+def test_the_log_tells_of_ignored_keys_and_gives_a_bad_line_as_typed(tmp_path, caplog):
+    run_with(tmp_path, "set lr=0.2 momentun=0.5\nset lr 0.3")
+    assert "momentun=0.5 (ignored: ['momentun'])" in caplog.text
+    assert "iteration 5: set lr 0.3: expected KEY=VALUE" in caplog.text
 
 
 def early_stopping():
