@@ -47,6 +47,7 @@ class Course:
         cut_short: Set it to skip the rest of the training. The epoch still ends as usual.
         results: The training step's, until the safe point after it has been crossed.
         before_reset: Each is called with a split that is about to be reset.
+        before_training: Each is called just ahead of a training pass's ``before_epoch``.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Course:
         self.cut_short = False
         self.results: dict[str, Any] | None = None
         self.before_reset: list[Callable[[Split], object]] = []
+        self.before_training: list[Callable[[], object]] = []
         self.bars = Bars(iterator.desc, iterator.bar_pos, ranks.rank)
         self._was_run: set[str] = set()
         self._pass_goes_on = self._evaluation_ran = self._warned = False
@@ -166,6 +168,8 @@ class Course:
             fired = sum(n % iterator.hook_freq == 0 for n in range(step - place.batch, step))
             self.splits["train"].skip(fired)
             place.begun = True
+            for callback in self.before_training:
+                callback()
             iterator.run_hooks(place.epoch, before=True)
         steps = 0 if self.test_mode else self.per_epoch
         self.bars.start(BATCHES, "Batch", place.batch, steps)

@@ -47,6 +47,7 @@ class Position:
             self._generators = Generators({**holders, **own}, searched)
             self._subsets = data_state.RandomSplits(self._generators.parts)
         self._at_reset: dict[str, Any] = {}
+        self._at_training: dict[str, Any] | None = None
 
     def warn_of_prefetching(self) -> None:
         if self._chainers:
@@ -57,6 +58,9 @@ class Position:
     def note_reset(self, split: Split) -> None:
         self._at_reset[split.name] = self._capture_chance()
 
+    def note_training(self) -> None:
+        self._at_training = self._capture_chance()
+
     def capture(self) -> dict[str, Any]:
         splits = {
             name: {
@@ -65,12 +69,18 @@ class Position:
                 "epoch": split.epoch,
                 "draws": split.draws,
                 "own": self._own_state(split),
+                "order": split.order() if isinstance(split, ListSplit) else None,
                 "at_reset": self._at_reset.get(name),
             }
             for name, split in self._splits.items()
         }
         subsets = {} if self._subsets is None else self._subsets.capture()
-        return {"chance": self._capture_chance(), "splits": splits, "subsets": subsets}
+        return {
+            "chance": self._capture_chance(),
+            "at_training": self._at_training,
+            "splits": splits,
+            "subsets": subsets,
+        }
 
     def check(self, state: Mapping[str, Any], file: str) -> None:
         """Refuse a snapshot of other training data. Any other split may change."""
@@ -86,12 +96,21 @@ class Position:
                     "resume() to start a new run from these weights."
                 )
 
-    def restore_subsets(self, state: Mapping[str, Any]) -> None:
+    def restore_data(self, state: Mapping[str, Any]) -> None:
         """Give each split the examples that it had. This comes before any batch is drawn."""
         if self._subsets is not None:
             self._subsets.restore(state["subsets"])
+        self._restore_orders(state)
+
+    def restore_start_of_pass(self, state: Mapping[str, Any], split: str | None) -> None:
+        """Set the generators as they were ahead of this split's evaluation, or of the training."""
+        chance = state.get("at_training") if split is None else state["splits"][split]["at_reset"]
+        if chance:
+            self.restore_chance(chance)
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self._at_training = state.get("at_training")
+        self._restore_orders(state)
         for name, split in self._splits.items():
             saved = state["splits"].get(name)
             if not saved or (saved["length"], saved["examples"]) != (
@@ -118,6 +137,12 @@ class Position:
         if len(chance["intervals"]) == len(self._intervals):
             for hook, saved in zip(self._intervals, chance["intervals"]):
                 hook._restore(saved)
+
+    def _restore_orders(self, state: Mapping[str, Any]) -> None:
+        for name, split in self._splits.items():
+            order = state["splits"].get(name, {}).get("order")
+            if order is not None and isinstance(split, ListSplit):
+                split.reorder(order)
 
     def _capture_chance(self) -> dict[str, Any]:
         return {

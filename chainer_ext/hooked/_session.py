@@ -158,6 +158,7 @@ def iterate(iterator: PyHookedModelIterator, batches: Any) -> None:
         watch.ready(ranks)
         session = None
         try:
+            ranks.together(lambda: _check(iterator))
             with contextlib.ExitStack() as stack:
                 try:
                     status = ranks.together(lambda: _exit_code(iterator.config))
@@ -191,6 +192,17 @@ def _shut_down(session: Session) -> None:
     may_save = any(getattr(type(hook), "at_exception", None) not in deaf for hook in session.hooks)
     if ranks.rank == 0 and (session.keepers or may_save):
         supervisor.tell("interrupted")
+
+
+def _check(iterator: PyHookedModelIterator) -> None:
+    if not hasattr(iterator.config, "get"):
+        raise TypeError(f"config must be a dict, which may be empty; not {iterator.config!r:.60}.")
+    for hook in with_children([*iterator.hooks, *iterator.epoch_hooks]):
+        if isinstance(hook, type) or not hasattr(hook, "after_step"):
+            raise TypeError(
+                f"{hook!r:.80} is among the hooks, and is not one. Derive a class from Hook, and "
+                "pass an instance of it."
+            )
 
 
 def _exit_code(config: Any) -> int:

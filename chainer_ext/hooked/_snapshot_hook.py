@@ -111,6 +111,7 @@ class Keeper:
         session.ranks.together(hook._objects.arrays)  # Fail now, rather than at the first save.
         self.position = Position(session.iterator, session.hooks, hook._objects, course.splits)
         course.before_reset.append(self.position.note_reset)
+        course.before_training.append(self.position.note_training)
         stack.enter_context(snapshots.holding(session.ranks, hook._directory))
         stack.callback(background.release)
         self._cuda = hook._objects.chainers and hook._objects.chainers.cuda_random()
@@ -235,8 +236,9 @@ class Resumption:
     def complete(self, session: Session) -> None:
         """Bring the course to the snapshot's place.
 
-        Hooks are new in each process, so they are shown the start of the pass again. What that
-        does to the saved state is then undone: in the unbroken run it happened only once.
+        Hooks are new in each process, so they are shown the start of the pass again, and draw
+        the numbers that they drew then. What that does to the saved state is then undone: in the
+        unbroken run it happened only once.
         """
         course, saved, objects = session.course, self.state["position"], self.hook._objects
         place = course.place = Place(**self.state["place"])
@@ -253,12 +255,11 @@ class Resumption:
             )
         if place.split is not None and place.split not in course.splits:
             place.split, place.batch, place.begun = next(iter(course.splits)), 0, False
-        position.restore_subsets(saved)
+        position.restore_data(saved)
         with objects.undoing():
             position.restore_chance(saved["chance"])
             if place.begun:
-                if place.split is not None and saved["splits"][place.split]["at_reset"]:
-                    position.restore_chance(saved["splits"][place.split]["at_reset"])
+                position.restore_start_of_pass(saved, place.split)
                 for keeper in session.keepers:
                     keeper.reseed_cuda()
                 course.retrace(session.heed_signals)

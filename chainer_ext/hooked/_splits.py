@@ -6,6 +6,8 @@ import math
 import sys
 from typing import Any, Mapping
 
+import numpy
+
 
 class Split:
     """Draws batches without end from an object with ``len``, ``next`` and ``reset``.
@@ -56,13 +58,35 @@ class Split:
 
 
 class ListSplit(Split):
-    """A sequence of batches, in its own order."""
+    """A sequence of batches, in its own order. A hook may shuffle a list in place."""
+
+    def __init__(self, name: str, source: Any, length: int) -> None:
+        super().__init__(name, source, length)
+        self._first = list(source) if type(source) is list else []
+
+    def order(self) -> numpy.ndarray | None:
+        """Return where each batch stood at first, or ``None`` if they are not those batches."""
+        if not self._first:
+            return None
+        places = {id(batch): at for at, batch in enumerate(self._first)}
+        order = [places.get(id(batch), -1) for batch in self.source]
+        are_those = len(order) == len(self._first) and -1 not in order
+        return numpy.array(order, numpy.int32) if are_those else None
+
+    def reorder(self, order: numpy.ndarray) -> None:
+        if len(order) == len(self._first):
+            self.source[:] = [self._first[at] for at in order]
 
     @property
     def is_new_epoch(self) -> bool:
         return self.draws >= self.length
 
     def draw(self) -> Any:
+        if len(self.source) != self.length:
+            raise ValueError(
+                f"The split {self.name!r} had {self.length} batches when iterate() began, and now "
+                f"has {len(self.source)}. A hook may replace them, but must keep their number."
+            )
         self.draws += 1
         return self.source[(self.draws - 1) % self.length]
 
@@ -70,7 +94,8 @@ class ListSplit(Split):
         self.draws += count
 
     def _rewind(self) -> None:
-        pass
+        if self._first and set(map(id, self._first)).isdisjoint(map(id, self.source)):
+            self._first = []  # They have been replaced, and must not be kept in memory.
 
 
 class ChainerSplit(Split):

@@ -419,3 +419,28 @@ def test_a_bad_setting_is_named_before_any_step(config):
 def test_hook_freq_must_be_positive():
     with pytest.raises(ValueError, match="hook_freq must be a positive number"):
         Loop(hook_freq=0)
+
+
+@pytest.mark.parametrize("length", [2, 4])
+def test_a_list_whose_length_a_hook_changes_is_refused(length):
+    loop, batches = Loop(), lists(3)
+
+    def refill(epoch):
+        batches["train"][:] = lists(length)["train"]
+
+    loop.hooks.append(hook(before_epoch=refill))
+    with pytest.raises(ValueError, match=f"'train' had 3 batches.*now has {length}"):
+        loop.iterate(batches)
+
+
+@pytest.mark.parametrize("wrong", [Recorder, print, [Recorder()]])
+def test_what_is_not_a_hook_is_refused(wrong):
+    with pytest.raises(TypeError, match="pass an instance"):
+        Loop(hooks=[wrong]).iterate(lists())
+
+
+def test_a_config_that_is_not_a_dict_is_refused():
+    loop = Loop()
+    loop.config = None
+    with pytest.raises(TypeError, match="config must be a dict"):
+        loop.iterate(lists())

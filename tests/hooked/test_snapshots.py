@@ -79,6 +79,28 @@ def test_a_generator_deep_inside_a_split_resumes_bit_for_bit(tmp_path):
     assert Training(tmp_path / "out").go(batches()) == Training(tmp_path / "whole").go(batches())
 
 
+@pytest.mark.parametrize("refill", [False, True])
+def test_a_list_that_a_hook_shuffles_or_refills_resumes_bit_for_bit(tmp_path, refill):
+    def launch(out):
+        training, batches = Training(tmp_path / out, 99), lists(4, 3)
+
+        def shuffle(epoch):
+            if refill:
+                batches["train"][:] = [{"x": x} for x in training.noise.permutation(4)]
+            else:
+                training.noise.shuffle(batches["train"])
+
+        training.hooks.append(hook(before_epoch=shuffle))
+        return training, batches
+
+    expected = Training.go(*launch("unbroken"))
+    for at in 0, 8, 10, 13:
+        for again in at, 0:
+            training, batches = launch(str(at))
+            training.interrupt(again, batches)
+        assert Training.go(*launch(str(at))) == expected, at
+
+
 def test_a_generator_of_another_kind_than_was_saved_is_left_as_it_is(tmp_path):
     Training(tmp_path).interrupt(2)
     edited = Training(tmp_path)
