@@ -13,6 +13,7 @@ from chainer_ext._chainer import states
 from chainer_ext._compat import require_chainer
 from chainer_ext._log import logger
 from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._storage.params import Pickled
 from chainer_ext._storage.reader import Archive
 from chainer_ext.persist import _documents, _history, _values
 
@@ -121,7 +122,7 @@ class Checker:
             return None
         if self._allow_pickle:
             require_chainer()
-        model = self["model"] if "model" in files else self._build()
+        model = self._read("model") if "model" in files else self._build()
         if not states.is_link(model):
             raise SnapshotError(f"The model in {self._path} is a {type(model)}, not a link.")
         with Archive(self._file(weights)) as archive:
@@ -172,7 +173,9 @@ class Checker:
             return _documents.read(self._file(name))
         if name == "training_info":
             return _history.read(self._file(name))
-        return _values.read(self._file(name), self._allow_pickle) if _values.is_name(name) else None
+        if name == "model" and "model" in self and "init_state" in self:
+            return self.model  # The file alone has no weights.
+        return self._read(name) if _values.is_name(name) else None
 
     def __contains__(self, name: object) -> bool:
         return name in self.files
@@ -189,8 +192,18 @@ class Checker:
             return os.path.join(self._path, JSON_FILES[name])
         return _values.path_of(self._path, name)
 
+    def _read(self, name: str) -> Any:
+        return _values.read(self._file(name), self._allow_pickle)
+
     def _store(self, handle: Any, named: Mapping[str, Any]) -> None:
         paths = {name: self._file(name) for name in named}  # One bad name, and nothing is written.
+        if not isinstance(named.get("describe", {}), Mapping):
+            raise TypeError(f"describe must be a dict, not {named['describe']!r:.80}.")
+        if "model" in named and not isinstance(named["model"], Pickled) and "init_state" in self:
+            raise ValueError(
+                f"In {self._path}, the name 'model' holds what Checker.model is rebuilt from. "
+                "Choose another name, or replace the model with `checker.model = link`."
+            )
         for name, value in named.items():
             if name in JSON_FILES:
                 os.makedirs(self._path, exist_ok=True)

@@ -88,6 +88,7 @@ class Persist:
         self._own: dict[str, tuple[int, int]] = {}
         self._awaited = self._writes = self._is_live = False
         self._last_epoch: Any = None
+        self._last_step = 0
         self.path = path  # type: ignore[assignment]
 
     @property
@@ -141,7 +142,7 @@ class Persist:
         self._begun("set_checkpoint", RuntimeError)
         if id is None and self.only_best_states:
             return  # At iteration 1 its id would pass for a ranked one.
-        iteration = models.iteration_of(self._trainer)
+        iteration = models.iteration_of(self._trainer) or self._last_step
         state = None if self._no_model_saving else states.at_root(models.of(self._trainer))
         id = f"cp_{iteration}" if id is None else id
         self.on_checkpoint(Checkpoint(id, iteration, state and dict(state.arrays)))
@@ -160,7 +161,7 @@ class Persist:
         self._close()
         gate, saved, self._loaded = self._gate, self._loaded, {}
         self._trainer, self._awaited, self._last_epoch = trainer, False, None
-        self._run = None
+        self._run, self._last_step = None, 0
         self._pace.start(getattr(trainer, "updater", None), saved.get("pace"))
         self._writes = (own_rank(self._comm) if gate is None else gate.ranks.rank) == 0
         if not self._writes:
@@ -187,6 +188,9 @@ class Persist:
         run.step()
         # Numbers are copied now, since a loop may go on to change its arrays.
         seen = metrics.scalars(step_info)
+        # A loop of the user's own may have no updater, and rows that do not count themselves.
+        counted = models.iteration_of(trainer) or self._last_step + 1
+        iteration = self._last_step = int(seen.get("total_iters", counted))
         run.history.add({str(key): seen.get(str(key), value) for key, value in step_info.items()})
         epoch = step_info.get("i_epoch", 0)
         if self._gate is None:
@@ -196,8 +200,7 @@ class Persist:
         if due or self.sync_training_step:
             run.history.write()
         for ranking in self._rankings(run):
-            iteration = step_info.get("total_iters", models.iteration_of(trainer))
-            ranking.offer(seen, int(iteration), epoch, lambda: states.at_root(models.of(trainer)))
+            ranking.offer(seen, iteration, epoch, lambda: states.at_root(models.of(trainer)))
 
     def on_checkpoint(self, checkpoint: Any) -> None:
         """Store a named tuple ``(id, iterations, model_state)`` under its id."""

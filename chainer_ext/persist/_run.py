@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import platform
 import sys
+import time
 from typing import Any, Mapping
 
 import chainer
@@ -50,6 +51,7 @@ class Run:
         self.history = _history.History(rows, self.start, saved.get("history"))
         self.is_open = False
         self._checker = checker
+        self._began = time.monotonic()
         self._trainer = trainer
         self._model = model
         self._head = head
@@ -112,7 +114,8 @@ class Run:
         if self._model is not None:
             self._store_blueprint()  # It may have grown.
             self._checker(final_state=self._model)
-        elapsed = datetime.timedelta(seconds=models.seconds_of(self._trainer))
+        seconds = models.seconds_of(self._trainer) or time.monotonic() - self._began
+        elapsed = datetime.timedelta(seconds=seconds)
         times = {"finish": _now(), "time_elapsed": str(elapsed)}
         times = {key: text for key, text in times.items() if key not in self._head["describe"]}
         self._checker(describe={**(self._checker.describe or {}), **times})

@@ -359,6 +359,31 @@ def test_the_four_callbacks_serve_a_loop_of_the_users_own(sync):
     harness.assert_identical(rig.arrays_of(checker.model), rig.arrays_of(trainer.model))
 
 
+@pytest.mark.parametrize(("row", "ids"), [({}, [1, 2]), ({"total_iters": 7}, [7])])
+def test_a_loop_of_the_users_own_has_its_steps_counted_and_its_time_taken(row, ids):
+    persist, trainer = begun("m")
+    persist.track_best("loss")
+    for loss in 2, 1:
+        persist.step_forward({**row, "loss": loss}, trainer)
+        persist.set_checkpoint()
+    persist.after_proc(trainer)
+    assert persist.get_checkpoint() == [*(f"cp_{n}" for n in ids), "loss_1"]
+    assert persist.get_checkpoint("loss_1")["iterations"] == ids[-1]
+    assert persist.describe["time_elapsed"] != "0:00:00"
+
+
+def test_a_stored_value_cannot_spoil_the_model_or_the_description():
+    persist, trainer = begun("m")
+    with pytest.raises(TypeError, match="describe must be a dict"):
+        persist(describe="a baseline")
+    persist.after_proc(trainer)
+    checker = Checker("m", allow_pickle=True)
+    for store in persist, checker:
+        with pytest.raises(ValueError, match="Choose another name"):
+            store(model=trainer.model)
+    harness.assert_identical(rig.arrays_of(checker["model"]), rig.arrays_of(trainer.model))
+
+
 def test_a_subclass_gets_the_four_callbacks_from_the_trainer():
     calls = []
 
