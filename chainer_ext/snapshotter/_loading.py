@@ -89,9 +89,10 @@ def _parts(archive: Archive) -> dict[str, str]:
 def _homes(archive: Archive, objects: Mapping[str, Any], held: Mapping[str, str]) -> dict[str, Any]:
     for place in objects:
         if place not in held:
+            where = f"under {place!r}" if place else "at its root"
             raise SnapshotError(
-                f"{archive.name} holds no link, optimizer or trainer under {place!r}. It has "
-                f"{sorted(held) or 'none'} for `into`."
+                f"{archive.name} holds no link, optimizer or trainer {where}. It has "
+                f"{sorted(held) or 'none'} for `into`, which takes {{key: object}}."
                 + " To resume a trainer, call restore(trainer)."
                 * ("updater/iteration" in archive.members)
             )

@@ -37,6 +37,8 @@ class Saver:
         gate = self.gate
         if gate.trainer.updater.iteration:
             self._due = self._has_just_fired(trigger)
+            if gate.ranks.rank == 0:
+                self._warn_of_another_unit()
         elif gate.ranks.rank == 0 and gate.restored is None:
             for entry in _finding.candidates(self._shelf.folder, "last")[:1]:
                 logger.warning(
@@ -70,6 +72,23 @@ class Saver:
 
     def _itr(self) -> int:
         return int(getattr(self.gate.trainer.updater, self._unit))
+
+    def _warn_of_another_unit(self) -> None:
+        other = "iteration" if self._unit == "epoch" else "epoch"
+        for entry in _finding.candidates(self._shelf.folder, "last")[:1]:
+            itr = _finding.itr_of(entry)
+            counted_so = entry.record is not None and entry.record.reason == f"{other} {itr}"
+            if (
+                itr
+                and counted_so
+                and itr > self._itr()
+                and entry.path.endswith(_finding.name_of(itr))
+            ):
+                logger.warning(
+                    "%s is numbered by %s, and this run counts by %s. So it stays the 'last', and "
+                    "restore() would go back to it. Keep the unit, or save to a new folder.",
+                    *(entry.path, other, self._unit),
+                )
 
     def _has_just_fired(self, trigger: Any) -> bool:
         from chainer.training.triggers import IntervalTrigger

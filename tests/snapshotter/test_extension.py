@@ -164,6 +164,14 @@ def test_starting_afresh_in_a_used_folder_warns(tmp_path, caplog):
         assert ("call restore(trainer) before" in caplog.text) == used
 
 
+def test_resuming_in_a_unit_that_leaves_an_old_file_the_last_warns(tmp_path, caplog):
+    for unit in "iteration", "iteration", "epoch":
+        trainer, snapshotter = build(tmp_path, "gap", 5, epochs=1, unit=unit)
+        snapshotter.restore(trainer)
+        trainer.run()
+        assert ("is numbered by iteration" in caplog.text) == (unit == "epoch")
+
+
 def test_an_invalid_mode_is_refused_before_the_first_update(tmp_path):
     trainer, _ = build(tmp_path, "often")
     with pytest.raises(ValueError, match="Invalid snapshot mode often"):
