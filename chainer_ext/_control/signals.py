@@ -50,7 +50,7 @@ class SignalWatch:
         elif self.signals:
             logger.warning(
                 "Python gives signals to the main thread only, so a signal will not save this "
-                "run. Train in the main thread, or pass signals=()."
+                "run. Train in the main thread. With a Manager, signals=() ends this warning."
             )
         return self
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import stat
 import time
 from typing import Iterable
 
@@ -73,29 +74,21 @@ def scan(directory: str | os.PathLike[str]) -> list[Entry]:
 
     Only labels are read, so a listed snapshot may still be damaged further in.
     """
-    try:
-        names = sorted(os.listdir(directory))
-    except FileNotFoundError:
-        return []
-    entries = []
-    for name in names:
-        claimed = _CLAIMED.fullmatch(name)
-        path = os.path.join(directory, name)
-        if not claimed and ("snapshot" not in name or name.startswith(".")):
-            continue
-        if not os.path.isfile(path):
-            if claimed and os.path.lexists(path):
-                entries.append(Entry(path, problem=DamagedError(f"{path} is not a file.")))
-            continue
+    found: dict[str, Entry | None] = {}
+    while True:
         try:
-            with Archive(path) as archive:
-                entries.append(Entry(path, describe(archive)))
+            names = sorted(set(os.listdir(directory)) - found.keys())
         except FileNotFoundError:
-            continue  # A live run pruned it just now.
-        except (SnapshotError, OSError) as error:
-            if claimed:
-                entries.append(Entry(path, problem=error))
-    return sorted(entries, key=_age)
+            return []
+        is_current = True
+        for name in names:
+            try:
+                found[name] = _entry(os.path.join(directory, name))
+            except FileNotFoundError:
+                # A live run pruned it just now, so there is a newer one.
+                found[name], is_current = None, False
+        if is_current:
+            return sorted(filter(None, found.values()), key=_age)
 
 
 def choose(entries: Iterable[Entry], kind: str | None = None) -> Choice | None:
@@ -146,6 +139,22 @@ def next_order(directory: str | os.PathLike[str]) -> int:
         _last_order[folder] = max((e.record.order for e in scan(folder) if e.record), default=0)
     _last_order[folder] = max(_last_order[folder] + 1, time.time_ns() // 1000)
     return _last_order[folder]
+
+
+def _entry(path: str) -> Entry | None:
+    name = os.path.basename(path)
+    claimed = _CLAIMED.fullmatch(name)
+    if not claimed and ("snapshot" not in name or name.startswith(".")):
+        return None
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode) and not os.path.isfile(path):
+            raise DamagedError(f"{path} is not a file.")
+        with Archive(path) as archive:
+            return Entry(path, describe(archive))
+    except FileNotFoundError:
+        raise
+    except (SnapshotError, OSError) as error:
+        return Entry(path, problem=error) if claimed else None
 
 
 def _is_managers(path: str) -> bool:

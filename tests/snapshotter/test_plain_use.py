@@ -246,6 +246,19 @@ def test_a_reader_follows_a_run_that_prunes_under_it(tmp_path):
     assert seen == sorted(seen) and writer.load(tmp_path, "first")["itr"] == 78
 
 
+def test_a_reader_looks_again_when_all_that_it_listed_has_been_pruned(tmp_path, monkeypatch):
+    writer, listdir = saved(tmp_path, keep_last=1), os.listdir
+
+    def outdated(folder):
+        monkeypatch.undo()
+        names = listdir(folder)
+        writer.save_itr_params(9, {"itr": 9})
+        return names
+
+    monkeypatch.setattr(os, "listdir", outdated)
+    assert writer.load(tmp_path)["itr"] == 9
+
+
 def test_plain_use_needs_no_chainer(tmp_path):
     source = """
 sys.modules["chainer"] = None
