@@ -328,7 +328,9 @@ def test_processes_signalled_at_random_moments_match_the_unbroken_run(
         "iterator": chance.choice(["serial", "thread", "process"]),
         "early_stopping": chance.random() < 0.3,
     }
-    harness.run_job(tmp_path / "unbroken", ranks, manager=None, **options)
+    # With no Manager, a rank that stops early on its own loss leaves the other waiting for good.
+    manager = {} if ranks and options["early_stopping"] else None
+    harness.run_job(tmp_path / "unbroken", ranks, manager=manager, **options)
     expected = harness.finals(tmp_path / "unbroken")
     last = int(expected["final.0.npz:iteration"])
     done = 0
