@@ -68,7 +68,7 @@ def write_docs(results, docs):
     for each in (folder, docs / "images"):
         each.mkdir(parents=True, exist_ok=True)
     write_json(results, folder / "results.json")
-    tables = results["tables"]
+    tables = json.loads((folder / "results.json").read_text())["tables"]  # As rounded there.
     ratios = _list_table(["Ratio of medians", "Measured", "Target", ""], tables, verdicts)
     machine = machine_line(results["machine"])
     (folder / "ratios.inc").write_text(f"{GENERATED}\n{machine}\n\n{ratios}", "utf8")
