@@ -1,6 +1,7 @@
 """The benchmark runs, judges by its samples, and is where the manual's figures come from."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -28,6 +29,26 @@ def test_a_verdict_compares_the_ratio_of_medians_with_its_target(samples, bounds
     ratio = {"label": "x", "of": "a", "to": "b", "at_most": None, "at_least": None, **bounds}
     table = {"samples": {"a": samples, "b": [2]}, "ratios": [ratio]}
     assert list(report["verdicts"](table)) == [("x", *verdict)]
+
+
+def test_the_readmes_ratios_are_those_of_the_recorded_samples():
+    tables = json.loads((ROOT / "docs/performance/results.json").read_text())["tables"]
+    recorded = {
+        (table["row"], label): value
+        for table in reversed(tables)
+        for label, value, *_ in report["verdicts"](table)
+    }
+    headlines = [
+        ("save", "ours / plain write"),
+        ("save", "Chainer's default / ours"),
+        ("save", "torch / ours"),
+        ("save", "safetensors / ours"),
+        ("pause", "ours / memory copy"),
+        ("load", "ours / readinto"),
+        ("load", "safetensors / ours"),
+    ]
+    stated = re.findall(r"\*\*([\d.]+)\*\*", (ROOT / "README.rst").read_text("utf8"))
+    assert stated == [recorded[headline] for headline in headlines]
 
 
 @pytest.mark.slow
