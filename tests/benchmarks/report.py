@@ -95,7 +95,7 @@ def _draw(tables, path):
     if not shown:
         return
     heights = [len(table["samples"]) + 1 for table in shown]
-    figure = Figure(figsize=(8, 0.27 * sum(heights) + 0.5 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(9, 0.27 * sum(heights) + 0.5 * len(shown)), layout="constrained")
     grid = figure.subplots(len(shown), squeeze=False, gridspec_kw={"height_ratios": heights})
     for axes, table in zip(grid[:, 0], shown):
         timed = table["unit"] == "ms"
