@@ -115,7 +115,8 @@ class Job:
 
     def restart(self):
         self.wait_for("PENDING")
-        call("scontrol", "update", f"JobId={self.id}", "StartTime=now")  # Or it waits 2 minutes.
+        # It would wait 2 minutes. A start at once can fail with "Job credential revoked".
+        call("scontrol", "update", f"JobId={self.id}", "StartTime=now+3")
 
 
 def require_saved(iteration, event):
