@@ -56,6 +56,17 @@ class Ranks:
         """Return every rank's value."""
         return [value] if self.size == 1 else self._comm.allgather(value)
 
+    def require_equal(self, value: T, error: Callable[[T, int, T], Exception]) -> None:
+        """Raise ``error(rank 0's value, rank, its value)`` on all ranks if one's differs."""
+        everyone = self.allgather(value)
+
+        def compare() -> None:
+            for rank, theirs in enumerate(everyone):
+                if theirs != everyone[0]:
+                    raise error(everyone[0], rank, theirs)
+
+        self.together(compare)
+
     def together(self, function: Callable[[], T]) -> T:
         """Call ``function`` on each rank. If it raises on any, it raises on all."""
         if self.size == 1:

@@ -67,15 +67,10 @@ class SafePoint:
 
 def require_same(ranks: Ranks, names: list[str]) -> None:
     """Raise on every rank, where they would hang, if they attached different things."""
-    everyone = ranks.allgather(names)
-
-    def compare() -> None:
-        for rank, theirs in enumerate(everyone):
-            if theirs != everyone[0]:
-                raise RuntimeError(
-                    f"Rank 0 has {everyone[0]} but rank {rank} has {theirs}. Attach chainer_ext's "
-                    "extensions and hooks, and resume, on every rank; only rank 0 will touch the "
-                    "disk."
-                )
-
-    ranks.together(compare)
+    ranks.require_equal(
+        names,
+        lambda first, rank, theirs: RuntimeError(
+            f"Rank 0 has {first} but rank {rank} has {theirs}. Attach chainer_ext's extensions "
+            "and hooks, and resume, on every rank; only rank 0 will touch the disk."
+        ),
+    )

@@ -11,7 +11,7 @@ import numbers
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
-from chainer_ext._control.ranks import Ranks, mark_shared
+from chainer_ext._control.ranks import Ranks
 from chainer_ext._control.safe_point import require_same
 from chainer_ext._log import logger
 from chainer_ext._storage.retention import require_count
@@ -147,17 +147,13 @@ class Course:
     def _require_one_course(self, step: int) -> None:
         """Raise on every rank, where they would hang, if they would not end together."""
         epochs, steps = self.limits()
-        mine = f"starts at step {step}, and ends at epoch {epochs:g} or step {steps:.0f}"
-        everyone = self._ranks.allgather(mine)
-        for rank, theirs in enumerate(everyone):
-            if theirs != everyone[0]:
-                raise mark_shared(
-                    ValueError(
-                        f"Rank 0 {everyone[0]}, but rank {rank} {theirs}. Restore the checkpoint "
-                        "and set the length on every rank, or pass comm=MPI.COMM_SELF for "
-                        "independent trainings."
-                    )
-                )
+        self._ranks.require_equal(
+            f"starts at step {step}, and ends at epoch {epochs:g} or step {steps:.0f}",
+            lambda first, rank, theirs: ValueError(
+                f"Rank 0 {first}, but rank {rank} {theirs}. Restore the checkpoint and set the "
+                "length on every rank, or pass comm=MPI.COMM_SELF for independent trainings."
+            ),
+        )
 
     def _train(self) -> None:
         iterator, place, was_run = self._iterator, self.place, self._was_run
