@@ -21,7 +21,6 @@ import numpy
 from numpy.lib import format as numpy_format
 
 MAGIC = b"\x93NUMPY"
-PREFIX_BYTES = 12
 ALIGNMENT = 64
 _LONGEST_HEADER = 1 << 20
 
@@ -69,7 +68,7 @@ def build_header(dtype: numpy.dtype, shape: tuple[int, ...], fortran_order: bool
 
 
 def header_length(start: bytes) -> int:
-    """Reads the length of a whole header from its first ``PREFIX_BYTES`` bytes.
+    """Reads the length of a whole header from its first 12 bytes.
 
     Raises:
         ValueError: They do not start an npy header.
