@@ -20,7 +20,7 @@ OURS, PLAIN, COPY, READINTO = "chainer_ext", "plain write", "memory copy", "read
 CHAINER, CHAINER_STORED = "Chainer (default)", "Chainer, uncompressed"
 NUMPY, TORCH, ASYNC_SAVE = "NumPy", "torch", "torch async_save"
 TORCH_MAPPED, SAFETENSORS, ORBAX = "torch, mmap=True", "safetensors", "Orbax"
-DIRECT = "direct write"
+DIRECT, DEFLATED = "direct write", "chainer_ext, compression=True"
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
 # AMD's processors copy several times slower to an address just past the source's, modulo a page.

@@ -6,13 +6,12 @@ from pathlib import Path
 import contenders as c
 import measure
 import workloads
-from contenders import CHAINER, CHAINER_STORED, COPY, NUMPY, OURS, PLAIN, READINTO, TORCH
+from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, NUMPY, OURS, PLAIN, READINTO, TORCH
 from isal import isal_zlib
 from measure import ratio, table
 
 from chainer_ext._storage import background, parallel
 
-DEFLATED = "chainer_ext, compression=True"
 TWO_PASSES = "CRC and copy in memory, all cores"
 
 
@@ -36,8 +35,12 @@ def save(setting):
         ratio("Chainer's default / direct write", CHAINER, c.DIRECT),
         ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
     )
-    yield table(
-        "Compressed size, 256 MiB in 16 arrays",
+    yield compressed_size("Compressed size, 256 MiB in 16 arrays", sizes)
+
+
+def compressed_size(title, sizes):
+    return table(
+        title,
         "MiB",
         {name: sizes[name][:1] for name in (DEFLATED, CHAINER)},
         ratio("ours / Chainer's", DEFLATED, CHAINER, at_most=1.03),

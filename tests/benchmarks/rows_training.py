@@ -8,8 +8,9 @@ import contenders as c
 import measure
 import numpy
 import workloads
-from contenders import CHAINER, CHAINER_STORED, COPY, OURS, PLAIN
+from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, OURS, PLAIN
 from measure import ratio, table
+from rows_files import compressed_size
 
 import chainer_ext
 from chainer_ext._storage import background
@@ -21,33 +22,28 @@ def resnet(setting):
     arrays = {
         k: a for k, a in workloads.state_of(updater).items() if a.dtype.kind == "f" and a.ndim
     }
-    path, deflated = setting.folder / "state", "chainer_ext, compression=True"
+    path = setting.folder / "state"
 
     def interrupted():
         took = workloads.signal_to_saved(optimizer, out)
         measure.remove(out)
         return took
 
-    everyone = {**c.everyone(updater, arrays), deflated: c.ours(updater, compression=True)}
+    everyone = {**c.everyone(updater, arrays), DEFLATED: c.ours(updater, compression=True)}
     sizes = {name: [] for name in everyone}
     turns = {name: c.saving(one, path, sizes[name]) for name, one in everyone.items()}
     turns[OURS] = interrupted
-    peers = [name for name in turns if name not in (OURS, PLAIN, CHAINER, deflated)]
+    peers = [name for name in turns if name not in (OURS, PLAIN, CHAINER, DEFLATED)]
     yield table(
         "ResNet-50 with Adam: from SIGTERM to a durable snapshot",
         "ms",
-        setting.interleave(turns, 5, few={CHAINER: 1, **dict.fromkeys([deflated, *peers], 3)}),
+        setting.interleave(turns, 5, few={CHAINER: 1, **dict.fromkeys([DEFLATED, *peers], 3)}),
         ratio("Manager / plain write", OURS, PLAIN, at_most=1),
         *(ratio(f"{name} / Manager", name, OURS, at_least=1) for name in peers),
         ratio("Chainer's default / Manager", CHAINER, OURS, at_least=50),
-        ratio("Chainer's default / ours, both compressed", CHAINER, deflated, at_least=10),
+        ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
     )
-    yield table(
-        "ResNet-50 with Adam: compressed size",
-        "MiB",
-        {name: sizes[name][:1] for name in (deflated, CHAINER)},
-        ratio("ours / Chainer's", deflated, CHAINER, at_most=1.03),
-    )
+    yield compressed_size("ResNet-50 with Adam: compressed size", sizes)
     turns = {OURS: lambda: _second_pause(optimizer, out), COPY: c.memory_copy(arrays)}
     if c.ASYNC_SAVE in everyone:
         turns[c.ASYNC_SAVE] = c.pausing(everyone[c.ASYNC_SAVE], path)
