@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
+from pathlib import Path
 
 import chainer
 import numpy
@@ -27,6 +29,13 @@ def test_commands_queued_before_the_start_run_before_the_first_update(tmp_path):
     run = planned(tmp_path, "set lr=0.5\nsnapshot\nstop", trigger=(1, "epoch")).go()
     assert [iteration for _, _, iteration in run.answers()] == [0, 0, 0]
     assert (run.iteration, (tmp_path / "snapshot_iter_0").exists()) == (0, True)
+
+
+def test_the_readmes_commands_work(tmp_path):
+    page = (Path(__file__).parents[2] / "README.rst").read_text(encoding="utf-8")
+    run = planned(tmp_path, re.search(r"code-block:: text\n\n((?: +.*\n)+)", page)[1]).go()
+    assert (run.iteration, run.optimizers["main"].lr) == (500, 0.01)
+    assert (tmp_path / "snapshot_iter_0").exists()
 
 
 def test_an_answered_stop_does_not_stop_the_resumed_run_and_schedules_stay(tmp_path):
