@@ -2,12 +2,22 @@ import functools
 import importlib.util
 import os
 
+import hypothesis
 import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
 
 require_chainer()
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @functools.lru_cache(maxsize=None)

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from commands.rig import Run, run_with
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import harness
@@ -303,13 +303,7 @@ CONTENTS = st.one_of(
 )
 
 
-@settings(
-    max_examples=40,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(["write", "append", "save"]), CONTENTS), max_size=6))
 def test_no_bytes_in_the_file_crash_or_hang_a_training(tmp_path_factory, writes):
     run = Run(tmp_path_factory.mktemp("bytes"))

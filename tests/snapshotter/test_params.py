@@ -10,7 +10,7 @@ import chainer
 import chainer.links as L
 import numpy
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
@@ -82,13 +82,7 @@ def arrays_of(obj):
     return {key: numpy.array(value) for key, value in serializer.target.items()}
 
 
-@settings(
-    max_examples=100,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@settings(max_examples=100)
 @given(params=PARAMS)
 def test_nested_params_come_back_equal_and_of_the_same_types(tmp_path, params):
     assert exactly(round_trip(tmp_path, params)) == exactly(params)

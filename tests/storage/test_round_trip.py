@@ -11,7 +11,7 @@ import zipfile
 
 import numpy
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
@@ -22,9 +22,7 @@ from chainer_ext._storage.reader import Archive
 from chainer_ext._storage.writer import write_npz
 
 FROZEN = pathlib.Path(__file__).parents[1] / "frozen" / "npz"
-quick = settings(
-    max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+quick = settings(max_examples=60)
 both_ways = pytest.mark.parametrize("compression", [False, True], ids=["stored", "deflated"])
 
 LAYOUTS = {
