@@ -232,9 +232,10 @@ def test_nothing_outlives_a_killed_wrapper(run, tmp_path, victim):
 def test_what_the_calling_script_started_before_exec_is_left_alone(run, tmp_path):
     script = '(while [ ! -e go ]; do sleep 0.01; done; touch done) & exec "$@"'
     run(["true"], prefix=["sh", "-c", script, "-"]).wait(0)
+    assert processes(tmp_path)
     (tmp_path / "go").touch()
-    harness.wait_until(lambda: not processes(tmp_path), "the script's own child to end")
-    assert (tmp_path / "done").exists()
+    harness.wait_until((tmp_path / "done").exists, "the script's own child to finish its work")
+    harness.wait_until(lambda: not processes(tmp_path), "it to end")
 
 
 @pytest.mark.parametrize(

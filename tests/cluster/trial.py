@@ -30,12 +30,29 @@ def environment(folder):
 
 
 def processes(folder):
-    mark, found = os.fsencode(f"{_MARK}={folder}"), []
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if mark in (path / "environ").read_bytes().split(b"\0"):
-                found.append(int(path.name))
+    """List the processes of the launches in ``folder``. It is empty only if all have ended."""
+    seen, found = set(), []
+    # One that forks and ends after a listing leaves a child that only the next listing has.
+    while not found and (new := set(filter(str.isdecimal, os.listdir("/proc"))) - seen):
+        seen |= new
+        found = [int(pid) for pid in new if _belongs(Path("/proc", pid), folder)]
     return found
+
+
+def _belongs(process, folder):
+    try:
+        if variables := _read_at_once(process / "environ"):
+            return os.fsencode(f"{_MARK}={folder}") in variables.split(b"\0")
+        # A process shows no variables in the middle of an exec, but it keeps its directory.
+        return (process / "cwd").samefile(folder)
+    except OSError:
+        return False
+
+
+def _read_at_once(path):
+    """Read with one system call, since an exec between two would cut the text short."""
+    with path.open("rb", buffering=0) as file:
+        return file.read(1 << 20)
 
 
 def signal_all(folder, number):
