@@ -13,7 +13,7 @@ from chainer_ext._steering.command import Command, UnreadableError, digest, to_j
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.merge import Change, merge
-from chainer_ext._storage import lock
+from chainer_ext._storage import lock, naming
 
 _RECORD = "_chainer_ext/record.npy"
 _NOT_METRICS = ("epoch", "iteration", "elapsed_time")
@@ -101,7 +101,7 @@ def newest_snapshot(directory: str) -> dict[str, Any] | None:
     The catalog needs NumPy, whose import takes longer than all the rest of ``status``. So it is
     asked only where no file has a record of ours, which is plain JSON inside a zip member.
     """
-    names = [n for n in os.listdir(directory) if "snapshot" in n or n.endswith(".npz")]
+    names = list(filter(naming.is_candidate, os.listdir(directory)))
     if not names:
         return None
     import zipfile
@@ -109,7 +109,7 @@ def newest_snapshot(directory: str) -> dict[str, Any] | None:
     found = []
     for name in sorted(names, key=len):
         path = os.path.join(directory, name)
-        if "snapshot" in name and not name.startswith(".") and os.path.isfile(path):
+        if os.path.isfile(path):
             # A damaged zip file raises errors of many kinds.
             with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
                 record = json.loads(file.read(_RECORD).partition(b"\n")[2])

@@ -5,21 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import stat
 import time
 from typing import Iterable
 
+from chainer_ext._storage import naming
 from chainer_ext._storage.errors import DamagedError, SnapshotError
 from chainer_ext._storage.reader import Archive
 from chainer_ext._storage.record import Record, read_record
 
-# Only snapshots go by these names, so one that cannot be read is a loss to report. Any other
-# file with "snapshot" in its name counts only if it turns out to be one.
-_CLAIMED = re.compile(
-    r"(trainer_snapshot(\.previous)?\.npz|snapshot_(iter|epoch|step)_\d+(\.npz)?"
-    r"|itr_-?\d+\.npz|params\.npz)"
-)
 _last_order: dict[str, int] = {}
 
 
@@ -143,8 +137,7 @@ def next_order(directory: str | os.PathLike[str]) -> int:
 
 def _entry(path: str) -> Entry | None:
     name = os.path.basename(path)
-    claimed = _CLAIMED.fullmatch(name)
-    if not claimed and ("snapshot" not in name or name.startswith(".")):
+    if not naming.is_candidate(name):
         return None
     try:
         if not stat.S_ISREG(os.lstat(path).st_mode) and not os.path.isfile(path):
@@ -154,7 +147,7 @@ def _entry(path: str) -> Entry | None:
     except FileNotFoundError:
         raise
     except (SnapshotError, OSError) as error:
-        return Entry(path, problem=error) if claimed else None
+        return Entry(path, problem=error) if naming.is_claimed(name) else None
 
 
 def _is_managers(path: str) -> bool:

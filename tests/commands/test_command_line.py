@@ -14,6 +14,7 @@ from chainer.training import extensions
 from commands.rig import Run
 
 import harness
+from chainer_ext import Snapshotter
 from chainer_ext._steering import overview
 from chainer_ext._steering.folder import Folder
 from chainer_ext.cli import _plot, main
@@ -173,6 +174,15 @@ def test_status_names_the_snapshot_that_a_resume_would_pick(tmp_path):
     shutil.copy(tmp_path / "snapshot_iter_90", run.out)
     newest = overview.newest_snapshot(str(run.out))
     assert (newest["iteration"], newest) == (22, overview.snapshots(str(run.out))[0])
+
+
+@pytest.mark.parametrize(("mode", "name"), [("all", "itr_30.npz"), ("last", "params.npz")])
+def test_status_sees_a_snapshotters_file_beside_an_older_snapshot(cli, tmp_path, mode, name):
+    run = Run(tmp_path)
+    run.at(9, run.append, "snapshot\n").kill_at(12).managed()
+    Snapshotter(str(run.out), mode).save_itr_params(30, {"step": 30})
+    newest = json.loads(cli("status", run.out, "--json"))["snapshot"]
+    assert (Path(newest["path"]).name, newest) == (name, overview.snapshots(str(run.out))[0])
 
 
 def test_the_commands_import_nothing_heavy_and_print_in_any_locale(tmp_path):
