@@ -465,18 +465,34 @@ def test_a_cast_that_would_garble_the_value_is_refused(value, present):
         load_npz(saved({"x": value}), {"x": present})
 
 
+@pytest.mark.parametrize("in_trainer", [False, True], ids=["link", "trainer"])
 @pytest.mark.parametrize(
     ("initializer", "weights"),
-    [(numpy.ones((3, 4), "f4"), X[:3]), (chainer.initializers.Identity(), X[:3]), (None, [["a"]])],
-    ids=["array", "identity", "text"],
+    [
+        pytest.param(numpy.ones((3, 4), "f4"), X[:3], id="array"),
+        pytest.param(chainer.initializers.Identity(), X[:3], id="identity"),
+        pytest.param(lambda array: array.reshape(3, 4).fill(1), X[:3], id="own"),
+        pytest.param(None, X[0], id="vector"),
+        pytest.param(None, X[:3] * 1j, id="complex"),
+        pytest.param(None, [["a"]], id="text"),
+    ],
 )
-def test_an_uninitialised_parameter_that_cannot_take_the_file_changes_nothing(initializer, weights):
-    arrays = {**state(layers(200_000, 3)), "1/W": weights}
-    target = chainer.ChainList(linear(200_000), L.Linear(None, 3, initialW=initializer))
-    before = state(target)
-    with pytest.raises(ValueError):
-        load_npz(saved(arrays), target)
-    assert_identical(state(target), before)
+def test_an_uninitialised_parameter_that_cannot_take_the_file_changes_nothing(
+    tmp_path, initializer, weights, in_trainer
+):
+    def holding(model):
+        batches = chainer.iterators.SerialIterator([0], 1, shuffle=False)
+        updater = chainer.training.StandardUpdater(batches, chainer.optimizers.SGD().setup(model))
+        return chainer.training.Trainer(updater) if in_trainer else model
+
+    key = "updater/model:main/" * in_trainer + "1/W"
+    arrays = read_npz(saved(holding(layers(200_000, 3))))
+    save_npz(tmp_path / "other.npz", {**arrays, key: weights})
+    model = chainer.ChainList(linear(200_000), L.Linear(None, 3, initialW=initializer))
+    before = state(model)
+    with pytest.raises(SnapshotError, match=rf"other\.npz does not fit: {key} has"):
+        load_npz(tmp_path / "other.npz", holding(model))
+    assert_identical(state(model), before)
 
 
 def test_a_key_that_damage_has_moved_out_of_the_path_is_not_just_missing():

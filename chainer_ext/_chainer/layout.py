@@ -50,6 +50,16 @@ def parameters(obj: Any) -> Iterator[Any]:
             yield from optimizer.target.params()
 
 
+def stored_parameters(obj: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each parameter that the object's file holds, with its key."""
+    links = {"": obj} if isinstance(obj, chainer.Link) else {}
+    for prefix, optimizer in optimizers(obj).items():
+        if prefix:  # An optimizer by itself does not store its link.
+            links[prefix.replace("optimizer:", "model:", 1)] = optimizer.target
+    for prefix, link in links.items():
+        yield from ((prefix + name[1:], param) for name, param in link.namedparams())
+
+
 def update_rules(obj: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yield the key prefix, the parameter and the update rule of each optimized parameter."""
     for prefix, optimizer in optimizers(obj).items():

@@ -43,6 +43,7 @@ class Loader:
     _stateless: set[str] = dataclasses.field(default_factory=set)
     _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
     _present: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _is_predictable: bool = False
 
     def load(self, obj: Any) -> None:
         """Load into ``obj``, which is unchanged if this raises."""
@@ -58,8 +59,9 @@ class Loader:
         rollback = Rollback(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
         fits = all(itertools.starmap(self._fits, rollback.values.items()))
-        rollback.keep_arrays(needed=not fits or rollback.has_fussy_initializers)
+        rollback.keep_arrays(needed=not fits)
         self._present = rollback.values
+        self._is_predictable = rollback.is_predictable
         if fits and rollback.is_predictable:
             self._at_once = self._foreseen(rollback.values)
         try:
@@ -69,6 +71,8 @@ class Loader:
             raise
 
     def apply(self, obj: Any) -> None:
+        if self._is_predictable:
+            self._initialize(obj)
         # Threads pay only over many arrays. Of two keys for one array, the later wins.
         last = {id(out): key for key, out in self._at_once.items()}
         self.source.read_many({key: self._at_once[key] for key in last.values()})
@@ -101,6 +105,24 @@ class Loader:
             return saved if kind == "array" and value is None else saved[()]
         return saved if value is None else self._convert(key, saved, value)
 
+    def _initialize(self, obj: Any) -> None:
+        """Shape the uninitialised parameters, which may refuse, before any array is overwritten."""
+        empty = [pair for pair in layout.stored_parameters(obj) if pair[1].raw_array is None]
+        for name, param in empty:
+            key = self.path + name
+            member = self.source.members.get(key)
+            if member is None or member.is_none or (self.ignore and self.ignore(key)):
+                continue
+            try:
+                if param.raw_array is None:  # Two keys may share it.
+                    param.initialize(member.shape)
+            except (ValueError, TypeError, IndexError, AssertionError) as error:
+                raise SnapshotError(
+                    f"{self.source.name} does not fit: {key} has shape {member.shape} in the "
+                    f"file, which its initializer refuses ({error})."
+                ) from error
+            self._require_fit(key, member, param)
+
     def _left_alone(self, key: str, value: Any) -> Any:
         return self._present.get(key, value) if _ASKED_BLANK.fullmatch(key) else value
 
@@ -117,10 +139,13 @@ class Loader:
             and not (ignore and ignore(key))
         }
 
-    def _fill(self, key: str, member: Any, out: Any) -> None:
+    def _require_fit(self, key: str, member: Any, out: Any) -> None:
         misfit = self._misfit(member, out)
         if misfit:
             raise SnapshotError(f"{self.source.name} does not fit: {key} has {misfit}.")
+
+    def _fill(self, key: str, member: Any, out: Any) -> None:
+        self._require_fit(key, member, out)
         if is_array(out) and not member.dtype.hasobject:
             self.source.read_many({key: out})
             return

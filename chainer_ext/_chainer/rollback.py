@@ -62,15 +62,6 @@ class Rollback:
         self._empty = [param for param in layout.parameters(obj) if param.raw_array is None]
         self._unused = [rule for _, _, rule in layout.update_rules(obj) if rule.state is None]
 
-    @property
-    def has_fussy_initializers(self) -> bool:
-        """Whether an uninitialised parameter may refuse the shape that a file gives it."""
-        return any(
-            isinstance(param.initializer, chainer.initializers.Identity)
-            or getattr(getattr(param.initializer, "fill_value", None), "ndim", 0)
-            for param in self._empty
-        )
-
     def keep_arrays(self, needed: bool) -> None:
         """Copy the arrays, if that is ``needed`` or costs next to nothing."""
         if self._copies:
