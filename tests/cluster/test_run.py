@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,15 +24,15 @@ def run(tmp_path):
         if isinstance(command, str):
             command = python(command)
         words = [*prefix, *CHAINER_EXT, "run", *options, "--", *command]
-        return harness.Process(words, tmp_path, {**environment(tmp_path), "TMPDIR": str(temporary)})
+        return harness.Process(words, tmp_path, {**environment(tmp_path), "TMPDIR": temporary})
 
-    temporary = tmp_path / "tmp"
-    temporary.mkdir()
-    yield start
-    left = processes(tmp_path)
-    signal_all(tmp_path, signal.SIGKILL)
-    assert left == []
-    assert list(temporary.glob("chainer-ext-*")) == []
+    # Not below tmp_path: jobs make sockets here, and a socket's path may have only 107 bytes.
+    with tempfile.TemporaryDirectory() as temporary:
+        yield start
+        left = processes(tmp_path)
+        signal_all(tmp_path, signal.SIGKILL)
+        assert left == []
+        assert list(Path(temporary).glob("chainer-ext-*")) == []
 
 
 def parent_of(pid):
@@ -56,7 +57,7 @@ def test_input_and_options_after_the_command_reach_it(run):
     ("command", "options", "status", "message"),
     [
         (["no-such-program"], [], 127, "cannot start no-such-program: No such file"),
-        (["./tmp"], [], 126, "cannot start ./tmp: Permission denied"),
+        (["./"], [], 126, "cannot start ./: Permission denied"),
         (["A=1", "true"], [], 127, "put `env` before it"),
         (["python train.py"], [], 127, "Leave out the quotes"),
         (["train.py"], [], 127, "Put `python` before it"),
