@@ -13,6 +13,7 @@ import pytest
 from chainer.training import extensions
 from commands.rig import Killed, Run, run_with
 
+import chainer_ext
 import harness
 
 PLAN = "set lr=0.3 at iteration 13\nuntil epoch 5 at iteration 17\nset momentum=0.2 at epoch 3\n"
@@ -45,6 +46,14 @@ def test_an_answered_stop_does_not_stop_the_resumed_run_and_schedules_stay(tmp_p
     run = Run(tmp_path).managed()
     assert (run.iteration, run.marks) == (40, [2])
     assert [iteration for _, _, iteration in run.answers()] == [0, 7, 20]
+
+
+def test_a_signal_beside_a_stop_interrupts_and_the_next_launch_trains_on(tmp_path):
+    run = planned(tmp_path, "stop at iteration 7").at(7, signal.raise_signal, signal.SIGTERM)
+    with pytest.raises(InterruptedError), chainer_ext.Manager("rig", run.trainer):
+        run.go()
+    assert run.answers() == [("stop", "SUCCESS", 7)]
+    assert Run(tmp_path).managed().iteration == 40
 
 
 @pytest.mark.parametrize("kills", [[5], [15], [19, 12, 19], [21], [35, 45]])
