@@ -121,6 +121,12 @@ class Loader:
                     f"{self.source.name} does not fit: {key} has shape {member.shape} in the "
                     f"file, which its initializer refuses ({error})."
                 ) from error
+            differs = member.dtype.kind == "f" and member.dtype != param.dtype
+            is_named = getattr(param.initializer, "dtype", None) is not None
+            if differs and not is_named and self.scalar_types is not None:
+                # The run's first forward pass chose another dtype than the default.
+                param.cleargrad()
+                param.array = param.array.astype(member.dtype.type)
             self._require_fit(key, member, param)
 
     def _left_alone(self, key: str, value: Any) -> Any:

@@ -67,6 +67,16 @@ def test_each_iterator_resumes_exactly(tmp_path, iterator):
     assert_exact(lambda out: job.build(out, iterator=iterator), tmp_path)
 
 
+@pytest.mark.parametrize("dtype", [numpy.float16, numpy.float64])
+def test_a_parameter_keeps_the_dtype_that_the_first_forward_pass_gave_it(tmp_path, dtype):
+    class Lazy(L.Linear):
+        def forward(self, x):
+            with chainer.using_config("dtype", x.dtype):
+                return super().forward(x)
+
+    assert_exact(lambda out: small(out, dtype=dtype, first=lambda: Lazy(None, 5)), tmp_path)
+
+
 def test_interrupting_every_iteration_changes_nothing(tmp_path):
     assert_exact(lambda out: job.build(out, epochs=2), tmp_path, stops=range(21))
 
