@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
 from dataclasses import dataclass
@@ -57,16 +58,34 @@ class Launch:
 def launch(command: Sequence[str], output: Path) -> Iterator[Launch]:
     """Starts the command, and ends it if the block is left while it still runs."""
     env = {**os.environ, **dict.fromkeys(_THREADS, "1")}
-    with output.open("wb") as file:
-        process = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT
-        )
-    try:
+    with contextlib.ExitStack() as stack:
+        with _signals_put_off(), output.open("wb") as file:
+            process = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT
+            )
+            stack.callback(_end, process)
         yield Launch(process, output)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(10)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Takes SIGINT and SIGTERM after the block. A child would inherit a signal mask."""
+    came: list[int] = []
+    numbers = signal.SIGINT, signal.SIGTERM
+    usual = [signal.signal(number, lambda number, _: came.append(number)) for number in numbers]
+    try:
+        yield
     finally:
-        process.terminate()
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        for number, handler in zip(numbers, usual):
+            signal.signal(number, handler)
+        if came:
+            signal.raise_signal(came[0])

@@ -96,6 +96,27 @@ sys.exit(main(["demo", "--out", "out"]))
         os.kill(pid, 0)
 
 
+def test_a_signal_while_the_training_is_being_started_still_ends_it(tmp_path):
+    source = """
+import signal, subprocess
+from chainer_ext.cli import main
+from chainer_ext.demo import _story
+wait = [sys.executable, "-c", "import time; time.sleep(60)"]
+class Popen(subprocess.Popen):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        if self.args[:3] == wait:
+            print("pid 0", self.pid, flush=True)
+            signal.raise_signal(signal.SIGTERM)
+subprocess.Popen, _story._training_command = Popen, lambda: wait
+sys.exit(main(["demo", "--out", "out"]))
+"""
+    process = harness.start_script(tmp_path, source)
+    process.wait(130)
+    with pytest.raises(ProcessLookupError):
+        os.kill(process.pid(), 0)
+
+
 @pytest.mark.parametrize("taken", ["out", "out/interrupted/log"])
 def test_a_folder_that_is_not_its_own_is_refused_and_left_alone(tmp_path, capsys, taken):
     (tmp_path / taken).parent.mkdir(parents=True, exist_ok=True)
