@@ -9,6 +9,7 @@ import weakref
 import numpy
 import pytest
 
+import harness
 from chainer_ext._storage import background, parallel
 from chainer_ext._storage.writer import write_npz
 
@@ -99,10 +100,10 @@ def test_the_buffer_is_reused_grows_when_it_must_and_is_freed_on_release():
     first = buffer_for(100_000)
     assert buffer_for(100_100)() is first() is not None
     larger = buffer_for(1_000_000)
-    assert first() is None
+    harness.wait_until(lambda: first() is None, "the writer to let go of the first")
     assert larger() is not None
     background.release()
-    assert larger() is None
+    harness.wait_until(lambda: larger() is None, "the writer to let go of the second")
 
 
 @pytest.mark.parametrize("second", ["foreground", "background"])
