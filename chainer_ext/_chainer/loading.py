@@ -84,7 +84,7 @@ class Loader:
         if value is not None and self._at_once.get(key) is value:
             self.used.add(key)
             return value
-        if self.ignore is not None and self.ignore(key):
+        if self._ignores(key):
             return self._left_alone(key, value)
         member = self.source.members.get(key)
         if member is None:
@@ -111,7 +111,7 @@ class Loader:
         for name, param in empty:
             key = self.path + name
             member = self.source.members.get(key)
-            if member is None or member.is_none or (self.ignore and self.ignore(key)):
+            if member is None or member.is_none or self._ignores(key):
                 continue
             try:
                 if param.raw_array is None:  # Two keys may share it.
@@ -129,12 +129,15 @@ class Loader:
                 param.array = param.array.astype(member.dtype.type)
             self._require_fit(key, member, param)
 
+    def _ignores(self, key: str) -> bool:
+        return self.ignore is not None and self.ignore(key)
+
     def _left_alone(self, key: str, value: Any) -> Any:
         return self._present.get(key, value) if _ASKED_BLANK.fullmatch(key) else value
 
     def _foreseen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arrays among ``values`` that the file will overwrite."""
-        members, ignore = self.source.members, self.ignore
+        members = self.source.members
         return {
             key: value
             for key, value in values.items()
@@ -142,7 +145,7 @@ class Loader:
             and value.ndim  # A summary drops its scalars, which a log may still hold.
             and key in members
             and not members[key].is_none
-            and not (ignore and ignore(key))
+            and not self._ignores(key)
         }
 
     def _require_fit(self, key: str, member: Any, out: Any) -> None:
@@ -201,7 +204,7 @@ class Loader:
         return saved.dtype.kind not in "SUO" and saved.dtype not in (bool, int, float, complex)
 
     def _fits(self, key: str, value: Any) -> bool:
-        if self.ignore is not None and self.ignore(key):
+        if self._ignores(key):
             return True
         member = self.source.members.get(key)
         if member is None:
@@ -232,9 +235,7 @@ class Loader:
             sort = type(rule), id(rule.hyperparam.parent), len(vars(rule.hyperparam))
             if sort not in names:
                 names[sort] = _state_names(rule)
-            keys = [
-                at + name for name in names[sort] if not (self.ignore and self.ignore(at + name))
-            ]
+            keys = [at + name for name in names[sort] if not self._ignores(at + name)]
             absent = [key for key in keys if key not in members]
             if absent == keys and (
                 self.scalar_types is not None
