@@ -93,11 +93,17 @@ def idle(setting, comm=None):
     optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(1, 1))
     out, root = setting.folder / "out", comm is None or comm.rank == 0
 
+    def meet():
+        # Every rank's trainer makes the folder, so none may run while rank 0 replaces it.
+        if comm is not None:
+            comm.Barrier()
+
     def microseconds(attached, answered=0):
         stamps = []
         if root:
             out.mkdir()
             (out / "commands").write_text(json.dumps([_answered(n) for n in range(answered)]))
+        meet()
 
         def step(iteration):
             # The first iterations, which read the file once, are not idle ones.
@@ -111,8 +117,7 @@ def idle(setting, comm=None):
                 trainer.run()
         else:
             trainer.run()
-        if comm is not None:
-            comm.Barrier()
+        meet()
         if root:
             measure.remove(out)
         return (stamps[1] - stamps[0]) / steps * 1e6
