@@ -51,7 +51,9 @@ def test_from_a_git_url_setup_downgrades_nothing_and_the_demo_works(run, tmp_pat
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "-m", "Start")
-    run("pip", "install", "setuptools", f"chainer-ext[mpich] @ git+file://{tmp_path}/chainer-ext")
+    # The pip that older Pythons bundle refuses a URL without a host.
+    url = f"git+file://localhost{tmp_path}/chainer-ext"
+    run("pip", "install", "setuptools", f"chainer-ext[mpich] @ {url}")
     before = versions()
 
     # A cached wheel would hide a build that fails.
