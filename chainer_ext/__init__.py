@@ -12,7 +12,7 @@ _HOMES = {
     "ChainedOrderSampler": "order_sampler",
     "save_npz": "serializers",
     "load_npz": "serializers",
-    "SnapshotError": "_storage.errors",
+    "SnapshotError": "_npz.errors",
     "CommandsExtension": "commands",
     "CommandItem": "commands",
     "CommandsState": "commands",

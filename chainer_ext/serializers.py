@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from typing import Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._storage import background as writer_thread
-from chainer_ext._storage.errors import MissingKeyError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import PREFIX, read_record
-from chainer_ext._storage.writer import is_open, write_npz
+from chainer_ext._npz import background as writer_thread
+from chainer_ext._npz.errors import MissingKeyError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._npz.writer import is_open, write_npz
+from chainer_ext._store.record import PREFIX, read_record
 
 __all__ = ["load_npz", "save_npz"]
 

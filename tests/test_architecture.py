@@ -10,8 +10,10 @@ PACKAGE = Path(chainer_ext.__file__).parent
 # A part may import those in lower layers, and none in its own.
 LAYERS = [
     {"_log", "_compat"},
-    {"_storage"},
-    {"_control"},
+    {"_fs"},
+    {"_npz"},
+    {"_store"},
+    {"_run"},
     {"_steering", "_launch", "_inspect"},
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
@@ -19,7 +21,7 @@ LAYERS = [
     {"cli"},
     {"__main__"},
 ]
-WITHOUT_CHAINER = {"_storage", "_control", "_steering", "_launch", "_inspect", "cli"}
+WITHOUT_CHAINER = {"_fs", "_npz", "_store", "_run", "_steering", "_launch", "_inspect", "cli"}
 
 
 def imports():

@@ -15,13 +15,13 @@ import chainer.links as L
 import numpy
 import pytest
 from chainer import serializers as stock
-from storage import fake_cupy
+from npz import fake_cupy
 
 import job
 from chainer_ext import SnapshotError, load_npz, save_npz
 from chainer_ext._chainer import loading
-from chainer_ext._storage import cuda
-from chainer_ext._storage.reader import Archive
+from chainer_ext._npz import cuda
+from chainer_ext._npz.reader import Archive
 from harness import assert_identical, read_npz
 
 X = numpy.random.RandomState(0).randn(8, 6).astype("f4")

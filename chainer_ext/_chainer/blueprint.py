@@ -12,8 +12,9 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext._storage import cuda, pickling
-from chainer_ext._storage.params import Pickled
+from chainer_ext._npz import cuda
+from chainer_ext._store import pickling
+from chainer_ext._store.params import Pickled
 
 
 def of(model: Any) -> Pickled:

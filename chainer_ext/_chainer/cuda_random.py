@@ -9,8 +9,8 @@ from typing import Any, Iterable
 import chainer
 from chainer.backends import cuda
 
-from chainer_ext._chainer.mends import shadowed
-from chainer_ext._control.generators import CudaSeeds
+from chainer_ext._chainer.patches import patch_attribute
+from chainer_ext._run.generators import CudaSeeds
 
 
 class CudaRandom:
@@ -33,7 +33,7 @@ class CudaRandom:
 
             self._patch.close()
             self._patch.enter_context(
-                shadowed(cuda, "get_cudnn_dropout_states", lambda: states(cuda.Device().id))
+                patch_attribute(cuda, "get_cudnn_dropout_states", lambda: states(cuda.Device().id))
             )
 
     def close(self) -> None:

@@ -8,9 +8,9 @@ import chainer
 import numpy
 
 from chainer_ext._chainer import layout
-from chainer_ext._control.generators import Generators
 from chainer_ext._log import logger
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run.generators import Generators
 
 _PREFETCHING = (chainer.iterators.MultiprocessIterator, chainer.iterators.MultithreadIterator)
 

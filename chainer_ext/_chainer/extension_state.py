@@ -7,7 +7,7 @@ from typing import Any, Container, Mapping
 from chainer.training import extensions
 
 from chainer_ext._chainer import layout, saving
-from chainer_ext._chainer.rollback import Provider
+from chainer_ext._chainer.undo import Provider
 
 _WITH_INNER_PARTS = (
     extensions.MicroAverage,

@@ -13,10 +13,10 @@ import chainer
 import numpy
 
 from chainer_ext._chainer import layout
-from chainer_ext._chainer.mends import mended
-from chainer_ext._chainer.rollback import Provider, Rollback
-from chainer_ext._storage.arrays import is_array
-from chainer_ext._storage.errors import MissingKeyError, SnapshotError
+from chainer_ext._chainer.patches import safe_to_serialize
+from chainer_ext._chainer.undo import Provider, Undo
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._npz.errors import MissingKeyError, SnapshotError
 
 _DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
 # `LogReport` and `DictSummary` ask for these with a blank, and cannot take that for an answer.
@@ -51,12 +51,12 @@ class Loader:
             self.apply(obj)
 
     @contextlib.contextmanager
-    def checked(self, obj: Any) -> Iterator[Rollback]:
+    def checked(self, obj: Any) -> Iterator[Undo]:
         """Check the file against ``obj``, and put ``obj`` back if the block raises."""
         keys = [key for key in self.source.members if key.startswith(self.path)]
         self.source.verify(keys)
         self._check_update_rules(obj)
-        rollback = Rollback(obj, self.path)
+        rollback = Undo(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
         fits = all(itertools.starmap(self._fits, rollback.values.items()))
         rollback.keep_arrays(needed=not fits)
@@ -76,7 +76,7 @@ class Loader:
         # Threads pay only over many arrays. Of two keys for one array, the later wins.
         last = {id(out): key for key, out in self._at_once.items()}
         self.source.read_many({key: self._at_once[key] for key in last.values()})
-        with mended(obj):
+        with safe_to_serialize(obj):
             obj.serialize(Provider(self.fetch, self.path))
 
     def fetch(self, key: str, value: Any) -> Any:

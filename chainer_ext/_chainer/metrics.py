@@ -8,7 +8,7 @@ import numpy
 
 from chainer_ext._chainer import states
 from chainer_ext._log import logger
-from chainer_ext._storage import cuda
+from chainer_ext._npz import cuda
 
 # An evaluator need not run in every epoch.
 _PATIENCE_EPOCHS = 3

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import chainer
 
 from chainer_ext._chainer import layout
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._npz.errors import SnapshotError
 
 
 def capture(optimizer: Any) -> dict[str, Any]:

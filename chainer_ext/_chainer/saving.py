@@ -7,8 +7,8 @@ from typing import Any, Mapping
 import chainer
 import numpy
 
-from chainer_ext._chainer.mends import mended
-from chainer_ext._storage.arrays import is_array, to_host
+from chainer_ext._chainer.patches import safe_to_serialize
+from chainer_ext._npz.arrays import is_array, to_host
 
 
 class Collector(chainer.Serializer):  # type: ignore[misc]
@@ -34,7 +34,7 @@ class Collector(chainer.Serializer):  # type: ignore[misc]
 def collect(obj: Any, path: str = "") -> dict[str, Any]:
     """Return the values that ``obj`` serializes, by key. Its arrays are live, not copies."""
     values: dict[str, Any] = {}
-    with mended(obj):
+    with safe_to_serialize(obj):
         obj.serialize(Collector(values, path))
     return values
 

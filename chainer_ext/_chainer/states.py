@@ -10,9 +10,9 @@ from typing import Any, Mapping
 import numpy
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._storage.arrays import is_array
-from chainer_ext._storage.params import State
-from chainer_ext._storage.reader import Archive
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store.params import State
 
 
 def is_link(value: Any) -> bool:

@@ -8,8 +8,8 @@ from chainer.training import extensions, triggers
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.saving import Collector
-from chainer_ext._storage.arrays import is_array
-from chainer_ext._storage.record import PREFIX
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._store.record import PREFIX
 
 STOCK_KEYS = "stop_trigger/"
 OUR_KEYS = PREFIX + "early_stopping/"

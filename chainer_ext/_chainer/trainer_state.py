@@ -19,12 +19,12 @@ from chainer_ext._chainer import (
 from chainer_ext._chainer.data_state import DataState
 from chainer_ext._chainer.hyperparams import Hyperparams, shifters
 from chainer_ext._chainer.loading import Loader, scalar_types
-from chainer_ext._chainer.mends import shadowed
-from chainer_ext._control import snapshots
-from chainer_ext._control.ranks import Ranks
+from chainer_ext._chainer.patches import patch_attribute
 from chainer_ext._log import logger
-from chainer_ext._storage import tree
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run import snapshots
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._store import tree
 
 
 class TrainerState:
@@ -106,7 +106,7 @@ class TrainerState:
     ) -> Any:
         """Restore every rank or none. Returns the state of the run, or ``None`` if it has none."""
         source, settings = snapshot.source, self._settings()
-        state = ranks.together(snapshot.read_state)
+        state = ranks.run_on_all(snapshot.read_state)
         loader = Loader(source, allow_pickle=allow_pickle)
         loader.scalar_types = None if state is None else state["scalar_types"]
         new = self._extensions_without_keys(source.members)
@@ -120,8 +120,8 @@ class TrainerState:
                 rollback = stack.enter_context(loader.checked(self._trainer))
                 self._refuse_other_parameters(source, rollback.values)
 
-            ranks.together(check)
-            ranks.together(lambda: loader.apply(self._trainer))
+            ranks.run_on_all(check)
+            ranks.run_on_all(lambda: loader.apply(self._trainer))
 
         stop_triggers.after_load(trigger)
         for name, optimizer in self._optimizers.items():
@@ -208,7 +208,7 @@ class TrainerState:
     def _without(self, names: list[str]) -> contextlib.AbstractContextManager[None]:
         entries = layout.extension_entries(self._trainer)
         kept = {name: entry for name, entry in entries.items() if name not in names}
-        return shadowed(self._trainer, "_extensions", kept)
+        return patch_attribute(self._trainer, "_extensions", kept)
 
     def _start_fresh(self, names: list[str]) -> list[str]:
         entries = layout.extension_entries(self._trainer)
@@ -255,5 +255,7 @@ class _WithStopTrigger:
                 )
 
         trigger = self._trigger if self._stock else None
-        with shadowed(trainer, "stop_trigger", trigger), shadowed(trainer, "serialize", whole):
+        with patch_attribute(trainer, "stop_trigger", trigger), patch_attribute(
+            trainer, "serialize", whole
+        ):
             yield

@@ -6,10 +6,11 @@ import contextlib
 import os
 from typing import Iterator
 
-from chainer_ext._storage import catalog, zipformat
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import read_record
+from chainer_ext._npz import zipformat
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store import catalog
+from chainer_ext._store.record import read_record
 
 
 def check(path: str) -> Iterator[tuple[str, Exception | None]]:

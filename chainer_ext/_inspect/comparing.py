@@ -11,9 +11,9 @@ from typing import Any, Iterator
 
 import numpy
 
-from chainer_ext._storage import tree
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import PREFIX, RECORD_KEY, read_record
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store import tree
+from chainer_ext._store.record import PREFIX, RECORD_KEY, read_record
 
 _RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 # The trainer's, LogReport's, TimeTrigger's and the Manager's.

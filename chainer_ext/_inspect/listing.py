@@ -8,10 +8,10 @@ import os
 from typing import Iterator
 
 from chainer_ext._inspect import checking
-from chainer_ext._storage import catalog
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import Record, read_record
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store import catalog
+from chainer_ext._store.record import Record, read_record
 
 _CHECKPOINTS = "checkpoints"  # Persist's.
 

@@ -10,8 +10,8 @@ import signal
 import subprocess
 from typing import Sequence
 
-from chainer_ext._control import supervisor
 from chainer_ext._launch import processes
+from chainer_ext._run import launcher_events
 
 _MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
 _RANK_0 = {b"PMI_RANK=0", b"PMIX_RANK=0", b"OMPI_COMM_WORLD_RANK=0"}
@@ -36,7 +36,7 @@ class Command:
 
         return subprocess.Popen(
             self.words,
-            env={**os.environ, supervisor.VARIABLE: self.events},
+            env={**os.environ, launcher_events.VARIABLE: self.events},
             close_fds=False,  # Ours are not inheritable, and the caller's are meant for the job.
             start_new_session=True,
             preexec_fn=prepare,
@@ -55,7 +55,7 @@ class Command:
         """Whether it is a launcher, which hands on SIGUSR1, and no rank 0 of it is seen here."""
         if not self._is_mpi and os.path.basename(self._program) != "srun":
             return False
-        mark = os.fsencode(f"{supervisor.VARIABLE}={self.events}")
+        mark = os.fsencode(f"{launcher_events.VARIABLE}={self.events}")
         return not any(mark in found and _RANK_0 & found for found in processes.environments())
 
     @property

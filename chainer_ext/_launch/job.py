@@ -16,7 +16,7 @@ import time
 
 from chainer_ext._launch import processes
 from chainer_ext._launch.command import Command
-from chainer_ext._launch.pair import Inbox
+from chainer_ext._launch.guardian import Inbox
 from chainer_ext._launch.reports import Reports
 
 INTERRUPTED = os.EX_TEMPFAIL

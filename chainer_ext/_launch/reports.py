@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import os
 
-from chainer_ext._control import supervisor
 from chainer_ext._launch import processes
+from chainer_ext._run import launcher_events
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ class Reports:
 
     def _take(self, line: str) -> None:
         name, event, *details = line.split(" ", 3)
-        training = self.trainings.setdefault(name, Training(supervisor.local_pid(name)))
+        training = self.trainings.setdefault(name, Training(launcher_events.local_pid(name)))
         if event == "ready":
             (number,) = details
             training.listens_to.append(int(number))

@@ -20,11 +20,11 @@ from chainer_ext._steering.command import (
     now,
     remarks,
 )
-from chainer_ext._steering.desk import Desk
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat
 from chainer_ext._steering.journal import Record
 from chainer_ext._steering.loop import Loop, Origin
+from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
 from chainer_ext._steering.report import Reporter
@@ -46,7 +46,7 @@ class Dispatcher:
         self, loop: Loop, folder: Folder, receivers: Mapping[str, Receiver], saved: str
     ) -> None:
         self._loop, self._receivers = loop, receivers
-        self.desk = desk = Desk(folder, receivers)
+        self.desk = desk = CommandQueue(folder, receivers)
         origin, journal = loop.origin(), desk.journal
         # No snapshot was found because the earlier run's were deleted, or it was killed too soon.
         had_ended = journal.end is not None and journal.end["over"]
@@ -234,6 +234,6 @@ def describe(error: BaseException) -> str:
     return type(error).__name__
 
 
-def _let_go(heartbeat: Heartbeat, desk: Desk) -> None:
+def _let_go(heartbeat: Heartbeat, desk: CommandQueue) -> None:
     heartbeat.abandon()
     desk.watch.close()

@@ -13,8 +13,8 @@ import os
 import time
 from typing import Container, Iterator, NamedTuple
 
-from chainer_ext._steering import reader
 from chainer_ext._steering.command import Command, UnreadableError
+from chainer_ext._steering.parse import document
 
 DEFAULT_FILE_NAME = "commands"
 
@@ -47,7 +47,7 @@ class Folder(NamedTuple):
 
     def post(self, command: Command) -> None:
         """Leaves a command in the inbox."""
-        from chainer_ext._storage import atomic
+        from chainer_ext._fs import atomic
 
         os.makedirs(self.inbox, exist_ok=True)
         name = os.path.join(self.inbox, f"{time.time_ns():020d}-{command.uid}.json")
@@ -68,7 +68,7 @@ class Folder(NamedTuple):
         for name in names:
             path = os.path.join(self.inbox, name)
             with contextlib.suppress(UnreadableError):
-                for command in reader.parse(reader.read_file(path), receivers):
+                for command in document.parse(document.read_file(path), receivers):
                     if command.uid is not None:
                         yield path, command
 

@@ -14,8 +14,8 @@ import time
 from typing import Any, Callable
 from weakref import WeakMethod
 
+from chainer_ext._fs import atomic, lock
 from chainer_ext._steering.folder import Folder
-from chainer_ext._storage import atomic, lock
 
 VERSION = 1
 BEAT_SECONDS = 1.0

@@ -7,9 +7,9 @@ from typing import Any, Mapping, MutableMapping
 
 import six
 
-from chainer_ext._steering import values
 from chainer_ext._steering.command import CommandError, did_you_mean, fold, near_match
 from chainer_ext._steering.loop import Loop
+from chainer_ext._steering.parse import values
 
 _FIELDS = ("optimizer", "target", "hyperparam")
 _RATES = ("lr", "alpha", "learning_rate", "learningrate", "rate")

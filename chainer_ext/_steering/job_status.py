@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from chainer_ext._storage import atomic
+from chainer_ext._fs import atomic
 
 FILE_NAME = ".chainerui_commands"
 

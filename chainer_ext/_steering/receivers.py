@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
-from chainer_ext._steering import hyperparams, values
+from chainer_ext._steering import hyperparams
 from chainer_ext._steering.command import (
     ADJUST,
     SET_LENGTH,
@@ -19,6 +19,7 @@ from chainer_ext._steering.command import (
     shorten,
 )
 from chainer_ext._steering.loop import Loop
+from chainer_ext._steering.parse import values
 
 Receiver = Callable[[Any, Any], Any]
 

@@ -42,7 +42,7 @@ def register(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from chainer_ext._steering.overview import read_log
+    from chainer_ext._steering.status import read_log
 
     folder = folder_of(args)
     path = os.path.join(folder.directory, args.log)
@@ -71,7 +71,7 @@ def _marks(folder: Any) -> dict[str, dict[int, list[str]]]:
     """By kind and then by iteration, the labels of what happened."""
     from chainer_ext._steering.command import SNAPSHOT, SUCCESS, shorten
     from chainer_ext._steering.journal import Journal
-    from chainer_ext._steering.overview import read_commands, snapshots
+    from chainer_ext._steering.status import read_commands, snapshots
 
     marks: Any = {kind: defaultdict(list) for kind in _STYLES}
     for command in read_commands(folder)[0]:

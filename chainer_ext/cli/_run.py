@@ -40,7 +40,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     import tempfile
 
-    from chainer_ext._launch import job, pair
+    from chainer_ext._launch import guardian, job
     from chainer_ext._launch.command import Command
 
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
@@ -55,7 +55,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             os.remove(events)
 
     command = Command(words, events)
-    return pair.run(
+    return guardian.run(
         lambda inbox: job.supervise(command, inbox, args.grace, args.restarts), remove_events
     )
 

@@ -37,7 +37,7 @@ def add_log_argument(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> int:
     import json
 
-    from chainer_ext._steering.overview import overview
+    from chainer_ext._steering.status import overview
 
     status = overview(folder_of(args), args.log)
     if args.json:

@@ -86,8 +86,8 @@ def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.Arg
 
 
 def _command(args: argparse.Namespace) -> Any:
-    from chainer_ext._steering import lines, relaxed_json, values
     from chainer_ext._steering.command import Command, to_json
+    from chainer_ext._steering.parse import lines, relaxed_json, values
 
     body: Any = None
     if args.verb == "set":
@@ -108,17 +108,17 @@ def _command(args: argparse.Namespace) -> Any:
 def _run(args: argparse.Namespace) -> int:
     import json
 
-    from chainer_ext._steering import heartbeat, sending
+    from chainer_ext._steering import client, heartbeat
     from chainer_ext._steering.command import SUCCESS
 
     command, folder = _command(args), folder_of(args)
-    state, wait = sending.state(folder), args.wait or args.timeout is not None
+    state, wait = client.state(folder), args.wait or args.timeout is not None
     if wait and state in (heartbeat.STOPPED, heartbeat.DEAD):
         raise ValueError(
             f"The run in {args.directory} is {state}, so nothing was sent. Without --wait the "
             "command is queued for the next launch."
         )
-    command = sending.send(folder, command, live=state == heartbeat.RUNNING)
+    command = client.send(folder, command, live=state == heartbeat.RUNNING)
     if state != heartbeat.RUNNING:
         why = f"The run is {state}" if state else "No run has taken commands in this folder yet"
         print(f"{why}: `{command}` is queued in {folder.commands}.", file=sys.stderr)
@@ -127,6 +127,6 @@ def _run(args: argparse.Namespace) -> int:
     if not wait:
         return 0
     timeout = _DEFAULT_TIMEOUT if args.timeout is None and args.at is None else args.timeout
-    response = sending.wait(folder, command, timeout)
+    response = client.wait(folder, command, timeout)
     print(json.dumps(response, indent=2))
     return 0 if response["status"] == SUCCESS else 1

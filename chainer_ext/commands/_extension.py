@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Mapping
 from chainer import serializer as serializer_module
 from chainer import training
 
-from chainer_ext._chainer.gate import Gate
+from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._steering import receivers as our_receivers
-from chainer_ext._steering.participant import Steering
+from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.receivers import Receiver
 from chainer_ext.commands._trainer_loop import TrainerLoop
 
@@ -70,7 +70,7 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
     def initialize(self, trainer: Any) -> None:
         """Marks the job as running, and takes over the folder's commands."""
         self._close_steering(None)
-        gate = Gate.of(trainer, self._comm)
+        gate = TrainerAdapter.of(trainer, self._comm)
         loop = TrainerLoop(trainer)
         steering = Steering(loop, gate.ranks, trainer.out, self._file_name, self._receivers)
         self._session, self._in_loop = (loop, steering), gate.in_loop

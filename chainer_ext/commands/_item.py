@@ -6,9 +6,10 @@ import json
 import os
 from typing import Any, Iterable
 
-from chainer_ext._steering import command, entries, reader
+from chainer_ext._fs import atomic
+from chainer_ext._steering import command
 from chainer_ext._steering.folder import DEFAULT_FILE_NAME
-from chainer_ext._storage import atomic
+from chainer_ext._steering.parse import document, entries
 
 
 class CommandItem:
@@ -126,8 +127,8 @@ class CommandItem:
     ) -> list[CommandItem]:
         """Reads the file, in any form that a run reads. A missing or unreadable one gives none."""
         try:
-            data = reader.read_file(cls.commands_path(result_path, file_name))
-            commands = reader.parse(data)
+            data = document.read_file(cls.commands_path(result_path, file_name))
+            commands = document.parse(data)
         except command.UnreadableError:
             return []
         try:

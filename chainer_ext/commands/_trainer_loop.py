@@ -8,7 +8,7 @@ from typing import Any, Mapping
 import chainer
 
 from chainer_ext._chainer import hyperparams, layout, stop_triggers
-from chainer_ext._chainer.gate import Gate
+from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._steering.loop import Origin, Progress
 
 
@@ -17,7 +17,7 @@ class TrainerLoop:
 
     def __init__(self, trainer: Any) -> None:
         self.subject = trainer
-        self.gate = Gate.of(trainer)
+        self.gate = TrainerAdapter.of(trainer)
         self.was_loaded = False
         self._real = isinstance(trainer, chainer.training.Trainer)
 

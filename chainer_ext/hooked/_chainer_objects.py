@@ -11,13 +11,13 @@ from chainer_ext._chainer import layout, link_state, optimizer_state, saving
 from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.hyperparams import Hyperparams
 from chainer_ext._chainer.loading import Loader, scalar_types
-from chainer_ext._chainer.mends import mended
-from chainer_ext._chainer.rollback import Provider, Rollback
-from chainer_ext._control.generators import CudaSeeds
-from chainer_ext._control.ranks import Ranks
-from chainer_ext._storage import tree
-from chainer_ext._storage.arrays import copy_into, is_array
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._chainer.patches import safe_to_serialize
+from chainer_ext._chainer.undo import Provider, Undo
+from chainer_ext._npz.arrays import copy_into, is_array
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run.generators import CudaSeeds
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._store import tree
 
 
 class ChainerObjects:
@@ -60,7 +60,7 @@ class ChainerObjects:
     def restore(self, ranks: Ranks, source: Any, state: Mapping[str, Any]) -> list[str]:
         """Restore all the objects of every rank, or none. Returns lines to tell the user."""
         with contextlib.ExitStack() as stack:
-            ranks.together(lambda: self._load(source, state, stack))
+            ranks.run_on_all(lambda: self._load(source, state, stack))
         for name, optimizer in self.optimizers.items():
             optimizer_state.restore(optimizer, state["optimizers"][name])
         self._seeds.base = state["cuda_seed"]
@@ -75,7 +75,7 @@ class ChainerObjects:
             for link in self.links.values():
                 stack.callback(link_state.restore, link, link_state.capture(link))
             for obj in self._objects.values():
-                rollback = Rollback(obj, "")
+                rollback = Undo(obj, "")
                 rollback.keep_arrays(needed=True)
                 stack.callback(rollback.restore)
             yield
@@ -133,5 +133,5 @@ def restore_iterator(iterator: Any, values: Mapping[str, Any]) -> None:
             return value
         return saved
 
-    with mended(iterator):
+    with safe_to_serialize(iterator):
         iterator.serialize(Provider(fetch, ""))

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, ClassVar, Mapping
 
-from chainer_ext._control import snapshots
+from chainer_ext._run import snapshots
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.receivers import Receiver
 from chainer_ext.hooked._session import SafePointHook, Session

@@ -11,10 +11,10 @@ import numbers
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
-from chainer_ext._control.ranks import Ranks
-from chainer_ext._control.safe_point import require_same
 from chainer_ext._log import logger
-from chainer_ext._storage.retention import require_count
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._run.safe_point import require_same
+from chainer_ext._store.retention import require_count
 from chainer_ext.hooked._bars import BATCHES, EPOCHS, Bars
 from chainer_ext.hooked._nesting import walk
 from chainer_ext.hooked._splits import Split, open_splits, share_lengths
@@ -56,13 +56,13 @@ class Course:
         self._iterator = iterator
         self._ranks = ranks
         self._cross = cross
-        self._ops = ranks.together(lambda: _checked_ops(iterator.step_ops()))
-        self.splits = ranks.together(lambda: open_splits(batches))
+        self._ops = ranks.run_on_all(lambda: _checked_ops(iterator.step_ops()))
+        self.splits = ranks.run_on_all(lambda: open_splits(batches))
         require_same(ranks, [f"the split {name}" for name in self.splits])
         share_lengths(self.splits)
         self.test_mode = bool(iterator.config.get("test_mode"))
         # The ranks step together, so a shorter shard starts over.
-        (self.per_epoch,) = ranks.agree([ranks.together(self._steps_per_epoch)])
+        (self.per_epoch,) = ranks.allreduce_max([ranks.run_on_all(self._steps_per_epoch)])
         step = 0 if self.test_mode else int(iterator.get_global_step())
         self.place = Place(step // self.per_epoch, batch=step % self.per_epoch)
         self.length: tuple[int, str] | None = None
@@ -219,7 +219,7 @@ class Course:
             ran = bool(self._was_run)
             self._evaluation_ran |= ran
             self._pass_goes_on = ran and index + 1 < split.length and not split.is_new_epoch
-        return bool(self._ranks.agree([self._pass_goes_on])[0])
+        return bool(self._ranks.allreduce_max([self._pass_goes_on])[0])
 
     def _end_evaluation(self) -> None:
         wanted = self._iterator.epoch_hooks or self.test_mode

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Iterable, Iterator
 
-from chainer_ext._control.clocks import is_positive
+from chainer_ext._run.clocks import is_positive
 from chainer_ext.hooked._hook import Hook, tell
 from chainer_ext.hooked._nesting import retrieve
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import numpy
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._control import generators
-from chainer_ext._control.ranks import Ranks
-from chainer_ext._storage import tree
-from chainer_ext._storage.arrays import copy_into, is_array, to_host
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.record import PREFIX
+from chainer_ext._npz.arrays import copy_into, is_array, to_host
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run import generators
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._store import tree
+from chainer_ext._store.record import PREFIX
 from chainer_ext.hooked._nesting import walk
 
 if TYPE_CHECKING:
@@ -55,10 +55,10 @@ class Objects:
 
     def restore(self, ranks: Ranks, source: Any, state: Mapping[str, Any]) -> list[str]:
         """Load into every object of every rank, or into none. Returns lines to tell the user."""
-        arrays = ranks.together(self.arrays)
-        ranks.together(lambda: _check(source, arrays))
+        arrays = ranks.run_on_all(self.arrays)
+        ranks.run_on_all(lambda: _check(source, arrays))
         lines = [] if self.chainers is None else self.chainers.restore(ranks, source, state)
-        ranks.together(lambda: source.read_many(arrays))
+        ranks.run_on_all(lambda: source.read_many(arrays))
         return lines
 
     def unclaimed(self, source: Any) -> list[str]:

@@ -6,8 +6,8 @@ import collections
 import sys
 from typing import Any, Mapping
 
-from chainer_ext._control.generators import Generators
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run.generators import Generators
 from chainer_ext.hooked._interval_hooks import IntervalHook
 from chainer_ext.hooked._objects import Objects
 from chainer_ext.hooked._splits import ChainerSplit, ListSplit, Split

@@ -11,10 +11,10 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from chainer_ext._control import safe_point, supervisor
-from chainer_ext._control.ranks import Ranks, find_ranks, mark_shared
-from chainer_ext._control.signals import STOP_SIGNALS, SignalWatch
 from chainer_ext._log import logger
+from chainer_ext._run import launcher_events, safe_point
+from chainer_ext._run.ranks import Ranks, find_ranks, mark_collective
+from chainer_ext._run.signals import STOP_SIGNALS, SignalWatch
 from chainer_ext.hooked._course import Course
 from chainer_ext.hooked._hook import Hook, ShutdownRequest, tell
 from chainer_ext.hooked._interval_hooks import IntervalHook, with_children
@@ -112,20 +112,20 @@ class Session:
 
     def heed_signals(self) -> None:
         """Shut down without saving, if any rank has had a signal."""
-        (number,) = self.ranks.agree([self.wants()])
+        (number,) = self.ranks.allreduce_max([self.poll()])
         if number:
-            self.act(number)
+            self.handle(number)
             raise _Shutdown
 
     def say(self, message: str, *args: object) -> None:
         if self.ranks.rank == 0:
             logger.info(message, *args)
 
-    def wants(self) -> int:
+    def poll(self) -> int:
         return self._watch.received
 
-    def act(self, wish: int) -> None:
-        self.signal = signal.Signals(wish).name
+    def handle(self, request: int) -> None:
+        self.signal = signal.Signals(request).name
 
     def _cross(self) -> None:
         course, place = self.course, self.course.place
@@ -158,10 +158,10 @@ def iterate(iterator: PyHookedModelIterator, batches: Any) -> None:
         watch.ready(ranks)
         session = None
         try:
-            ranks.together(lambda: _check(iterator))
+            ranks.run_on_all(lambda: _check(iterator))
             with contextlib.ExitStack() as stack:
                 try:
-                    status = ranks.together(lambda: _exit_code(iterator.config))
+                    status = ranks.run_on_all(lambda: _exit_code(iterator.config))
                     session = Session(iterator, batches, ranks, watch)
                     session.run(stack)
                 except _Shutdown:
@@ -174,7 +174,7 @@ def iterate(iterator: PyHookedModelIterator, batches: Any) -> None:
                     raise
                 else:
                     return
-                raise mark_shared(SystemExit(status))
+                raise mark_collective(SystemExit(status))
         except BaseException as error:
             ranks.fail(error)
             raise
@@ -185,13 +185,13 @@ def _shut_down(session: Session) -> None:
     session.course.bars.close()
     tell([*iterator.hooks, *iterator.epoch_hooks], ShutdownRequest(session.signal))
     # A launcher may kill every rank once one has exited, so wait for the slowest hook.
-    ranks.agree([0])
+    ranks.allreduce_max([0])
     session.say("Interrupted by %s at step %d.", session.signal, iterator.get_global_step())
     # A run that has no way to save must not be started again and again.
     deaf = Hook.at_exception, IntervalHook.at_exception
     may_save = any(getattr(type(hook), "at_exception", None) not in deaf for hook in session.hooks)
     if ranks.rank == 0 and (session.keepers or may_save):
-        supervisor.tell("interrupted")
+        launcher_events.emit("interrupted")
 
 
 def _check(iterator: PyHookedModelIterator) -> None:

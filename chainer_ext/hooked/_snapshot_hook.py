@@ -8,13 +8,14 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from chainer_ext._control import snapshots
-from chainer_ext._control.ranks import find_ranks
 from chainer_ext._log import logger
-from chainer_ext._storage import background, catalog, tree
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.record import Record
-from chainer_ext._storage.retention import require_count
+from chainer_ext._npz import background
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run import snapshots
+from chainer_ext._run.ranks import find_ranks
+from chainer_ext._store import catalog, tree
+from chainer_ext._store.record import Record
+from chainer_ext._store.retention import require_count
 from chainer_ext.hooked._course import Place
 from chainer_ext.hooked._interval_hooks import with_children
 from chainer_ext.hooked._objects import Objects
@@ -81,7 +82,7 @@ class SnapshotHook(SafePointHook):
             self._found_nothing = snapshot is None
             if snapshot is None:
                 return False
-            state = ranks.together(lambda: _read_state(snapshot))
+            state = ranks.run_on_all(lambda: _read_state(snapshot))
             lines = self._objects.restore(ranks, snapshot.source, state["objects"])
             unclaimed = self._objects.unclaimed(snapshot.source)
         hooks = with_children([*iterator.hooks, *iterator.epoch_hooks])
@@ -108,7 +109,7 @@ class Keeper:
         self.hook = hook
         self._session = session
         course = session.course
-        session.ranks.together(hook._objects.arrays)  # Fail now, rather than at the first save.
+        session.ranks.run_on_all(hook._objects.arrays)  # Fail now, rather than at the first save.
         self.position = Position(session.iterator, session.hooks, hook._objects, course.splits)
         course.before_reset.append(self.position.note_reset)
         course.before_training.append(self.position.note_training)
@@ -246,7 +247,7 @@ class Resumption:
         if not positions:
             positions = [Position(session.iterator, session.hooks, objects, course.splits)]
         (position,) = positions
-        session.ranks.together(lambda: position.check(saved, self.path))
+        session.ranks.run_on_all(lambda: position.check(saved, self.path))
         if self.unclaimed and session.ranks.rank == 0:
             logger.warning(
                 "%s holds %s%s, which objects lacks, so the training goes on without it. To "

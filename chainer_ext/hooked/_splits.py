@@ -117,13 +117,15 @@ class ChainerSplit(Split):
         if sampler is None or not hasattr(sampler, "_has_no_state"):
             self.source.reset()
             return
-        from chainer_ext._chainer import layout, mends
+        from chainer_ext._chainer import layout, patches
 
         # A reset starts ChainedOrderSampler's chain again, so every epoch would get one order.
         def for_this_epoch(order: Any, position: int) -> Any:
             return sampler(order + self.epoch, position)
 
-        with mends.shadowed(layout.unwrap_iterator(self.source), "order_sampler", for_this_epoch):
+        with patches.patch_attribute(
+            layout.unwrap_iterator(self.source), "order_sampler", for_this_epoch
+        ):
             self.source.reset()
 
 

@@ -8,8 +8,8 @@ from typing import Any, Mapping
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._steering import hyperparams, replay
 from chainer_ext._steering.command import CommandError
+from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress
-from chainer_ext._steering.participant import Steering
 from chainer_ext._steering.receivers import Receiver
 from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
 from chainer_ext.hooked._nesting import walk
@@ -62,23 +62,23 @@ class SteeredLoop:
         self._steering.close(error)
         delattr(self.subject, _ATTRIBUTE)
 
-    def wants(self) -> int:
+    def poll(self) -> int:
         course = self._course
         if course.place.split is None:
             self._steering.listen()
             if course.place.batch == course.per_epoch or course.is_at_limit():
                 self.metrics()  # These may be the last, which `status` goes on showing.
-        return self._steering.wants()
+        return self._steering.poll()
 
-    def act(self, wish: int) -> None:
+    def handle(self, request: int) -> None:
         session, place = self._session, self._course.place
         between_epochs = not (place.begun and place.split is None)
         before = replay.settings(self) if between_epochs else None
-        self._steering.act(wish)
+        self._steering.handle(request)
         # After a kill, a change is made again as soon as its step is done. That would be before
         # the epoch's last hooks, where this one came after them, so it goes into a snapshot.
         if between_epochs and self.subject.get_global_step():
-            (changed,) = session.ranks.agree([before != replay.settings(self)])
+            (changed,) = session.ranks.allreduce_max([before != replay.settings(self)])
             for keeper in session.keepers if changed else ():
                 keeper.save("periodic")
 

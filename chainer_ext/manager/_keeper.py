@@ -9,12 +9,13 @@ import signal
 from typing import Any, Callable
 
 from chainer_ext._chainer import layout, stop_triggers
-from chainer_ext._chainer.gate import Gate
-from chainer_ext._control import safe_point, supervisor
-from chainer_ext._control.clocks import Deadline, Timer
-from chainer_ext._control.signals import SignalWatch, spare_traceback
+from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic, catalog
+from chainer_ext._run import launcher_events, safe_point
+from chainer_ext._run.clocks import Deadline, Timer
+from chainer_ext._run.signals import SignalWatch, spare_traceback
+from chainer_ext._store import catalog
 
 NEWEST = "trainer_snapshot.npz"
 PREVIOUS = "trainer_snapshot.previous.npz"
@@ -38,7 +39,7 @@ class Keeper:
 
     def __init__(
         self,
-        gate: Gate,
+        gate: TrainerAdapter,
         watch: SignalWatch,
         trigger: Callable[[Any], bool] | None,
         deadline: Deadline | None,
@@ -77,31 +78,33 @@ class Keeper:
                 "Load its snapshot with manager.resume(path) instead."
             )
 
-    def wants(self) -> int:
+    def poll(self) -> int:
         if self._watch.received:
-            wish = _SIGNAL + self._watch.received
+            request = _SIGNAL + self._watch.received
         elif self._deadline is not None and self._deadline.is_near(
             self._gate.longest_save or self._guessed_save
         ):
-            wish = _TIME_LIMIT
+            request = _TIME_LIMIT
         else:
-            wish = 0
+            request = 0
         trainer = self._gate.trainer
         # Like an extension's, the trigger is asked after each update and not before the first.
         if self._trigger is None or trainer.updater.iteration == self._first_iteration:
-            return wish
-        return (wish or _PERIODIC) if self._trigger(trainer) else wish
+            return request
+        return (request or _PERIODIC) if self._trigger(trainer) else request
 
-    def act(self, wish: int) -> None:
-        if wish == _PERIODIC:
+    def handle(self, request: int) -> None:
+        if request == _PERIODIC:
             timer = self._trigger if isinstance(self._trigger, Timer) else None
             if timer is not None:
                 timer.start()
             self._save("periodic", in_background=True, on_failure=timer and timer.retry)
             return
-        cause = "the time limit" if wish == _TIME_LIMIT else signal.Signals(wish - _SIGNAL).name
+        cause = (
+            "the time limit" if request == _TIME_LIMIT else signal.Signals(request - _SIGNAL).name
+        )
         if self._saves:
-            self._save("time limit" if wish == _TIME_LIMIT else cause)
+            self._save("time limit" if request == _TIME_LIMIT else cause)
         self._gate.interrupt(self._interrupted(cause))
 
     def end(self, outcome: str) -> None:
@@ -119,7 +122,7 @@ class Keeper:
 
     def take_late_signal(self) -> InterruptedError | None:
         """Honour a signal that came after the last safe point, so no next training starts."""
-        (number,) = self._gate.ranks.agree([self._watch.received])
+        (number,) = self._gate.ranks.allreduce_max([self._watch.received])
         if number and self.interruption is None:
             return self._interrupted(signal.Signals(number).name, late=True)
         return None
@@ -132,7 +135,7 @@ class Keeper:
             if self._saves and not late:
                 self._write_interim_result()
             if self._saves:  # A requeued run with nothing saved would start afresh for ever.
-                supervisor.tell("interrupted")
+                launcher_events.emit("interrupted")
         self.interruption = InterruptedError(f"Chainer training loop is interrupted by {cause}")
         spare_traceback(self.interruption, gate.ranks)
         return self.interruption

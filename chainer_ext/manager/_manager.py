@@ -11,12 +11,13 @@ from types import TracebackType
 from typing import Any, Iterable
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._control import snapshots
-from chainer_ext._control.clocks import find_deadline
-from chainer_ext._control.ranks import mark_shared
-from chainer_ext._control.signals import SignalWatch
 from chainer_ext._log import logger
-from chainer_ext._storage import background, catalog
+from chainer_ext._npz import background
+from chainer_ext._run import snapshots
+from chainer_ext._run.clocks import find_deadline
+from chainer_ext._run.ranks import mark_collective
+from chainer_ext._run.signals import SignalWatch
+from chainer_ext._store import catalog
 from chainer_ext.manager import _result
 from chainer_ext.manager._schedule import make_trigger
 
@@ -61,7 +62,7 @@ class Manager:
         require_chainer()
         import chainer
 
-        from chainer_ext._chainer.gate import Gate
+        from chainer_ext._chainer.adapter import TrainerAdapter
         from chainer_ext.manager._keeper import Keeper
 
         if not isinstance(trainer, chainer.training.Trainer):
@@ -74,7 +75,7 @@ class Manager:
         self._result = _result.completed(result)
         self._exit_code = exit_code
         self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
-        self._gate = Gate.of(trainer, comm)
+        self._gate = TrainerAdapter.of(trainer, comm)
         self._gate.tag, self._gate.result = str(tag), self._result
         self._keeper = Keeper(self._gate, self._watch, periodic, deadline, is_snapshot)
         self._gate.on_begin.append(self._warn_if_not_entered)
@@ -146,7 +147,7 @@ class Manager:
             self._allow_to_run = self._gate.ranks.on_root(lambda: not catalog.scan(out))
             return
         if not self.resume(allow_pickle=allow_pickle):
-            raise mark_shared(
+            raise mark_collective(
                 FileNotFoundError(
                     f"{out} has no snapshot to resume {resume_tag!r} from. Check the folder, or "
                     "call resume(), which starts afresh when there is none."
@@ -203,7 +204,7 @@ class Manager:
         if interrupted and self._exit_code is not None:
             raise SystemExit(self._exit_code) from None
         if late is not None:
-            raise mark_shared(late)
+            raise mark_collective(late)
 
 
 def _candidates(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any, Callable
 
-from chainer_ext._control.clocks import SECONDS_IN, Timer, is_positive
+from chainer_ext._run.clocks import SECONDS_IN, Timer, is_positive
 
 
 def make_trigger(trigger: Any) -> Callable[[Any], bool] | None:

@@ -12,9 +12,9 @@ from typing import Any, Callable, Mapping
 from chainer_ext._chainer import states
 from chainer_ext._compat import require_chainer
 from chainer_ext._log import logger
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.params import Pickled
-from chainer_ext._storage.reader import Archive
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store.params import Pickled
 from chainer_ext.persist import _documents, _history, _values
 
 JSON_FILES = {"describe": "describe.json", "training_info": _history.FILE_NAME}

@@ -8,8 +8,9 @@ import os
 from typing import Any, Mapping
 
 from chainer_ext._chainer import states
-from chainer_ext._storage import arrays, atomic
-from chainer_ext._storage.errors import DamagedError, SnapshotError
+from chainer_ext._fs import atomic
+from chainer_ext._npz import arrays
+from chainer_ext._npz.errors import DamagedError, SnapshotError
 
 FORMAT = 1
 MARKER = ".chainer_ext.persist"

@@ -11,9 +11,10 @@ import contextlib
 import os
 from typing import Iterable
 
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic, attic
-from chainer_ext._storage.errors import SnapshotError
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._store import run_archive
 from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import JSON_FILES, Checker
 from chainer_ext.persist._documents import MARKER
@@ -33,13 +34,13 @@ class EarlierRuns:
         self._folder = checker.path
         self._checkpoints = checker.checkpoints.path
         self._marker = checker._marker
-        self._attic = attic.Attic(os.path.join(checker.path, "earlier_runs"))
+        self._attic = run_archive.RunArchive(os.path.join(checker.path, "earlier_runs"))
         self._stores_model = stores_model
 
     def start_afresh(self) -> int:
         current = _documents.read_note(self._marker).get("run", 0)
         if number := self._clear():
-            self._attic.thin_out(number, _length_if_unfinished)
+            self._attic.prune(number, _length_if_unfinished)
             logger.warning(
                 "Starting afresh in %s. The run that it held is now in %s, and a resume from that "
                 "run's snapshot brings it back. %s",
@@ -80,10 +81,10 @@ class EarlierRuns:
             return None
         # They stay too, as a script may have stored them just now, for the new run.
         for path in self._own_values():
-            attic.link(path, self._in(room, path))
+            run_archive.link(path, self._in(room, path))
         for path in files + checkpoints:
-            attic.move(path, self._in(room, path))
-        attic.move(self._marker, os.path.join(room, MARKER))
+            run_archive.move(path, self._in(room, path))
+        run_archive.move(self._marker, os.path.join(room, MARKER))
         self._attic.sync(number)
         return number
 
@@ -91,11 +92,11 @@ class EarlierRuns:
         if not os.path.isdir(room):
             return
         if os.path.exists(os.path.join(room, MARKER)):
-            attic.move(os.path.join(room, MARKER), self._marker)
+            run_archive.move(os.path.join(room, MARKER), self._marker)
         for folder, _, names in os.walk(room, topdown=False):
             home = os.path.normpath(os.path.join(self._folder, os.path.relpath(folder, room)))
             for name in names:
-                attic.move(os.path.join(folder, name), os.path.join(home, name))
+                run_archive.move(os.path.join(folder, name), os.path.join(home, name))
             if names:
                 atomic.sync_folder(home)
             with contextlib.suppress(OSError):
@@ -104,7 +105,7 @@ class EarlierRuns:
     def _keep_copy(self, number: int, iteration: int) -> None:
         room = self._attic.room(number)
         for path in self._own_values() + self._files() + self._checkpoint_files():
-            keep = attic.copy if path.endswith(_history.FILE_NAME) else attic.link
+            keep = run_archive.copy if path.endswith(_history.FILE_NAME) else run_archive.link
             keep(path, self._in(room, path))
         finished_at = _documents.read_note(self._marker)["finished_at"]
         _documents.write_note(os.path.join(room, MARKER), finished_at=finished_at, run=number)

@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any, Iterable, Mapping
 
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic
 from chainer_ext.persist import _documents
 
 FILE_NAME = "training_info.jsonl"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from chainer_ext._control import safe_point
-from chainer_ext._control.ranks import Ranks
+from chainer_ext._run import safe_point
+from chainer_ext._run.ranks import Ranks
 
 
 class Pace:
@@ -37,13 +37,13 @@ class Pace:
     def ends_epoch(self) -> bool:
         return self._now()[0] != self.mark[0]
 
-    def wants(self) -> int:
+    def poll(self) -> int:
         if self.ends_epoch():
             self.mark = self._now()
         return self.error is not None
 
-    def act(self, wish: int) -> None:
-        self._ranks.together(self._raise)
+    def handle(self, request: int) -> None:
+        self._ranks.run_on_all(self._raise)
 
     def _raise(self) -> None:
         error, self.error = self.error, None

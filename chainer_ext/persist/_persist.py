@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
 from chainer_ext._chainer import metrics, states
 from chainer_ext._compat import require_chainer
-from chainer_ext._control.ranks import Ranks, own_rank
-from chainer_ext._storage.retention import Best
+from chainer_ext._run.ranks import Ranks, own_rank
+from chainer_ext._store.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of
 from chainer_ext.persist._pace import Pace
 from chainer_ext.persist._place import Place
 
 if TYPE_CHECKING:
-    from chainer_ext._chainer.gate import Gate
+    from chainer_ext._chainer.adapter import TrainerAdapter
     from chainer_ext.persist._run import Run
 
 
@@ -79,7 +79,7 @@ class Persist:
         self._comm = comm
         self._tracked: dict[str, Best] = {}
         self._trainer: Any = None
-        self._gate: Gate | None = None
+        self._gate: TrainerAdapter | None = None
         self._checker: Checker | None = None
         self._run: Run | None = None
         self._place: Place | None = None
@@ -252,18 +252,18 @@ class Persist:
     def initialize(self, trainer: Any) -> None:
         """Join the trainer's safe point. The trainer calls this."""
         from chainer_ext._chainer import layout
-        from chainer_ext._chainer.gate import Gate
+        from chainer_ext._chainer.adapter import TrainerAdapter
 
         if not layout.is_running(trainer):
             self.before_proc(trainer)
             return
-        gate = self._gate = Gate.of(trainer, self._comm)
+        gate = self._gate = TrainerAdapter.of(trainer, self._comm)
         self._trainer, self._awaited = trainer, True
         self._pace = Pace(gate.ranks)
         gate.point.join(self._pace)
         # It begins at the first safe point, as a later initializer may yet load a snapshot.
         gate.on_begin.append(functools.partial(self._begin, gate))
-        gate.on_end.append(lambda outcome: gate.ranks.together(lambda: self.after_proc(trainer)))
+        gate.on_end.append(lambda outcome: gate.ranks.run_on_all(lambda: self.after_proc(trainer)))
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
@@ -285,8 +285,8 @@ class Persist:
         if gate is not None:
             gate.close()
 
-    def _begin(self, gate: Gate) -> None:
-        path = gate.ranks.broadcast(gate.ranks.together(lambda: self.path))
+    def _begin(self, gate: TrainerAdapter) -> None:
+        path = gate.ranks.broadcast(gate.ranks.run_on_all(lambda: self.path))
         if not self._writes:
             self._checker = Checker(path)
 
@@ -313,7 +313,7 @@ class Persist:
                 raise
             self._pace.error = error
         if self._gate is None:
-            self._pace.wants()
+            self._pace.poll()
 
     def _rankings(self, run: Run) -> list[_ranking.Ranking]:
         return run.rank({} if self._no_model_saving else self._tracked, self.only_best_states)

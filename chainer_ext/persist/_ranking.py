@@ -14,12 +14,12 @@ import re
 from typing import Any, Callable, Mapping
 
 from chainer_ext._chainer import metrics
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic
-from chainer_ext._storage.errors import DamagedError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import Record, read_record
-from chainer_ext._storage.retention import Best
+from chainer_ext._npz.errors import DamagedError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store.record import Record, read_record
+from chainer_ext._store.retention import Best
 from chainer_ext.persist import _values
 
 _ARRIVING = ".arriving"

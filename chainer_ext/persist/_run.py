@@ -14,11 +14,11 @@ import numpy
 
 import chainer_ext
 from chainer_ext._chainer import blueprint, models
-from chainer_ext._control import snapshots
-from chainer_ext._control.ranks import Ranks
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic
-from chainer_ext._storage.retention import Best
+from chainer_ext._run import snapshots
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._store.retention import Best
 from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import Checker
 from chainer_ext.persist._earlier import EarlierRuns

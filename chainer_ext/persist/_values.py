@@ -9,11 +9,11 @@ import time
 from typing import Any, Mapping
 
 from chainer_ext._chainer import states
-from chainer_ext._storage import attic, params
-from chainer_ext._storage.errors import DamagedError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import PREFIX, RECORD_KEY, Record, read_record
-from chainer_ext._storage.writer import write_npz
+from chainer_ext._npz.errors import DamagedError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._npz.writer import write_npz
+from chainer_ext._store import params, run_archive
+from chainer_ext._store.record import PREFIX, RECORD_KEY, Record, read_record
 
 SUFFIX = ".npz"
 _LONGEST_NAME = 200
@@ -98,7 +98,7 @@ def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         made = os.path.join(scratch, file)
         writer.dump(value, made)
-        attic.copy(made, os.path.join(folder, file))
+        run_archive.copy(made, os.path.join(folder, file))
     write(path_of(folder, name), writer.load, file=file)
 
 

@@ -9,7 +9,7 @@ import os
 import re
 from typing import Any
 
-from chainer_ext._storage import catalog
+from chainer_ext._store import catalog
 
 LAST = "params.npz"
 _NUMBERED = re.compile(r"itr_(0|-?[1-9]\d*)\.(npz|pkl)")

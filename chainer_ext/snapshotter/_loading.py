@@ -11,10 +11,11 @@ from typing import Any, Iterator, Mapping
 
 from chainer_ext._chainer import states
 from chainer_ext._log import logger
-from chainer_ext._storage import background, catalog, params
-from chainer_ext._storage.errors import DamagedError, SnapshotError
-from chainer_ext._storage.reader import Archive
-from chainer_ext._storage.record import PREFIX
+from chainer_ext._npz import background
+from chainer_ext._npz.errors import DamagedError, SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._store import catalog, params
+from chainer_ext._store.record import PREFIX
 from chainer_ext.snapshotter import _finding
 
 _IN_A_TRAINER = {

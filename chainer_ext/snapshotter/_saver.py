@@ -7,13 +7,13 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from chainer_ext._chainer import metrics
-from chainer_ext._control import safe_point
 from chainer_ext._log import logger
+from chainer_ext._run import safe_point
 from chainer_ext.snapshotter import _finding
 from chainer_ext.snapshotter._shelf import Shelf
 
 if TYPE_CHECKING:
-    from chainer_ext._chainer.gate import Gate
+    from chainer_ext._chainer.adapter import TrainerAdapter
 
 
 class Saver:
@@ -25,7 +25,7 @@ class Saver:
     order = safe_point.SNAPSHOTS
 
     def __init__(self, shelf: Shelf, unit: str, in_background: bool) -> None:
-        self.gate: Gate
+        self.gate: TrainerAdapter
         self._shelf = shelf
         self._unit = unit
         self._in_background = in_background
@@ -50,12 +50,12 @@ class Saver:
     def call(self) -> None:
         self._due = self._called = True
 
-    def wants(self) -> int:
+    def poll(self) -> int:
         due, self._due = self._due, False
         # Epochs differ between ranks where shards do, and rank 0's count.
         return due and self.gate.ranks.rank == 0 and bool(self._shelf.paths(self._itr()))
 
-    def act(self, wish: int) -> None:
+    def handle(self, request: int) -> None:
         itr, paths, scores = self.gate.ranks.on_root(self._plan)
         if paths:
             self.gate.save(

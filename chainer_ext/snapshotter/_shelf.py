@@ -9,10 +9,12 @@ import os
 import shutil
 from typing import Any, Mapping
 
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic, background, catalog
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.retention import Best, Retention
+from chainer_ext._npz import background
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._store import catalog
+from chainer_ext._store.retention import Best, Retention
 from chainer_ext.snapshotter._finding import LAST, itr_of, name_of
 
 _COPY_BYTES = 4 << 20

@@ -9,20 +9,21 @@ import os
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
 from chainer_ext._chainer import metrics, states
-from chainer_ext._control import snapshots
-from chainer_ext._control.ranks import Ranks, own_rank
+from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._storage import atomic, catalog
-from chainer_ext._storage.errors import SnapshotError
-from chainer_ext._storage.params import pack
-from chainer_ext._storage.record import Record
-from chainer_ext._storage.retention import Best, require_count
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run import snapshots
+from chainer_ext._run.ranks import Ranks, own_rank
+from chainer_ext._store import catalog
+from chainer_ext._store.params import pack
+from chainer_ext._store.record import Record
+from chainer_ext._store.retention import Best, require_count
 from chainer_ext.snapshotter import _finding, _loading
 from chainer_ext.snapshotter._saver import Saver
 from chainer_ext.snapshotter._shelf import Shelf
 
 if TYPE_CHECKING:
-    from chainer_ext._chainer.gate import Gate
+    from chainer_ext._chainer.adapter import TrainerAdapter
 
 
 class SnapshotConfig(NamedTuple):
@@ -93,7 +94,7 @@ class Snapshotter:
         self._watch = metrics.Watch(best.metric, consequence) if best else None
         self._background = background
         self._comm = comm
-        self._gate: Gate | None = None
+        self._gate: TrainerAdapter | None = None
         self._has_saved = False
         if own_rank(comm) == 0:
             os.makedirs(folder, exist_ok=True)
@@ -174,19 +175,22 @@ class Snapshotter:
         Returns:
             Whether there was a snapshot. A number that is missing raises ``FileNotFoundError``.
         """
-        from chainer_ext._chainer.gate import Gate
+        from chainer_ext._chainer.adapter import TrainerAdapter
 
         find = functools.partial(self._find_trainer, _finding.parse(itr))
-        return Gate.of(trainer, self._comm).resume(find, allow_pickle=allow_pickle) is not None
+        return (
+            TrainerAdapter.of(trainer, self._comm).resume(find, allow_pickle=allow_pickle)
+            is not None
+        )
 
     def initialize(self, trainer: Any) -> None:
         """Join the trainer's safe point. The trainer calls this."""
         from chainer_ext._chainer import layout
-        from chainer_ext._chainer.gate import Gate
+        from chainer_ext._chainer.adapter import TrainerAdapter
 
-        gate = self._gate = self._saver.gate = Gate.of(trainer, self._comm)
+        gate = self._gate = self._saver.gate = TrainerAdapter.of(trainer, self._comm)
         # An invalid mode is refused here, and not after the first epoch.
-        if gate.ranks.together(lambda: self._shelf.paths(0)) and gate.in_loop:
+        if gate.ranks.run_on_all(lambda: self._shelf.paths(0)) and gate.in_loop:
             entries = layout.extension_entries(trainer).values()
             trigger = next((entry.trigger for entry in entries if entry.extension is self), None)
             gate.join(self._saver, self._shelf.folder)
@@ -200,7 +204,7 @@ class Snapshotter:
         saver = self._saver
         saver.call()
         if not saver.gate.in_loop:
-            saver.act(1)
+            saver.handle(1)
 
     def finalize(self) -> None:
         """Wait for the write in flight, and let go of the folder. The trainer calls this."""

@@ -10,7 +10,7 @@ from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, NUMPY, OURS, PLA
 from isal import isal_zlib
 from measure import ratio, table
 
-from chainer_ext._storage import background, parallel
+from chainer_ext._npz import background, parallel
 
 TWO_PASSES = "CRC and copy in memory, all cores"
 

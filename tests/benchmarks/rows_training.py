@@ -13,7 +13,7 @@ from measure import ratio, table
 from rows_files import compressed_size
 
 import chainer_ext
-from chainer_ext._storage import background
+from chainer_ext._npz import background
 
 
 def resnet(setting):

@@ -17,7 +17,7 @@ import time
 
 import chainer
 
-from chainer_ext._storage import background
+from chainer_ext._npz import background
 
 # The calls of a commit that replaces a snapshot, in their order.
 COMMIT_CALLS = ["flock", "fsync", "link", "replace", "unlink", "replace", "fsync"]

@@ -4,7 +4,7 @@ import sys
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
-from chainer_ext._control import signals, supervisor
+from chainer_ext._run import signals, launcher_events
 
 class Alone:
     rank = 0
@@ -28,7 +28,7 @@ def train(save=lambda: None, numbers=signals.STOP_SIGNALS):
         until(lambda: watch.received)
         say(f"got {signal.Signals(watch.received).name}")
         save()
-        supervisor.tell("interrupted")
+        launcher_events.emit("interrupted")
 
 def launches():
     with open("launches", "a") as file:

@@ -15,7 +15,7 @@ from commands.rig import Run
 
 import harness
 from chainer_ext import Snapshotter
-from chainer_ext._steering import overview
+from chainer_ext._steering import status
 from chainer_ext._steering.folder import Folder
 from chainer_ext.cli import _plot, main
 
@@ -167,13 +167,13 @@ def test_a_run_on_another_machine_is_dead_once_its_heartbeat_is_old(tmp_path, cl
 def test_status_names_the_snapshot_that_a_resume_would_pick(tmp_path):
     stock = Run(tmp_path, stop=(9, "epoch")).go()
     chainer.serializers.save_npz(str(tmp_path / "snapshot_iter_90"), stock.trainer)
-    assert overview.newest_snapshot(str(tmp_path))["iteration"] == 90
+    assert status.newest_snapshot(str(tmp_path))["iteration"] == 90
     run = Run(tmp_path / "ours")
     run.at(9, run.append, "snapshot\n").at(22, run.append, "snapshot\n").kill_at(25).managed()
     (run.out / "trainer_snapshot.npz").write_bytes(b"damaged")
     shutil.copy(tmp_path / "snapshot_iter_90", run.out)
-    newest = overview.newest_snapshot(str(run.out))
-    assert (newest["iteration"], newest) == (22, overview.snapshots(str(run.out))[0])
+    newest = status.newest_snapshot(str(run.out))
+    assert (newest["iteration"], newest) == (22, status.snapshots(str(run.out))[0])
 
 
 @pytest.mark.parametrize(("mode", "name"), [("all", "itr_30.npz"), ("last", "params.npz")])
@@ -182,7 +182,7 @@ def test_status_sees_a_snapshotters_file_beside_an_older_snapshot(cli, tmp_path,
     run.at(9, run.append, "snapshot\n").kill_at(12).managed()
     Snapshotter(str(run.out), mode).save_itr_params(30, {"step": 30})
     newest = json.loads(cli("status", run.out, "--json"))["snapshot"]
-    assert (Path(newest["path"]).name, newest) == (name, overview.snapshots(str(run.out))[0])
+    assert (Path(newest["path"]).name, newest) == (name, status.snapshots(str(run.out))[0])
 
 
 def test_the_commands_import_nothing_heavy_and_print_in_any_locale(tmp_path):

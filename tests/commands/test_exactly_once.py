@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import harness
 from chainer_ext import CommandItem
-from chainer_ext._steering import heartbeat, inodes, journal, source, watch
+from chainer_ext._fs import inodes
+from chainer_ext._steering import heartbeat, journal
+from chainer_ext._steering.file import open_file, watch
 
 
 @pytest.fixture(params=["local", "network"])
@@ -22,7 +24,7 @@ def run(request, tmp_path, monkeypatch):
     """A run on this disk, and on one that shows no writers and cannot exchange two names."""
     if request.param == "network":
         monkeypatch.setattr(inodes, "_libc", None)
-        monkeypatch.setattr(source, "SETTLE_SECONDS", 0.001)
+        monkeypatch.setattr(open_file, "SETTLE_SECONDS", 0.001)
     return Run(tmp_path)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from chainer_ext._steering import reader
 from chainer_ext._steering.command import UnreadableError
+from chainer_ext._steering.parse import document
 
 RATE = ("adjust_hyperparams", {"hyperparam": {"lr": 0.25}}, None)
 STOP = ("stop", None, ("epoch", 12))
@@ -32,7 +32,7 @@ FULL = json.dumps(
 
 
 def parse(content, receivers=()):
-    return reader.parse(content.encode() if isinstance(content, str) else content, receivers)
+    return document.parse(content.encode() if isinstance(content, str) else content, receivers)
 
 
 def meaning(content, receivers=()):

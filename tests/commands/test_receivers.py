@@ -8,7 +8,7 @@ from chainer.training import extensions, triggers
 from commands.rig import Run, Weight, run_with
 
 import chainer_ext
-from chainer_ext._control import snapshots
+from chainer_ext._run import snapshots
 
 
 def failure(run):

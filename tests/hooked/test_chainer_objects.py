@@ -16,7 +16,7 @@ import chainer_ext
 import harness
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
-from chainer_ext._control.generators import CudaSeeds
+from chainer_ext._run.generators import CudaSeeds
 from chainer_ext.hooked import _chainer_objects
 
 DATA = chainer.datasets.TupleDataset(

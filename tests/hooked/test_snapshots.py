@@ -22,8 +22,9 @@ from hooked.rig import (
 
 import harness
 from chainer_ext import ShutdownRequest, SnapshotError, SnapshotHook
-from chainer_ext._control import snapshots
-from chainer_ext._storage import background, catalog
+from chainer_ext._npz import background
+from chainer_ext._run import snapshots
+from chainer_ext._store import catalog
 from chainer_ext.hooked import _snapshot_hook
 
 KINDS = {

@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as st_numpy
 import harness
 import job
 from chainer_ext import SnapshotError, Snapshotter
-from chainer_ext._storage import record
+from chainer_ext._store import record
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -204,9 +204,9 @@ def test_what_no_pickle_takes_is_named_and_harms_no_file(tmp_path):
 
 
 def test_an_array_on_a_faked_gpu_comes_back_on_the_host(tmp_path, monkeypatch):
-    from storage import fake_cupy
+    from npz import fake_cupy
 
-    from chainer_ext._storage import cuda
+    from chainer_ext._npz import cuda
 
     cupy = fake_cupy.make(eager=False)
     monkeypatch.setitem(sys.modules, "cupy", cupy)

@@ -14,8 +14,8 @@ import pytest
 
 import harness
 from chainer_ext import SnapshotConfig, SnapshotError, Snapshotter, save_npz
-from chainer_ext._control import snapshots
-from chainer_ext._storage import background
+from chainer_ext._npz import background
+from chainer_ext._run import snapshots
 
 
 def saved(folder, mode="all", gap=1, itrs=range(5), **options):

@@ -11,7 +11,7 @@ import numpy
 import pytest
 
 from chainer_ext import Snapshotter
-from chainer_ext._storage.retention import Best, Retention
+from chainer_ext._store.retention import Best, Retention
 
 LOSSES = [5, 1, math.nan, 4, 2, 2, 9, 8, 7, 6]
 

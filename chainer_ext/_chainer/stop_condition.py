@@ -1,0 +1,79 @@
+"""Decides when a run is over: the script's stop trigger, and any length that a command set."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+
+from chainer_ext._chainer import stop_triggers
+from chainer_ext._run.ranks import Ranks
+
+
+class StopCondition:
+    """Asks the real stop trigger on behalf of the gate.
+
+    Attributes:
+        trigger: The script's stop trigger.
+        length: The period and unit given to ``set_length``, if it was called.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trigger: Any = trainer.stop_trigger
+        self.length: tuple[float, str] | None = None
+        self._trainer = trainer
+        self._is_real = isinstance(trainer, chainer.training.Trainer)
+        self._scripted_length: tuple[float, str] | None = None
+        self._before_last_answer: dict[str, Any] | None = None
+
+    def may_be_reached(self) -> bool:
+        """Say, without asking the trigger, whether the ranks will have to agree on its answer."""
+        trigger = self.trigger
+        return type(trigger) is not chainer.training.IntervalTrigger or stop_triggers.has_reached(
+            self._trainer.updater, trigger.period, trigger.unit
+        )
+
+    def is_reached(self, ranks: Ranks, just_resumed: bool, possible: bool) -> bool:
+        """Ask the trigger, once. Ranks agree on the answer where all hold an end ``possible``."""
+        trigger = self.trigger
+        before = stop_triggers.collect(trigger) if self._is_real else None
+        over = bool(trigger(self._trainer))
+        # An interval fires only as a multiple is passed, which a shortened run is already beyond.
+        if not over and (self.length is not None or just_resumed):
+            length = stop_triggers.length_of(trigger) or self.length
+            over = length is not None and stop_triggers.has_reached(self._trainer.updater, *length)
+        if ranks.size > 1:
+            # Epochs differ where shards do, and the log counts rank 0's. Any other trigger, such
+            # as early stopping on each rank's own loss, stops all when it fires on one.
+            heard = ranks.rank == 0 or type(trigger) is not chainer.training.IntervalTrigger
+            over = possible and bool(ranks.allreduce_max([over and heard])[0])
+        if over:
+            self._before_last_answer = before
+        return over
+
+    def trigger_state(self) -> dict[str, Any]:
+        """Return the state before the answer at this iteration, so that a longer run can go on."""
+        return self._before_last_answer or stop_triggers.collect(self.trigger)
+
+    def set_length(self, length: float, unit: str) -> str | None:
+        """End the run at this epoch or iteration. Returns a caveat for the user, or ``None``."""
+        if self.length is None:
+            self._scripted_length = stop_triggers.length_of(self.trigger)
+        self.length = length, unit
+        stop_triggers.set_length(self._trainer, self.trigger, length, unit)
+        if self._scripted_length is None:
+            return "the script's own stop trigger has no length, and may still end the run earlier"
+        return None
+
+    def capture_length(self) -> Any:
+        return self.length and (self.length, self._scripted_length)
+
+    def restore_length(self, saved: Any) -> str | None:
+        """Set the saved length, unless the script's has changed. Returns a line to say if so."""
+        if saved is None:
+            return None
+        (length, unit), scripted = saved
+        if scripted != (self._scripted_length or stop_triggers.length_of(self.trigger)):
+            return f"The script's new stop trigger replaces `until {unit} {length}`."
+        self.set_length(length, unit)
+        return None

@@ -1,1 +1,0 @@
-"""When to act: signals, the safe point, and agreement between ranks."""

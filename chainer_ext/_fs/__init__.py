@@ -1,0 +1,1 @@
+"""File system operations: atomic replacement, the folder lock and Linux-only calls."""

@@ -1,0 +1,78 @@
+"""The private copy of the state that a background write works from.
+
+Fresh memory costs several times more to touch than to copy into, so one buffer is kept between
+saves, along with its division into arrays.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Mapping
+
+import numpy
+
+from chainer_ext._npz import cuda, parallel
+from chainer_ext._npz.slicing import Array, blocks, is_fortran
+
+_ALIGNMENT = 64
+_SHARE_BYTES = 4 << 20
+# Below this, threads spend longer handing over the GIL than copying.
+_ALONE_BYTES = 64 << 10
+# Logs and random states grow a little between saves, which should not cost a new buffer.
+_SLACK_BYTES = 1 << 20
+
+
+class Staging:
+    """A reused buffer, pinned if any array is on a GPU."""
+
+    def __init__(self) -> None:
+        self._buffer: numpy.ndarray = numpy.empty(0, numpy.uint8)
+        self._pinned = False
+
+    def copy(self, arrays: Mapping[str, Array]) -> dict[str, numpy.ndarray]:
+        """Gives host copies of ``arrays``, which are valid until the next call."""
+        copies: dict[str, numpy.ndarray] = {}
+        large, size, device = [], 0, None
+        for key, array in arrays.items():
+            if type(array) is not numpy.ndarray:
+                if cuda.is_cuda(array):
+                    device = array.device
+                else:
+                    array = numpy.asarray(array)
+            if type(array) is numpy.ndarray:
+                if array.dtype.hasobject:
+                    copies[key] = copy.deepcopy(array)
+                    continue
+                if array.nbytes < _ALONE_BYTES:
+                    # The allocator reuses these, faster than a view can be made and filled.
+                    copies[key] = array.copy("A")
+                    continue
+            copies[key] = array  # Holds the key's place in the order.
+            large.append((key, array, size))
+            size += array.nbytes + -array.nbytes % _ALIGNMENT
+        self._reserve(size, device)
+        shares: list[tuple[numpy.ndarray, numpy.ndarray]] = []
+        downloads = []
+        for key, array, offset in large:
+            fortran = is_fortran(array)
+            source = array.T if fortran else array
+            twin: numpy.ndarray = numpy.ndarray(source.shape, source.dtype, self._buffer, offset)
+            copies[key] = twin.T if fortran else twin
+            if isinstance(source, numpy.ndarray):
+                most = _SHARE_BYTES // source.itemsize
+                shares += zip(blocks(twin, most), blocks(source, most))
+            else:
+                downloads.append((source, twin))
+        cuda.download_all(downloads)
+        parallel.for_each(lambda share: numpy.copyto(*share), shares, size)
+        return copies
+
+    def _reserve(self, size: int, device: object) -> None:
+        pinned = device is not None
+        if size <= self._buffer.size and (self._pinned or not pinned):
+            return
+        # The old buffer goes first, so that there are never two.
+        self._buffer, self._pinned = numpy.empty(0, numpy.uint8), False
+        size += _SLACK_BYTES
+        self._buffer = cuda.pinned_bytes(size, device) if pinned else numpy.empty(size, numpy.uint8)
+        self._pinned = pinned

@@ -1,0 +1,238 @@
+"""Agreement between the ranks of one training, such that none is ever left waiting.
+
+A run of one process uses the same calls and never imports mpi4py, which would start MPI.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import os
+import pickle
+import sys
+import time
+import traceback
+from typing import Any, Callable, Iterator, Sequence, TypeVar
+
+import numpy
+
+from chainer_ext._log import logger
+from chainer_ext._npz import background
+
+T = TypeVar("T")
+
+_CHUNK = 64 << 20  # Far below the 2 GiB that MPI's counts can hold.
+_LONELY_FAILURE_SECONDS = 3.0
+_LONELY_START_SECONDS = 30.0
+_SHARED = "_chainer_ext_on_every_rank"
+
+
+class Ranks:
+    """The processes of one training. Every method but ``fail`` is called by all of them."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.rank: int = 0 if comm is None else comm.rank
+        self.size: int = 1 if comm is None else comm.size
+        if self.size > 1:
+            self._mpi = sys.modules["mpi4py.MPI"]
+            # Our own communicators, so that our messages never meet the training's.
+            self._comm = _duplicate(comm)
+            self._failures = self._comm.Dup()
+
+    def allreduce_max(self, requests: Sequence[int]) -> Sequence[int]:
+        """Return, for each position, the largest request of any rank."""
+        if self.size == 1:
+            return requests
+        agreed = array.array("i", requests)
+        self._comm.Allreduce(self._mpi.IN_PLACE, (agreed, self._mpi.INT), self._mpi.MAX)
+        return agreed
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value."""
+        return value if self.size == 1 else self._comm.bcast(value)
+
+    def allgather(self, value: T) -> list[T]:
+        """Return every rank's value."""
+        return [value] if self.size == 1 else self._comm.allgather(value)
+
+    def require_equal(self, value: T, error: Callable[[T, int, T], Exception]) -> None:
+        """Raise ``error(rank 0's value, rank, its value)`` on all ranks if one's differs."""
+        everyone = self.allgather(value)
+
+        def compare() -> None:
+            for rank, theirs in enumerate(everyone):
+                if theirs != everyone[0]:
+                    raise error(everyone[0], rank, theirs)
+
+        self.run_on_all(compare)
+
+    def run_on_all(self, function: Callable[[], T]) -> T:
+        """Call ``function`` on each rank. If it raises on any, it raises on all."""
+        if self.size == 1:
+            return function()
+        try:
+            value = function()
+        except Exception as error:
+            self.allgather(_portable(error))
+            mark_collective(error)
+            raise
+        failure: object
+        for failure in self.allgather(None):
+            if isinstance(failure, BaseException):
+                raise mark_collective(failure)
+            if failure is not None:
+                raise RuntimeError(
+                    "The ranks are out of step. Make each call to chainer_ext, resume() included, "
+                    "on every rank; only rank 0 will touch the disk."
+                )
+        return value
+
+    def on_root(self, function: Callable[[], T]) -> T:
+        """Call ``function`` on rank 0 alone, and give its result or its exception to all."""
+        value: Any = self.run_on_all(function if self.rank == 0 else lambda: None)
+        return self.broadcast(value)  # type: ignore[no-any-return]
+
+    def send(self, value: Any, rank: int) -> None:
+        """Send a small value to a rank that calls ``receive``."""
+        self._comm.send(value, rank)
+
+    def receive(self, rank: int) -> Any:
+        return self._comm.recv(source=rank)
+
+    def send_array(self, values: numpy.ndarray, rank: int) -> None:
+        """Send an array of any size to a rank that calls ``receive_array``."""
+        self.send((values.shape, values.dtype), rank)
+        for chunk in _chunks(numpy.ascontiguousarray(values)):
+            self._comm.Send([chunk, self._mpi.BYTE], rank)
+
+    def receive_array(self, rank: int) -> numpy.ndarray:
+        values: numpy.ndarray = numpy.empty(*self.receive(rank))
+        for chunk in _chunks(values):
+            self._comm.Recv([chunk, self._mpi.BYTE], rank)
+        return values
+
+    def fail(self, error: BaseException) -> None:
+        """Return if every rank is failing. Otherwise print the traceback and abort the job."""
+        if self.size == 1 or getattr(error, _SHARED, False):
+            return
+        if _completes(self._failures.Ibarrier(), _LONELY_FAILURE_SECONDS):
+            mark_collective(error)
+            return
+        traceback.print_exception(type(error), error, error.__traceback__)
+        logger.error("Rank %d ended alone (%r), so the job is aborted.", self.rank, error)
+        background.wait()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # Launchers drop the output that they have not yet forwarded.
+        self._mpi.COMM_WORLD.Abort(1)
+
+
+def mark_collective(error: BaseException) -> BaseException:
+    """Note that every rank raises this error, so that none takes it for a lonely failure."""
+    vars(error)[_SHARED] = True
+    return error
+
+
+def find_ranks(comm: Any = None) -> Ranks:
+    """Return the ranks of ``comm`` (mpi4py's or ChainerMN's), else those of the launcher.
+
+    The first call for a communicator is made by all its ranks; later calls are local.
+    """
+    comm = _communicator(comm)
+    if comm is None or comm.size == 1:
+        return _ALONE
+    # Cached on the communicator, as MPI has room for only a few thousand duplicates.
+    ranks: Ranks | None = comm.Get_attr(_cache_key())
+    if ranks is None:
+        ranks = Ranks(comm)
+        comm.Set_attr(_cache_key(), ranks)
+        sys.excepthook = functools.partial(_fail_uncaught, ranks, sys.excepthook)
+    return ranks
+
+
+def own_rank(comm: Any = None) -> int:
+    """Return this process's rank, as ``find_ranks`` would, without waiting for another."""
+    comm = _communicator(comm)
+    return 0 if comm is None else int(comm.rank)
+
+
+_ALONE = Ranks()
+
+
+def _communicator(comm: Any) -> Any:
+    comm = _launched_world() if comm is None else getattr(comm, "mpi_comm", comm)
+    if comm is not None and not hasattr(comm, "Idup"):
+        raise TypeError(f"comm must be an mpi4py or ChainerMN communicator, not {comm!r}.")
+    return comm
+
+
+def _fail_uncaught(ranks: Ranks, earlier: Callable[..., object], *exc_info: Any) -> None:
+    # Between two trainings, too, a rank that dies alone would leave the others waiting.
+    if not sys.modules["mpi4py.MPI"].Is_finalized():
+        ranks.fail(exc_info[1])
+    earlier(*exc_info)
+
+
+@functools.lru_cache(maxsize=None)
+def _cache_key() -> int:
+    return int(sys.modules["mpi4py.MPI"].Comm.Create_keyval())
+
+
+def _launched_world() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_finalized():
+        return None
+    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"]
+    if "PMIX_RANK" in os.environ:
+        names.append("SLURM_STEP_NUM_TASKS")
+    launched = max(int(os.environ.get(name) or 1) for name in names)
+    if launched == 1:
+        return mpi.COMM_WORLD if mpi is not None and mpi.Is_initialized() else None
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ImportError(
+            f"This process is one of {launched} MPI ranks, but mpi4py cannot be imported. "
+            "Install it with `pip install mpi4py`."
+        ) from error
+    if MPI.COMM_WORLD.size == 1:
+        raise RuntimeError(
+            f"The launcher started {launched} ranks, but mpi4py sees one: they belong to "
+            "different MPIs. Use the mpiexec of the MPI that mpi4py loads, or pass "
+            "comm=MPI.COMM_SELF for independent trainings."
+        )
+    return MPI.COMM_WORLD
+
+
+def _duplicate(comm: Any) -> Any:
+    duplicate, request = comm.Idup()
+    if not _completes(request, _LONELY_START_SECONDS):
+        logger.warning(
+            "Rank %d is waiting for the other ranks. Use chainer_ext's classes on every rank, "
+            "or pass comm=MPI.COMM_SELF for independent trainings.",
+            comm.rank,
+        )
+        request.Wait()
+    return duplicate
+
+
+def _completes(request: Any, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not request.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.0005)
+    return True
+
+
+def _chunks(values: numpy.ndarray) -> Iterator[numpy.ndarray]:
+    raw = values.reshape(-1).view(numpy.uint8)
+    for start in range(0, raw.size, _CHUNK):
+        yield raw[start : start + _CHUNK]
+
+
+def _portable(error: Exception) -> Any:
+    with contextlib.suppress(Exception):
+        return pickle.loads(pickle.dumps(error))
+    return RuntimeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,141 @@
+"""Moves each rank's share of a snapshot to and from rank 0, which alone touches the disk.
+
+The file's root keys are rank 0's. Another rank adds only the arrays that differ from those.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import re
+from typing import Any, Callable, Iterable, Mapping
+
+import numpy
+
+from chainer_ext._npz.arrays import copy_into, digest, to_host
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._store import tree
+from chainer_ext._store.record import PREFIX
+
+_ABSENT = PREFIX + "absent"  # Rank 0's keys that this rank does not have.
+_OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
+_SMALL = 64 << 10
+_BATCH = 16 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    shape: tuple[int, ...]
+    dtype: numpy.dtype[Any]
+    nbytes: int
+    is_none: bool
+
+
+class Shard:
+    """A rank's arrays in memory, read like the ``Archive`` that they came from."""
+
+    def __init__(self, name: str, arrays: dict[str, numpy.ndarray]) -> None:
+        self.name = name
+        self._arrays = arrays
+        self.members = {
+            key: _Member(a.shape, a.dtype, a.nbytes, a.shape == () and a[()] is None)
+            for key, a in arrays.items()
+        }
+
+    def verify(self, keys: Iterable[str] | None = None) -> None:
+        """Rank 0 has checked the file."""
+
+    def read(self, key: str, *, allow_pickle: bool = False) -> numpy.ndarray:
+        return self._arrays[key].copy()
+
+    def read_many(self, targets: Mapping[str, Any]) -> None:
+        for key, out in targets.items():
+            copy_into(out, self._arrays[key])
+
+
+def gather(ranks: Ranks, arrays: tree.Arrays) -> tree.Arrays:
+    """Return, on rank 0, the members of the one file that holds every rank's arrays."""
+    if ranks.size == 1:
+        return arrays
+    mine = ranks.run_on_all(lambda: {key: _digest(array) for key, array in arrays.items()})
+    roots = ranks.broadcast(mine)
+    if ranks.rank > 0:
+        own = {key: array for key, array in arrays.items() if mine[key] != roots.get(key)}
+        own[_ABSENT] = tree.to_member([key for key in roots if key not in arrays])
+        _send(ranks, 0, own, lambda key: to_host(own[key]))
+        return {}
+    members = dict(arrays)
+    for rank in range(1, ranks.size):
+        members.update((_prefix(rank) + key, a) for key, a in _receive(ranks, rank).items())
+    return members
+
+
+def scatter(ranks: Ranks, archive: Any, name: str, *, allow_pickle: bool) -> Archive | Shard:
+    """Give each rank its share of ``archive``, which rank 0 has opened and verified."""
+    if ranks.size == 1:
+        return archive  # type: ignore[no-any-return]
+    ranks.on_root(lambda: _refuse_pickles(archive, allow_pickle))
+    if ranks.rank > 0:
+        return Shard(f"{name} (rank {ranks.rank}'s share)", _receive(ranks, 0))
+    for rank in range(1, ranks.size):
+        _send_share(ranks, rank, archive)
+    return archive  # type: ignore[no-any-return]
+
+
+def _send_share(ranks: Ranks, rank: int, archive: Archive) -> None:
+    prefix = _prefix(rank)
+    homes = {key: key for key in archive.members if not _OTHER_RANK.match(key)}
+    homes.update((key[len(prefix) :], key) for key in archive.members if key.startswith(prefix))
+    if _ABSENT in homes:
+        for key in tree.from_member(archive.read(homes.pop(_ABSENT))):
+            del homes[key]
+    _send(ranks, rank, homes, lambda key: archive.read(homes[key], allow_pickle=True))
+
+
+def _refuse_pickles(archive: Archive, allow_pickle: bool) -> None:
+    for key, member in archive.members.items():
+        if member.dtype.hasobject and not member.is_none and not allow_pickle:
+            raise SnapshotError(
+                f"{archive.name} holds a pickled object in {key}. "
+                "If you trust the file, pass allow_pickle=True."
+            )
+
+
+def _prefix(rank: int) -> str:
+    return f"{PREFIX}rank{rank}/"
+
+
+def _digest(array: Any) -> bytes:
+    return pickle.dumps(array) if array.dtype.hasobject else digest(array)
+
+
+def _send(
+    ranks: Ranks, rank: int, keys: Mapping[str, Any], read: Callable[[str], numpy.ndarray]
+) -> None:
+    """Send small arrays in batches and large ones by themselves, then ``None``."""
+    batch, size = {}, 0
+    for key in keys:
+        array = read(key)
+        if array.nbytes > _SMALL and not array.dtype.hasobject:
+            ranks.send(key, rank)
+            ranks.send_array(array, rank)
+            continue
+        batch[key] = array
+        size += array.nbytes
+        if size > _BATCH:
+            ranks.send(batch, rank)
+            batch, size = {}, 0
+    ranks.send(batch, rank)
+    ranks.send(None, rank)
+
+
+def _receive(ranks: Ranks, rank: int) -> dict[str, numpy.ndarray]:
+    arrays = {}
+    while (message := ranks.receive(rank)) is not None:
+        if isinstance(message, str):
+            arrays[message] = ranks.receive_array(rank)
+        else:
+            arrays.update(message)
+    return arrays

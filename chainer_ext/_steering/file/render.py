@@ -1,0 +1,45 @@
+"""The commands file as we write it: the strict JSON list that ChainerUI reads."""
+
+from __future__ import annotations
+
+import json
+from typing import Sequence
+
+from chainer_ext._steering.journal import Record
+from chainer_ext._steering.parse import document
+
+
+class Listing:
+    """Writes out records, and remembers the text of answered ones, which never changes."""
+
+    def __init__(self) -> None:
+        self._answered: dict[str, tuple[bytes, bytes]] = {}
+
+    def render(self, records: Sequence[Record], revision: str) -> bytes:
+        """The file's content.
+
+        The oldest answers are left out once it is half the size that may be read, so that a
+        long history never locks the user out. They stay in the journal.
+        """
+        stamp = json.dumps(revision).encode()
+        texts = [stamp.join(self._halves(record)) for record in records]
+        excess = sum(map(len, texts)) - document.MAX_BYTES // 2
+        kept = []
+        for record, text in zip(records, texts):
+            if excess > 0 and record.command.response:
+                excess -= len(text)
+            else:
+                kept.append(text)
+        return b"[\n" + b",\n".join(kept) + b"\n]\n"
+
+    def _halves(self, record: Record) -> tuple[bytes, bytes]:
+        halves = self._answered.get(record.uid)
+        if halves is None:
+            name, request, response = map(json.dumps, record.command.entry().values())
+            halves = (
+                f'  {{"name": {name},\n   "request": {request[:-1]}, "revision": '.encode(),
+                f'}},\n   "response": {response}}}'.encode(),
+            )
+            if record.command.response:
+                self._answered[record.uid] = halves
+        return halves

@@ -1,0 +1,229 @@
+"""Rank 0's side of steering: commands come in from the files, and responses go back.
+
+The order of writes is what makes each command run once. A command is in the journal before the
+text that held it is replaced, and its response is there before the file shows it. No method
+raises because of the disk or of what the file holds: what cannot be written is tried again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from dataclasses import replace
+from typing import Any, Container
+
+from chainer_ext._fs import atomic
+from chainer_ext._log import logger
+from chainer_ext._steering.command import Command
+from chainer_ext._steering.file.open_file import PATIENCE_SECONDS, Version
+from chainer_ext._steering.file.reconcile import Change, merge, stamp
+from chainer_ext._steering.file.render import Listing
+from chainer_ext._steering.file.watch import Watch
+from chainer_ext._steering.folder import Folder
+from chainer_ext._steering.journal import Journal, Record
+from chainer_ext._steering.parse import document
+
+
+class CommandQueue:
+    """The commands file, the inbox and the journal of one folder.
+
+    Attributes:
+        disk_problem: What keeps responses from being written.
+
+    Raises:
+        ValueError: The journal is of a newer format.
+    """
+
+    def __init__(self, folder: Folder, receivers: Container[str]) -> None:
+        self.folder = folder
+        self.watch = Watch(folder.commands, receivers)
+        self.journal = Journal(folder.journal)
+        self._receivers = receivers
+        self._listing = Listing()
+        self._outdated = False
+        self._warned: object = None
+        self.disk_problem: str | None = None
+
+    def carry_on(self) -> None:
+        """Takes up the folder's commands where the last launch left them."""
+        if self.journal.damaged_lines:
+            count = self.journal.damaged_lines
+            logger.warning("Skipped %d damaged line(s) of %s.", count, self.journal.path)
+        for version in self.watch.left_over():
+            # The file that a fresh start displaced is the earlier run's, and may still be there.
+            listed = (c for c in version.commands if c.response or c.revision)
+            if all(command.uid in self.journal.records for command in listed):
+                self._merge(version)
+        for version in self._first_versions():
+            if self.journal.is_unreplaced(version.digest):
+                version = replace(version, change=Change.GROWN)
+            self._merge(version)
+        self._outdated |= bool(self.journal.waiting)
+        self._clear_if_blank()
+
+    def start_afresh(self) -> None:
+        """Moves an earlier run's commands aside, and keeps those queued for this one."""
+        old, self.journal = self.journal, Journal(self.folder.journal, read=False)
+        for version in self.watch.left_over():
+            merge(old, version.commands, version.change)
+        self.watch.close()
+        versions = self._first_versions()
+        queued = [replace(v, commands=_queued(v.commands, old)) for v in versions]
+        posted = list(self.folder.posted())
+        for _, command in posted:
+            if command.uid not in old.records:
+                old.receive(command)
+        try:
+            if old.listed():
+                self._move_aside(old)
+            for path in (old.path, *(path for path, _ in posted)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+            for version in queued:
+                self._merge(version)
+            if old.listed() and not self.journal.records:
+                self.watch.remove()
+        except OSError as error:
+            self._disk_failed(error)
+            for version in queued if not self.journal.records else ():
+                self._merge(version)
+        self._clear_if_blank()
+
+    def read(self) -> None:
+        """Takes in all that is new in the file and the inbox."""
+        for version in self.watch.versions(cautious=bool(self.journal.records)):
+            self._merge(version)
+        posted = list(self.folder.posted(self._receivers))
+        for _, command in posted:
+            if command.uid not in self.journal.records:
+                self.journal.receive(command)
+                self._outdated = True
+        if self.flush():
+            self.watch.release()
+            for path, _ in posted:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        # The command line touches the file, so its time stamp must not renew the warning.
+        seen = self.watch.current and self.watch.current.seen
+        state = self.watch.problem and (self.watch.problem, seen and seen[:2])
+        if state and state != self._warned:
+            logger.warning(
+                "%s cannot be read: %s. It is left as it is, and is read again when it changes.",
+                *(self.folder.commands, self.watch.problem),
+            )
+        self._warned = state
+
+    def answer(self, record: Record, response: dict[str, Any]) -> None:
+        """Records a response. It outlasts a kill at once, and a power cut after `flush`."""
+        self.journal.add("answered", uid=record.uid, response=response)
+        self._outdated = True
+        self.flush(durable=False)
+
+    def flush(self, *, durable: bool = True) -> bool:
+        """Writes the journal, and says whether the disk took it."""
+        try:
+            self.journal.flush(durable=durable)
+        except OSError as error:
+            self._disk_failed(error)
+            return False
+        return True
+
+    def is_draft(self) -> bool:
+        """Whether the file holds nothing of ours, so that writing it again would go unseen."""
+        source = self.watch.current
+        return source is None or not (source.base or "").startswith(self.journal.run)
+
+    def show(self, *, now: bool = False) -> None:
+        """Rewrites the file if it is out of date, and if that is safe at the moment."""
+        if not self._outdated or not self.watch.settled or not self.flush():
+            return
+        if not now and not self.is_draft() and self.watch.crowded():
+            return
+        records, revision = self.journal.listed(), self.journal.revision + 1
+        base = stamp(self.journal.run, revision)
+        content = self._listing.render(records, base) if records else b""
+        try:
+            if len(content) > document.MAX_BYTES:
+                self._outdated = False
+            elif not records or self.watch.rewrite(content, base):
+                self.journal.add("shown", revision=revision)
+                self.journal.flush(durable=False)
+                self._outdated, self.disk_problem = False, None
+        except OSError as error:
+            self._disk_failed(error)
+
+    def _first_versions(self) -> list[Version]:
+        versions = list(self.watch.versions())
+        deadline = time.monotonic() + 2 * PATIENCE_SECONDS
+        while not (self.watch.settled or self.watch.problem or time.monotonic() > deadline):
+            time.sleep(0.01)
+            versions += self.watch.versions()
+        return versions
+
+    def _merge(self, version: Version) -> None:
+        source = version.source
+        if source is None and not os.path.exists(self.journal.path):
+            # The folder went, which is no word from the user.
+            self._outdated |= bool(self.journal.records)
+            return
+        outcome = merge(
+            self.journal,
+            version.commands,
+            version.change,
+            base=source.base if source else None,
+            digest=version.digest,
+            unhurried=version.unhurried,
+        )
+        if source is not None:
+            source.base = outcome.base
+        self._outdated |= bool(version.commands or self.journal.waiting)
+        if outcome.cancelled:
+            logger.info("Cancelled, as no longer in the file: %s.", _names(outcome.cancelled))
+        if outcome.repeated and version.change is Change.SAVED:
+            logger.info("Saved again, and not run again: %s.", _names(outcome.repeated))
+
+    def _clear_if_blank(self) -> None:
+        if self.watch.current and self.watch.current.blank and self.watch.settled:
+            with contextlib.suppress(OSError):
+                self.watch.remove()
+
+    def _move_aside(self, old: Journal) -> None:
+        names = (f"{self.folder.commands}.{n}" for n in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        if self.watch.current is not None and self.watch.problem is not None:
+            os.rename(self.folder.commands, aside)
+        else:
+            content = Listing().render(old.listed(), stamp(old.run, old.revision))
+            atomic.write_bytes(aside, content)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(old.path, aside + ".journal")
+        logger.warning("This run starts afresh: an earlier run's commands are moved to %s.", aside)
+
+    def _disk_failed(self, error: OSError) -> None:
+        problem = f"responses cannot be written to {self.folder.directory}: {error.strerror}"
+        if problem != self.disk_problem:
+            logger.warning("Commands still run, but their %s. Trying again each second.", problem)
+        self.disk_problem = problem
+
+
+def _queued(commands: list[Command], old: Journal) -> list[Command]:
+    """Those that no earlier run has seen. The others are added to its journal ``old``."""
+    used = any(command.response or command.uid in old.records for command in commands)
+    queued = []
+    for command in commands:
+        # ChainerUI dates what it sends, and sends only to a run that has started.
+        sent_to_it = used and command.uid is None and "created_at" in command.extra
+        if command.uid in old.records:
+            continue
+        if command.response or command.revision or sent_to_it:
+            old.receive(command)
+        else:
+            queued.append(command)
+    return queued
+
+
+def _names(records: list[Record]) -> str:
+    more = f" and {len(records) - 3} more" if len(records) > 3 else ""
+    return "; ".join(str(record.command) for record in records[:3]) + more

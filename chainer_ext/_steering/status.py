@@ -1,0 +1,126 @@
+"""A run as seen from outside, from the files in its folder. Nothing here writes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from typing import Any, Mapping
+
+from chainer_ext._fs import lock
+from chainer_ext._steering import heartbeat
+from chainer_ext._steering.command import Command, UnreadableError, digest, to_json
+from chainer_ext._steering.file.reconcile import Change, merge
+from chainer_ext._steering.folder import Folder
+from chainer_ext._steering.journal import Journal
+from chainer_ext._steering.parse import document
+from chainer_ext._store import naming
+
+_RECORD = "_chainer_ext/record.npy"
+_NOT_METRICS = ("epoch", "iteration", "elapsed_time")
+
+
+def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
+    """The JSON data of ``chainer-ext status``.
+
+    Raises:
+        ValueError: The folder holds no sign of a run.
+    """
+    beat = heartbeat.read(folder) or {}
+    commands, problem = read_commands(folder)
+    log = read_log(os.path.join(folder.directory, log_name))
+    snapshot = newest_snapshot(folder.directory)
+    # A run with no CommandsExtension has no heartbeat, but it holds the folder.
+    held = not beat and lock.holder(folder.directory) is not None
+    if not (beat or commands or problem or log or snapshot or held):
+        raise ValueError(f"{folder.directory} holds no run. Give the trainer's `out` folder.")
+    known = [beat] if "iteration" in beat else [*log[-1:], *([snapshot] if snapshot else [])]
+    latest = max(known, key=lambda row: row.get("iteration") or 0, default={})
+    state = beat.get("state", heartbeat.RUNNING if held else heartbeat.STOPPED)
+    logged = {k: v for k, v in (log[-1] if log else {}).items() if k not in _NOT_METRICS}
+    return {
+        "version": 1,
+        "state": state,
+        "iteration": latest.get("iteration"),
+        "epoch": latest.get("epoch"),
+        "epoch_detail": latest.get("epoch_detail"),
+        "elapsed_time": latest.get("elapsed_time"),
+        "length": beat.get("length"),
+        "seconds_left": beat.get("seconds_left") if state == heartbeat.RUNNING else None,
+        "host": beat.get("host"),
+        "pid": beat.get("pid"),
+        "heartbeat_age": max(time.time() - beat["time"], 0.0) if beat else None,
+        "error": beat.get("error"),
+        "metrics": to_json(logged) or beat.get("metrics", {}),
+        "hyperparams": beat.get("hyperparams", {}),
+        "snapshot": snapshot,
+        "waiting": [{**c.entry(), "line": str(c)} for c in commands if not c.response],
+        "answered": [{**c.entry(), "line": str(c)} for c in commands if c.response],
+        "problem": problem or beat.get("problem"),
+    }
+
+
+def read_commands(folder: Folder) -> tuple[list[Command], str | None]:
+    """The commands as the run will know them after its next reading, and the file's problem."""
+    problem = None
+    # In this order, a command that the run moves on meanwhile is seen twice and not missed.
+    posted = list(folder.posted())
+    try:
+        data = document.read_file(folder.commands)
+        commands = document.parse(data)
+    except UnreadableError as error:
+        problem = f"{folder.commands} cannot be read: {error}"
+    journal = Journal(folder.journal)
+    if problem is None:
+        was_read = journal.is_unreplaced(digest(data))
+        merge(journal, commands, Change.GROWN if was_read else Change.SAVED, digest=digest(data))
+    for _, command in posted:
+        if command.uid not in journal.records:
+            journal.receive(command)
+    return [record.command for record in journal.listed()], problem
+
+
+def read_log(path: str) -> list[dict[str, Any]]:
+    """The rows of ``LogReport``'s file; none if it is missing or is something else."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        rows = json.load(file)
+        if isinstance(rows, list):
+            return [row for row in rows if isinstance(row, dict)]
+    return []
+
+
+def snapshots(directory: str) -> list[dict[str, Any]]:
+    """The readable snapshots in a folder, newest first."""
+    from chainer_ext._store import catalog
+
+    return [_summary(e.path, vars(e.record)) for e in catalog.scan(directory) if e.record]
+
+
+def newest_snapshot(directory: str) -> dict[str, Any] | None:
+    """The first of `snapshots`.
+
+    The catalog needs NumPy, whose import takes longer than all the rest of ``status``. So it is
+    asked only where no file has a record of ours, which is plain JSON inside a zip member.
+    """
+    names = list(filter(naming.is_candidate, os.listdir(directory)))
+    if not names:
+        return None
+    import zipfile
+
+    found = []
+    for name in sorted(names, key=len):
+        path = os.path.join(directory, name)
+        if os.path.isfile(path):
+            # A damaged zip file raises errors of many kinds.
+            with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
+                record = json.loads(file.read(_RECORD).partition(b"\n")[2])
+                found.append((int(record["order"]), _summary(path, record)))
+    if found:
+        return max(found, key=lambda pair: pair[0])[1]
+    return next(iter(snapshots(directory)), None)
+
+
+def _summary(path: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {key: record[key] for key in ("iteration", "epoch", "reason")}
+    return {"path": path, **fields, "time": record["time"] or None}

@@ -1,1 +1,0 @@
-"""Bytes on disk: the npz archive, atomic commits, background writes and the catalog."""

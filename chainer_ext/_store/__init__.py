@@ -1,0 +1,1 @@
+"""Folders of snapshots: their records, which one is newest, and which ones to keep."""

@@ -1,0 +1,102 @@
+"""The order of the CUDA pipeline's copies and waits, against a stand-in for CuPy."""
+
+import io
+import sys
+
+import numpy
+import pytest
+from npz import fake_cupy
+
+from chainer_ext._npz import arrays, background, cuda, writer
+from chainer_ext._npz.reader import Archive
+from chainer_ext._npz.writer import write_npz
+
+CHUNK = 1024
+VALUES = numpy.arange(1, 2311, dtype="f4").reshape(3, 10, 77)
+LAYOUTS = {
+    "c": lambda dtype: numpy.zeros(VALUES.shape, dtype),
+    "fortran": lambda dtype: numpy.zeros(VALUES.shape, dtype, order="F"),
+    "strided": lambda dtype: numpy.zeros((3, 20, 77), dtype)[:, ::2],
+}
+layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=list(LAYOUTS))
+
+
+@pytest.fixture(params=[False, True], ids=["lazy", "eager"])
+def cupy(request, monkeypatch):
+    module = fake_cupy.make(eager=request.param)
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setattr(cuda, "_streams", {})
+    monkeypatch.setattr(cuda, "_spare_chunks", [])
+    monkeypatch.setattr(cuda, "_CHUNK_BYTES", CHUNK)
+    monkeypatch.setattr(writer, "_SMALL_BYTES", 100)
+    background.release()
+    yield module
+    background.release()
+    assert max(module.temporaries, default=0) <= CHUNK
+
+
+def state_on(cupy, layout):
+    return {
+        "first": cupy.computed(layout("f4"), VALUES, 1),
+        "second": cupy.computed(layout("f4"), -VALUES, 0),
+        "scalar": cupy.computed(numpy.zeros((), "i8"), 7, 1),
+        "empty": cupy.computed(numpy.zeros((0, 2)), 0, 1),
+        "host": numpy.arange(20_000),
+    }
+
+
+def assert_is_the_state(got):
+    wanted = [VALUES, -VALUES, 7, numpy.zeros((0, 2)), numpy.arange(20_000)]
+    assert list(got) == ["first", "second", "scalar", "empty", "host"]
+    assert all(map(numpy.array_equal, got.values(), wanted))
+
+
+@layouts
+def test_a_save_has_the_results_of_the_work_queued_on_each_device(cupy, layout):
+    file = io.BytesIO()
+    write_npz(file, state_on(cupy, layout))
+    file.seek(0)
+    assert_is_the_state(numpy.load(file))
+    assert [(memory.bytes.size, memory.device_id) for memory in cupy.pinned] == [(2 * CHUNK, 1)]
+
+
+@layouts
+def test_a_background_save_is_staged_in_one_reused_pinned_buffer(cupy, layout):
+    background.submit({"host": numpy.arange(200_000)}, len)
+    for _ in range(2):
+        assert_is_the_state(background.submit(state_on(cupy, layout), dict).result())
+    assert len(cupy.pinned) == 1
+
+
+@layouts
+@pytest.mark.parametrize("saved", [VALUES, VALUES.copy(order="F"), VALUES.astype(">f8")])
+@pytest.mark.parametrize("compression", [False, True])
+def test_a_load_comes_after_queued_work_and_is_complete_on_return(cupy, layout, saved, compression):
+    file = io.BytesIO()
+    write_npz(file, {"a": saved, "b": numpy.asarray(3.0)}, compression=compression)
+    out, scalar = cupy.computed(layout("f4"), -1, 1), cupy.computed(numpy.zeros(()), -1, 0)
+    with Archive(file) as archive:
+        archive.read_many({"a": out, "b": scalar})
+    cupy.finish()
+    assert numpy.array_equal(out.memory, VALUES)
+    assert scalar.memory == 3
+    assert len(cupy.pinned) == 1
+
+
+@layouts
+def test_copies_and_digests_agree_between_host_and_device(cupy, layout):
+    array = cupy.computed(layout("f4"), VALUES, 1)
+    assert arrays.is_array(array)
+    assert arrays.digest(array) == arrays.digest(VALUES)
+    arrays.copy_into(array, 2 * VALUES.astype("f8"))
+    assert numpy.array_equal(arrays.to_host(array), 2 * VALUES)
+
+
+def test_the_next_chunk_is_on_its_way_while_the_host_has_this_one(cupy):
+    pieces = cuda.download(cupy.computed(LAYOUTS["c"]("f4"), VALUES, 0))
+    next(pieces)
+    stream = cuda._streams[0]
+    assert len(stream.work) == 3  # The wait for the compute stream, and two copies.
+    assert stream.eager or stream.done == 2
+    pieces.close()
+    assert stream.done == 3
