@@ -54,12 +54,17 @@ setup(
     long_description_content_type="text/x-rst",
     python_requires=">=3.8",
     packages=find_packages(include=["chainer_ext", "chainer_ext.*"]),
-    package_data={"chainer_ext._compat": [PTH.name], "chainer_ext.demo": ["*.csv.gz", "*.txt"]},
+    package_data={
+        "chainer_ext": ["py.typed"],
+        "chainer_ext._compat": [PTH.name],
+        "chainer_ext.demo": ["*.csv.gz", "*.txt"],
+    },
     install_requires=[
         "cloudpickle>=2",
         "isal>=1.7",
         "numpy>=1.20",
         "packaging",
+        "psutil>=5.7",
         "pyjson5>=1.6",
         "six",
         "tqdm",
@@ -96,5 +101,6 @@ setup(
         "Operating System :: POSIX :: Linux",
         *(f"Programming Language :: Python :: 3.{minor}" for minor in range(8, 14)),
         "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
     ],
 )

@@ -58,6 +58,21 @@ def test_the_core_and_the_command_line_never_import_chainer():
     assert found == []
 
 
+def test_type_checkers_see_each_public_name_where_it_is_loaded_from():
+    declared = {module for part, _, module in imports() if part == "__init__"} - {"importlib"}
+    loaded = {f"chainer_ext.{module}.{name}" for name, module in chainer_ext._MODULES.items()}
+    assert declared == loaded
+    assert chainer_ext.__all__ == sorted(chainer_ext._MODULES)
+    assert (PACKAGE / "py.typed").exists()
+
+
+def test_importing_the_package_imports_nothing_else(tmp_path):
+    source = "before = {*sys.modules}; import chainer_ext; print({*sys.modules} - before)"
+    process = harness.start_script(tmp_path, source)
+    process.wait(0)
+    assert process.output == "{'chainer_ext'}\n"
+
+
 def test_only_commands_extension_needs_chainer_to_be_imported(tmp_path):
     names = ", ".join(sorted(set(chainer_ext.__all__) - {"CommandsExtension"}))
     source = f"from chainer_ext import {names}\nassert 'chainer' not in sys.modules"

@@ -1,4 +1,4 @@
-"""Installing Chainer 7, and importing it on a Python and NumPy that it never knew."""
+"""Installs Chainer 7, and makes it import on versions of Python and NumPy newer than itself."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _REQUIREMENTS = {
 }
 
 # Module name -> {what its source says: what is compiled instead}.
-MENDS = {
+SOURCE_PATCHES = {
     # It only warns, of versions long gone, and needs numpy.distutils and pkg_resources to do so.
     "chainer._environment_check": {
         "import numpy.distutils.system_info": "",
@@ -68,28 +68,31 @@ def is_needed() -> bool:
     return False
 
 
-class _MendingLoader(SourceFileLoader):
+class _PatchingLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         source = self.get_source(fullname) or ""
-        for old, new in MENDS[fullname].items():
+        for old, new in SOURCE_PATCHES[fullname].items():
             source = source.replace(old, new)
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
 class ChainerExtFinder:
-    """Hands the modules in :data:`MENDS` to the mending loader. The stub has the same name."""
+    """Has the modules in :data:`SOURCE_PATCHES` loaded with their patches.
+
+    The stub in ``chainer_ext.pth`` has the same class name, by which :func:`install` finds it.
+    """
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        """Returns the spec of a module that needs mending, and ``None`` for any other."""
-        if name not in MENDS or is_switched_off() or not is_needed():
+        """Returns the spec of a module that needs a patch, and ``None`` for any other."""
+        if name not in SOURCE_PATCHES or is_switched_off() or not is_needed():
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
-        spec.loader = _MendingLoader(name, spec.loader.path)
+        spec.loader = _PatchingLoader(name, spec.loader.path)
         return spec
 
 

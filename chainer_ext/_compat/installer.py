@@ -31,7 +31,7 @@ def installed_version() -> str | None:
 
 
 def is_newer(version: str | None) -> bool:
-    """Says whether installing ours over this version of Chainer would be a downgrade."""
+    """Says whether this version of Chainer is newer than the one that we would install."""
     return version is not None and Version(version) > Version(VERSION)
 
 

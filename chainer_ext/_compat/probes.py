@@ -1,7 +1,7 @@
 """Finds out whether Chainer, MPI and CUDA work here, by using each in a new process.
 
-A new process is what a user's script gets. It also keeps MPI from starting, and a broken driver
-from crashing, in the one that asks.
+A user's script runs in a new process too, so the answer holds for it. And the calling process
+neither starts MPI nor crashes on a broken GPU driver.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def probe_plain_import() -> Finding:
 
 
 def probe_mpi() -> Finding:
-    """Has two ranks add up a number."""
+    """Runs an allreduce on two ranks."""
     advice = "the `mpich` extra brings mpi4py and mpiexec: pip install mpi4py mpich"
     if not importlib.util.find_spec("mpi4py"):
         return Finding(False, f"mpi4py is not installed; {advice}")
@@ -91,7 +91,7 @@ def probe_cuda() -> Finding:
 
 
 def mpiexec(ranks: int) -> list[str]:
-    """Returns the words that start so many ranks on this machine, or none without ``mpiexec``."""
+    """Returns the ``mpiexec`` command for this many local ranks, or ``[]`` if there is none."""
     # The environment's own comes first: it is the one that matches its mpi4py.
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     program = shutil.which("mpiexec", path=path)

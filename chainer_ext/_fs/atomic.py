@@ -1,8 +1,8 @@
-"""Replacing a file so that a crash at any moment leaves the old one or the new one, whole.
+"""Replaces a file atomically: a crash at any moment leaves the complete old or new file.
 
-New bytes go to a hidden temporary in the same folder, which is synced and then renamed. The
-temporary's name says which machine and process made it, and its writer holds a lock on it, so
-:func:`sweep` can tell a leftover from a write in progress.
+The new bytes go to a hidden temporary file in the same folder, which is synced and then renamed.
+Its name says which machine and process made it, and its writer holds a lock on it. By those,
+:func:`sweep` tells the leftover of a crash from a write in progress.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _TEMPORARY = re.compile(r"\.chainer_ext-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}\.tmp
 # A second name for the file being replaced, on its way to becoming `keep_previous`.
 _LINK_SUFFIX = ".old"
 # Some cluster file systems keep locks within one host, so a free lock alone proves nothing.
-_SILENCE_SECONDS = 600
+_ABANDONED_AFTER_SECONDS = 600
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def commit(
 
     Args:
         path: The file to create or replace. Its folder must exist.
-        keep_previous: The name that the file now at ``path`` takes once the new one is whole.
+        keep_previous: If given, the old file is kept under this name.
         durable: Whether the file and its name are on the disk when the block ends.
     """
     shown = os.fsdecode(path)
@@ -109,6 +109,7 @@ def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterat
 
 
 def _rotate(temporary: str, target: str, previous: str, durable: bool) -> None:
+    """Renames ``temporary`` to ``target``, and keeps the old file as ``previous``."""
     link = temporary + _LINK_SUFFIX
     moved = False
     try:
@@ -172,7 +173,7 @@ def _discard(path: str) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _machine() -> str:
-    """Names the space in which process ids mean the same as here."""
+    """Returns an id shared by exactly those processes that see the same process ids as we do."""
     identity = os.uname().nodename
     with contextlib.suppress(OSError):
         identity += os.readlink("/proc/self/ns/pid")
@@ -182,8 +183,10 @@ def _machine() -> str:
 
 
 def _is_abandoned(temporary: str, machine: str, pid: int) -> bool:
+    import psutil  # Slow to import, and needed only after a crash.
+
     here = machine == _machine()
-    if here and not _is_running(pid):
+    if here and not psutil.pid_exists(pid):
         return True
     with open(temporary, "rb") as file:
         status = os.fstat(file.fileno())
@@ -194,15 +197,7 @@ def _is_abandoned(temporary: str, machine: str, pid: int) -> bool:
         except OSError:
             if here:
                 return False
-        # A writer locks before its first byte, so this process id is now another's.
+        # A writer locks the file before its first byte. So this one is dead, and its id reused.
         if here and status.st_size:
             return True
-    return time.time() - status.st_mtime > _SILENCE_SECONDS
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return error.errno != errno.ESRCH
-    return True
+    return time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS

@@ -1,4 +1,7 @@
-"""Two things that Linux can do on a local disk, and what stands in for them elsewhere."""
+"""File operations that are safe against another program writing to the same path.
+
+They use Linux's leases and ``renameat2``, and do the best they can on other systems.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +29,8 @@ def has_writer(descriptor: int) -> bool | None:
     if _libc.fstatfs(descriptor, statfs) or statfs[0] & 0xFFFFFFFF not in _LOCAL:
         return None
     try:
-        # A read lease is refused while there is a writer. One who comes in the instant that we
-        # hold it makes the kernel signal us: with SIGIO, which kills, unless told otherwise.
+        # A read lease is refused while there is a writer. If a writer opens the file while we
+        # hold the lease, the kernel signals us. The default, SIGIO, would kill; SIGURG is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
@@ -54,7 +57,7 @@ def exchange(new: str, path: str) -> None:
 
 
 def create(new: str, path: str) -> bool:
-    """Moves the file ``new`` to ``path``, unless somebody has just put a file there."""
+    """Moves the file ``new`` to ``path``. Returns ``False`` instead if ``path`` exists."""
     try:
         os.link(new, path)
     except OSError:

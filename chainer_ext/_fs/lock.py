@@ -20,7 +20,7 @@ FILE_NAME = ".chainer_ext.lock"
 FORMAT = 1
 
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
-_PATIENCE_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
 _held: set[str] = set()
 os.register_at_fork(after_in_child=_held.clear)
@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_held.clear)
 
 @contextlib.contextmanager
 def hold(directory: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the folder, which is created if need be. Where locks do not work, only warn.
+    """Lock the folder for the block. It is created if need be. Without locks, only warn.
 
     Raises:
         RuntimeError: If another process holds it.
@@ -53,7 +53,7 @@ def hold(directory: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def holder(directory: str | os.PathLike[str]) -> str | None:
-    """Say who holds the folder, or return ``None`` if nobody is seen to."""
+    """Describe the process that has locked the folder, or return ``None`` if we see no lock."""
     path = _path(directory)
     if path in _held:
         return f"process {os.getpid()} on {os.uname().nodename}"
@@ -78,7 +78,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
 
 
 def _take(descriptor: int, directory: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _WAIT_SECONDS
     while not _try_lock(descriptor, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             raise RuntimeError(

@@ -1,1 +1,1 @@
-"""The insides of ``chainer-ext run``: starts a job, asks it to save, and clears up after it."""
+"""The launcher behind ``chainer-ext run``: starts a job, asks it to save, and cleans up."""

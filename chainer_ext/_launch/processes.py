@@ -1,11 +1,10 @@
 """Finds and ends a job's processes, whatever group or session they have moved to.
 
-This needs Linux's ``/proc`` and ``prctl``. Elsewhere only the command's own group is reached.
+Finding a process whose parent has ended needs Linux's ``prctl``.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import os
@@ -13,35 +12,30 @@ import signal
 import time
 from typing import Collection, Iterator
 
+import psutil
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process that is stuck on a dead disk outlasts even SIGKILL.
-_PATIENCE_SECONDS = 30.0
+_KILL_TIMEOUT_SECONDS = 30.0
 
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent ends, so that none gets away."""
-    _set(_PR_SET_CHILD_SUBREAPER, 1)
+    _set_process_option(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
-    _set(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    """Have the kernel kill this process when its parent ends."""
+    _set_process_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def send(pid: int, number: int) -> None:
     """Signal a process, or with a negative ``pid`` a group, unless it has gone."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
-
-
-def exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
 
 
 def reap() -> dict[int, int]:
@@ -55,21 +49,19 @@ def reap() -> dict[int, int]:
 
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
-    """List all below this process, but for the spared ones and what is below those."""
-    children = collections.defaultdict(list)
-    for pid, stat in _each("stat"):
-        if stat and pid not in spared:
-            # The parent comes after the program's name, which may hold anything.
-            children[int(stat.rpartition(b")")[2].split()[1])].append(pid)
-    found = children.pop(os.getpid(), [])
-    for pid in found:
-        found.extend(children.pop(pid, []))
+    """List the children of this process and all below them, but for the ``spared`` children."""
+    found = []
+    for child in psutil.Process().children():
+        if child.pid not in spared:
+            found.append(child.pid)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.extend(process.pid for process in child.children(recursive=True))
     return found
 
 
 def kill_descendants(spared: Collection[int] = ()) -> None:
-    """Return once there are none, even if they go on forking."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Kill and reap all descendants, also those that they fork in the meantime."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while (left := descendants(spared)) and time.monotonic() < deadline:
         for pid in left:
             send(pid, signal.SIGKILL)
@@ -77,17 +69,12 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
         reap()
 
 
-def environments() -> Iterator[set[bytes]]:
-    """Give the ``NAME=value`` entries that each process of this user was started with."""
-    return (set(environ.split(b"\0")) for _, environ in _each("environ"))
+def environments() -> Iterator[dict[str, str]]:
+    """Yield the variables that each process was started with, where we may read them."""
+    for process in psutil.process_iter(["environ"]):
+        yield process.info["environ"] or {}
 
 
-def _each(name: str) -> Iterator[tuple[int, bytes]]:
-    for pid in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
-            yield int(pid), file.read()
-
-
-def _set(option: int, value: int) -> None:
+def _set_process_option(option: int, value: int) -> None:
     if _prctl is not None:
         _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -1,1 +1,1 @@
-"""The npz codec: reads and writes the files, checked, straight from and into arrays."""
+"""Reads and writes npz files, with checksums and with no extra copy of the arrays."""

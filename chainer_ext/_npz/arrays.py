@@ -1,4 +1,4 @@
-"""Treating NumPy and CuPy arrays of any dtype and layout alike, in bounded memory."""
+"""Copies and hashes NumPy and CuPy arrays of any dtype and layout, with little extra memory."""
 
 from __future__ import annotations
 

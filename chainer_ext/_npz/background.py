@@ -1,8 +1,9 @@
 """Writing on another thread while the training goes on.
 
-One write is in flight at most in the whole process, so saves land in the order they were made and
-cost one copy of the state. A write in flight is finished before the interpreter exits, and an
-error that nobody asked for is logged then. A forked child starts with nothing in flight.
+A process has at most one background write in flight (started and not finished). So files are
+written in the order of the calls, and only one copy of the state is held. At exit, the write in
+flight is finished, and its error is logged if no caller has seen it. A forked child starts with
+no write in flight.
 """
 
 from __future__ import annotations

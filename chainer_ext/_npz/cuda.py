@@ -60,7 +60,7 @@ def download(array: Array) -> Iterator[memoryview]:
 
 
 def download_all(pairs: Iterable[tuple[Array, numpy.ndarray]]) -> None:
-    """Copies each CuPy array into its C-contiguous pinned twin, and waits once for them all."""
+    """Copies each CuPy array into its C-contiguous pinned array, and waits for all."""
     by_device: dict[int, list[tuple[Array, numpy.ndarray]]] = {}
     for pair in pairs:
         by_device.setdefault(pair[0].device.id, []).append(pair)

@@ -29,7 +29,7 @@ _LOCAL_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x794C7630)
 
 
 def is_suitable(descriptor: int) -> bool:
-    """Says whether the file lies on a file system where direct writes pay."""
+    """Says whether the file lies on a file system where direct writes are faster."""
     if sys.platform != "linux":
         return False
     # The first field of `struct statfs` is the file system's type.
@@ -38,7 +38,7 @@ def is_suitable(descriptor: int) -> bool:
 
 
 class DirectSink:
-    """Fills an empty file. All is written when its ``with`` block ends without an error.
+    """Writes a new file with ``O_DIRECT``. Leaving its ``with`` block writes what is buffered.
 
     If the kernel refuses direct writes, ordinary ones take their place.
 

@@ -8,7 +8,7 @@ class SnapshotError(ValueError):
 
 
 class DamagedError(SnapshotError):
-    """The bytes are not a whole npz file, so an older snapshot may be tried."""
+    """The file is cut short or corrupt. A resume may then try an older snapshot."""
 
 
 class MissingKeyError(SnapshotError, KeyError):

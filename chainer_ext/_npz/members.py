@@ -1,4 +1,4 @@
-"""Finding the members of an npz file, and checking all about them but their large contents.
+"""Finds the members of an npz file and checks their headers. ``reader.py`` checks the data.
 
 Only the directory is read up front. A member's headers are read when it is first asked for, and
 they must agree with the directory and with the size of the file before anything trusts them.

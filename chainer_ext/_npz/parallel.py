@@ -24,7 +24,7 @@ def for_each(work: Callable[[T], object], items: Sequence[T], nbytes: int) -> No
     Args:
         work: What to do with one item.
         items: The pieces of the job.
-        nbytes: The size of the whole job, which decides whether threads pay.
+        nbytes: The size of the whole job, which decides whether to use threads.
     """
     if nbytes < _WORTHWHILE_BYTES or len(items) < 2:
         for item in items:

@@ -1,7 +1,7 @@
 """Reading npz files, ours and NumPy's, checked and straight into existing arrays.
 
-No array is changed before its member's CRC has been seen to match, nothing is unpickled unless
-the caller allows it, and no memory is taken on the word of a header alone.
+No array is changed before its member's CRC has been checked. Nothing is unpickled unless the
+caller allows it. A size in a header is checked against the file before memory is allocated.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Archive:
     Attributes:
         name: What to call the file in a message.
         members: What each member holds, by key. A member's headers are read on first use, so
-            looking one up may raise ``DamagedError``. They are beyond doubt after :meth:`verify`.
+            looking one up may raise ``DamagedError``. :meth:`verify` checks them all.
 
     Raises:
         DamagedError: The file is empty, cut short, damaged or not an npz file.

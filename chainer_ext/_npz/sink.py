@@ -1,4 +1,4 @@
-"""Writing a stream of bytes so that the disk works while the program does.
+"""A buffered file writer that has the kernel write to the disk while more bytes are produced.
 
 Small pieces are gathered into one write. The kernel is told to start on what it has been given,
 so the ``fsync`` at the end finds little left to do.
@@ -19,7 +19,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Sink:
-    """Appends to a binary file, and never seeks. All is written when its ``with`` block ends.
+    """Appends to a binary file, and never seeks. Leaving its ``with`` block flushes it.
 
     Args:
         file: Where the bytes go.

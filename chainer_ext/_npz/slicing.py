@@ -1,4 +1,4 @@
-"""Seeing an array of any layout as bytes, a bounded block at a time."""
+"""Splits an array of any layout into blocks of limited size, and views those as bytes."""
 
 from __future__ import annotations
 

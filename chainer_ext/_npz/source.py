@@ -106,7 +106,7 @@ class Source:
 
 
 class Stored:
-    """Reads a stored member from front to back."""
+    """Reads an uncompressed member from front to back."""
 
     def __init__(self, source: Source, offset: int) -> None:
         self._source, self._offset = source, offset

@@ -1,7 +1,7 @@
 """The private copy of the state that a background write works from.
 
-Fresh memory costs several times more to touch than to copy into, so one buffer is kept between
-saves, along with its division into arrays.
+The page faults of newly allocated memory cost several times more than the copy itself. So one
+buffer, and the arrays that view it, are reused from save to save.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ def write_npz(
             flushed and left open. It need not be seekable.
         arrays: NumPy or CuPy arrays by key. Object arrays are pickled.
         compression: Whether to deflate the members.
-        keep_previous: The name that the file now at the path takes.
+        keep_previous: If given, the old file at the path is kept under this name.
     """
     background.wait()
     if not is_open(file):
@@ -61,7 +61,7 @@ def write_npz(
 
 
 def is_open(file: object) -> bool:
-    """Tells an open binary file from a path, and refuses anything else."""
+    """Returns true for an open binary file and false for a path, and raises for anything else."""
     if isinstance(file, (str, bytes, os.PathLike)):
         return False
     if isinstance(file, io.TextIOBase):
@@ -115,7 +115,7 @@ def _write(sink: _AnySink, arrays: Mapping[str, Array], compression: bool) -> No
 
 
 def _write_whole(sink: _AnySink, name: bytes, method: int, data: bytes) -> bytes:
-    """Writes a member that is at hand in one piece, and gives its directory entry."""
+    """Writes a member whose bytes are all in memory, and gives its directory entry."""
     size = len(data)
     if size > 2 * _SMALL_BYTES:
         return _write_streamed(sink, name, method, [memoryview(data)], size)

@@ -40,8 +40,8 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     import tempfile
 
-    from chainer_ext._launch import guardian, job
-    from chainer_ext._launch.command import Command
+    from chainer_ext._launch import guardian, supervisor
+    from chainer_ext._launch.job_command import JobCommand
 
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
@@ -54,9 +54,9 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         with contextlib.suppress(OSError):
             os.remove(events)
 
-    command = Command(words, events)
+    command = JobCommand(words, events)
     return guardian.run(
-        lambda inbox: job.supervise(command, inbox, args.grace, args.restarts), remove_events
+        lambda stop: supervisor.supervise(command, stop, args.grace, args.restarts), remove_events
     )
 
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 from chainer_ext.commands._item import CommandItem
 from chainer_ext.commands._state import CommandsState, JobStatus
 
-if TYPE_CHECKING:
-    from chainer_ext.commands._extension import CommandsExtension
-
 __all__ = ["CommandItem", "CommandsExtension", "CommandsState", "JobStatus"]
 
-
-def __getattr__(name: str) -> object:
-    if name != "CommandsExtension":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from chainer_ext._compat import require_chainer
-
-    require_chainer()
+if TYPE_CHECKING:
     from chainer_ext.commands._extension import CommandsExtension
+else:
+    # Hidden from type checkers, which would otherwise accept any misspelt name.
+    def __getattr__(name: str) -> object:
+        if name != "CommandsExtension":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from chainer_ext._compat import require_chainer
 
-    return CommandsExtension
+        require_chainer()
+        from chainer_ext.commands._extension import CommandsExtension
+
+        return CommandsExtension

@@ -1,7 +1,8 @@
 """What ``chainer-ext demo`` does: steer a training, interrupt it, resume it, and check it.
 
-Nothing here races the training. The first launch has no end in sight, so the commands and the
-signal land in mid-run on any machine, and the schedule is made from where they did land.
+The demo does not depend on the machine's speed. The first launch would train almost for ever, so
+the commands and the signal always arrive in mid-run. The unbroken run, with which the result is
+compared, gets the same commands, scheduled for the iterations at which they really ran.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from chainer_ext._compat import probes, require_chainer
-from chainer_ext.demo._launch import Launch, launch
+from chainer_ext.demo._process import TrainingProcess, launch
 
 _SCRIPT = Path(__file__).with_name("train.py")
 _MARKER = ".chainer-ext-demo"
@@ -79,7 +80,7 @@ def _training_command() -> list[str]:
 
 
 def _steer_and_interrupt(command: list[str], folder: Path) -> list[str]:
-    """Returns the commands that it gave, each scheduled for the iteration at which it ran."""
+    """Steers and interrupts the first launch. Returns its commands, with their iterations."""
     _say("\n1. Train on handwritten digits, steer the run, and interrupt it.")
     with launch([*command, "--out", str(folder)], folder / "output-1.txt") as run:
         run.wait_for("its second epoch", lambda: _read(folder / "log")[1:] or None)
@@ -97,7 +98,7 @@ def _steer_and_interrupt(command: list[str], folder: Path) -> list[str]:
 
 
 def _resume(command: list[str], folder: Path) -> list[str]:
-    """Returns the scheduled commands that took the run to its end."""
+    """Resumes the run and lets it end. Returns the commands given, with their iterations."""
     _say("\n2. Schedule the rest, and launch it again.")
     last = max(20, _read(folder / "log")[-1]["epoch"] + 10)
     schedule = [f"set lr=0.01 at epoch {last - 5}", f"stop at epoch {last}"]
@@ -110,7 +111,7 @@ def _resume(command: list[str], folder: Path) -> list[str]:
 
 @contextlib.contextmanager
 def _claim(out: Path) -> Iterator[None]:
-    """Takes a new, empty or earlier demo's folder, and empties the two that the runs use."""
+    """Prepares the folder, which must be new, empty or left by an earlier demo."""
     marker = out / _MARKER
     if out.exists() and not marker.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(
@@ -145,14 +146,14 @@ def _responses(folder: Path) -> list[dict[str, Any]] | None:
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
-    """Returns a JSON file's entries, or none while it is missing or has plain lines waiting."""
+    """Returns a JSON file's entries, or none if it is missing or is not valid JSON just now."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return []
 
 
-def _relay(run: Launch) -> None:
+def _relay(run: TrainingProcess) -> None:
     for line in run.lines():
         _, prefix, message = line.partition("chainer_ext: ")
         if prefix:

@@ -98,7 +98,7 @@ def kill_and_restart(trial):
 _BAD_DISKS = {
     "full": ("unmount", "No space left on device"),
     "read_only": ("unmount", "Read-only file system"),
-    "failing_fsync": ("mend_fsync", "Input/output error"),
+    "failing_fsync": ("repair_fsync", "Input/output error"),
     "unplug": ("plug_in", r"result(/\S+)?'"),
 }
 
@@ -109,9 +109,9 @@ def _own_mounts(how):
 
 @fault(*_BAD_DISKS)
 def periodic_save_fails(trial, how):
-    mend, message = _BAD_DISKS[how]
+    repair, message = _BAD_DISKS[how]
     at = trial.moment() // PERIOD * PERIOD
-    sabotage = [[at, 0, how], [at + 1, 0, mend], [at + PERIOD + 1, 0, "stall"]]
+    sabotage = [[at, 0, how], [at + 1, 0, repair], [at + PERIOD + 1, 0, "stall"]]
     process = trial.start(prefix=_own_mounts(how), sabotage=sabotage)
     process.wait_for("^waiting")
     assert sorted(whole_iterations(trial.out)) == [at - PERIOD, at + PERIOD]

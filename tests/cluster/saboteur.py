@@ -111,7 +111,7 @@ def failing_fsync(trainer):
     trainer.fsync, os.fsync = os.fsync, _failing(errno.EIO)
 
 
-def mend_fsync(trainer):
+def repair_fsync(trainer):
     os.fsync = trainer.fsync
 
 

@@ -1,4 +1,4 @@
-"""Uses Chainer as a script does that knows nothing of chainer_ext, above all its mended parts."""
+"""Uses Chainer as a script does that knows nothing of chainer_ext, above all its patched parts."""
 
 import multiprocessing
 

@@ -29,7 +29,7 @@ def without_pth(cwd, code, *folders):
 
 
 @needs_the_hook
-def test_a_script_that_knows_nothing_of_us_trains_and_uses_the_mended_parts(tmp_path):
+def test_a_script_that_knows_nothing_of_us_trains_and_uses_the_patched_parts(tmp_path):
     pytest.importorskip("mpi4py")
     process = harness.Process([sys.executable, USES], tmp_path)
     process.wait(0)
@@ -79,23 +79,23 @@ def test_the_hook_is_needed_just_where_chainer_fails_without_it(tmp_path):
 
 
 @pytest.mark.parametrize("needed", [True, False])
-def test_a_module_is_mended_only_where_the_hook_is_needed(monkeypatch, needed):
+def test_a_module_is_patched_only_where_the_hook_is_needed(monkeypatch, needed):
     monkeypatch.setattr(hook, "is_needed", lambda: needed)
     find = hook.ChainerExtFinder.find_spec
     assert (find("chainer._environment_check", chainer.__path__) is not None) == needed
     assert find("chainer.variable", chainer.__path__) is None
 
 
-@pytest.mark.parametrize("module", hook.MENDS)
-def test_every_mend_finds_its_text_and_keeps_the_line_numbers(module):
+@pytest.mark.parametrize("module", hook.SOURCE_PATCHES)
+def test_every_patch_finds_its_text_and_keeps_the_line_numbers(module):
     source = SITE.joinpath(*module.split(".")).with_suffix(".py").read_text()
-    for old, new in hook.MENDS[module].items():
+    for old, new in hook.SOURCE_PATCHES[module].items():
         assert old in source
         assert "\n" not in old + new
 
 
 @needs_the_hook
-def test_mended_code_is_never_cached_on_disk(tmp_path):
+def test_patched_code_is_never_cached_on_disk(tmp_path):
     done = python(
         tmp_path,
         "import chainer.testing.doctest_helper; print(chainer.testing.helper.__file__)",

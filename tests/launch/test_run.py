@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from cluster.stand_in import PRELUDE, python
 from cluster.trial import CHAINER_EXT, environment, processes, signal_all
@@ -33,10 +34,6 @@ def run(tmp_path):
         signal_all(tmp_path, signal.SIGKILL)
         assert left == []
         assert list(Path(temporary).glob("chainer-ext-*")) == []
-
-
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 @pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $$", 137)])
@@ -158,14 +155,14 @@ def test_only_a_later_ctrl_c_kills(run):
 def impatient(seconds):
     """Return a prefix under which the wrapper waits only this long for a training."""
     source = (
-        "import sys; from chainer_ext import cli; from chainer_ext._launch import job\n"
-        f"job._PATIENCE_SECONDS = {seconds}; sys.exit(cli.main(sys.argv[4:]))"
+        "import sys; from chainer_ext import cli; from chainer_ext._launch import supervisor\n"
+        f"supervisor._READY_TIMEOUT_SECONDS = {seconds}; sys.exit(cli.main(sys.argv[4:]))"
     )
     return [sys.executable, "-c", source]
 
 
 def test_a_command_without_a_live_training_gets_the_signal_itself(run):
-    crashed = shlex.join(python("supervisor.tell('ready 10')"))
+    crashed = shlex.join(python("launcher_events.emit('ready 10')"))
     process = run(["sh", "-c", f"{crashed}; echo waiting; sleep 600"], prefix=impatient(0.1))
     process.wait_for("^waiting")
     process.signal(signal.SIGTERM)
@@ -186,7 +183,9 @@ def test_ranks_without_a_training_get_the_signal_itself(run):
 @pytest.mark.parametrize("shared", [False, True])
 def test_rank_0_on_another_machine_is_asked_through_the_launcher(run, tmp_path, shared):
     source = (
-        "supervisor._machine = lambda: 'far'" if shared else "del os.environ[supervisor.VARIABLE]"
+        "launcher_events._machine = lambda: 'far'"
+        if shared
+        else "del os.environ[launcher_events.VARIABLE]"
     )
     launcher = tmp_path / "srun"
     launcher.write_text(f"#!{sys.executable}{PRELUDE}{source}\ntrain()\nsys.exit(9)")
@@ -224,7 +223,7 @@ def test_nothing_outlives_a_killed_wrapper(run, tmp_path, victim):
     process.wait_for("^training")
     assert len(processes(tmp_path)) == 4
     pid = process.popen.pid
-    victims = {"wrapper": pid, "group": -pid, "supervisor": parent_of(process.pid())}
+    victims = {"wrapper": pid, "group": -pid, "supervisor": psutil.Process(process.pid()).ppid()}
     os.kill(victims[victim], signal.SIGKILL)
     assert process.wait() in (-9, 137)
     harness.wait_until(lambda: not processes(tmp_path), "every process to end")
@@ -250,7 +249,10 @@ def test_what_the_calling_script_started_before_exec_is_left_alone(run, tmp_path
 def test_a_crashed_job_restarts_while_it_saves_something_new(
     run, tmp_path, saves, restarts, launches, status, message
 ):
-    source = f"n = launches(); supervisor.tell(f'saved {{{saves}}} /a b/c'); sys.exit(3 * (n < 5))"
+    source = (
+        f"n = launches(); launcher_events.emit(f'saved {{{saves}}} /a b/c')\n"
+    source += "sys.exit(3 * (n < 5))"
+    )
     process = run(source, "--restarts", str(restarts))
     process.wait(status)
     assert message in process.output

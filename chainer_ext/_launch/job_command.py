@@ -14,20 +14,20 @@ from chainer_ext._launch import processes
 from chainer_ext._run import launcher_events
 
 _MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
-_RANK_0 = {b"PMI_RANK=0", b"PMIX_RANK=0", b"OMPI_COMM_WORLD_RANK=0"}
+_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
 
-class Command:
-    """A command line whose trainings report to the file ``events``."""
+class JobCommand:
+    """The command line after ``--``. Its trainings report to the file ``events_path``."""
 
-    def __init__(self, words: Sequence[str], events: str) -> None:
+    def __init__(self, words: Sequence[str], events_path: str) -> None:
         self.words = words
-        self.events = events
+        self.events_path = events_path
 
     def start(self) -> subprocess.Popen[bytes]:
         """Start it in a session of its own, so that it gets only the signals that it is sent."""
-        # Slurm signals every process of a job, and Open MPI's launcher would answer by killing
-        # the ranks in mid-save. It does not hand its mask down to them.
+        # Slurm may signal every process of a job, and Open MPI's launcher would answer by killing
+        # the ranks in mid-save. The ranks do not inherit its signal mask.
         blocked = [signal.SIGINT, signal.SIGTERM] if self._is_open_mpi else []
 
         def prepare() -> None:
@@ -36,14 +36,14 @@ class Command:
 
         return subprocess.Popen(
             self.words,
-            env={**os.environ, launcher_events.VARIABLE: self.events},
+            env={**os.environ, launcher_events.VARIABLE: self.events_path},
             close_fds=False,  # Ours are not inheritable, and the caller's are meant for the job.
             start_new_session=True,
             preexec_fn=prepare,
         )
 
     def advice(self) -> str:
-        """A sentence on the likely slip in a command that cannot be started, or nothing."""
+        """Return a hint on the likely mistake in a command that cannot be started, or ``""``."""
         first = self.words[0]
         if re.match(r"\w+=", first):
             return " To set a variable, put `env` before it."
@@ -52,11 +52,14 @@ class Command:
         return " Put `python` before it." if first.endswith(".py") else ""
 
     def may_have_rank_0_elsewhere(self) -> bool:
-        """Whether it is a launcher, which hands on SIGUSR1, and no rank 0 of it is seen here."""
+        """Whether the command is ``mpiexec`` or ``srun``, and no rank 0 runs on this machine."""
         if not self._is_mpi and os.path.basename(self._program) != "srun":
             return False
-        mark = os.fsencode(f"{launcher_events.VARIABLE}={self.events}")
-        return not any(mark in found and _RANK_0 & found for found in processes.environments())
+        return not any(
+            variables.get(launcher_events.VARIABLE) == self.events_path
+            and "0" in map(variables.get, _RANK_VARIABLES)
+            for variables in processes.environments()
+        )
 
     @property
     def _program(self) -> str:

@@ -1,4 +1,4 @@
-"""Follows what the trainings of one launch report, as ``_control.supervisor`` writes it."""
+"""Reads the events that a job's trainings report through ``_run/launcher_events.py``."""
 
 from __future__ import annotations
 
@@ -6,31 +6,32 @@ import contextlib
 import dataclasses
 import os
 
-from chainer_ext._launch import processes
+import psutil
+
 from chainer_ext._run import launcher_events
 
 
 @dataclasses.dataclass
-class Training:
-    """A rank 0. A job has several where its ranks train independently.
+class ReportedTraining:
+    """What one training's rank 0 has reported. Independent ranks are a training each.
 
     Attributes:
         pid: Its process id, or ``None`` if it is on another machine.
-        listens_to: For each block that it is in, the signal that makes it save and stop.
-        asked: Whether it was sent that signal since it last became ready.
+        stop_signals: The signal that makes it save and stop, once for each nested Manager or loop.
+        asked: Whether we have sent it that signal since it last became ready.
         interrupted: Whether it has saved and stopped since then.
         gone: Whether it was seen to have ended, so that its id may now be another's.
     """
 
     pid: int | None
-    listens_to: list[int] = dataclasses.field(default_factory=list)
+    stop_signals: list[int] = dataclasses.field(default_factory=list)
     asked: bool = False
     interrupted: bool = False
     gone: bool = False
 
 
-class Reports:
-    """Reads an events file from its present end.
+class EventReader:
+    """Follows the events file, from where it ended when the reader was made.
 
     Attributes:
         trainings: All that have reported, by their name in the file.
@@ -38,27 +39,28 @@ class Reports:
     """
 
     def __init__(self, path: str) -> None:
-        self.trainings: dict[str, Training] = {}
+        self.trainings: dict[str, ReportedTraining] = {}
         self.saved: dict[str, int] = {}
         self._path = path
         with open(path, "ab") as file:
             self._offset = file.tell()
 
     @property
-    def listening(self) -> list[Training]:
-        return [t for t in self.trainings.values() if t.listens_to and not t.gone]
+    def ready(self) -> list[ReportedTraining]:
+        """The trainings that would now save and stop on a signal."""
+        return [t for t in self.trainings.values() if t.stop_signals and not t.gone]
 
     @property
     def interrupted_and_saved(self) -> bool:
         """Whether a training was interrupted, and none that had to save failed to."""
         trainings = self.trainings.values()
-        concerned = [t for t in trainings if t.interrupted or t.asked or t.listens_to]
+        concerned = [t for t in trainings if t.interrupted or t.asked or t.stop_signals]
         return bool(concerned) and all(t.interrupted for t in concerned)
 
     def update(self) -> None:
-        """Take in what has happened since the last call."""
-        for training in self.listening:
-            training.gone = training.pid is not None and not processes.exists(training.pid)
+        """Read the events that have been added since the last call."""
+        for training in self.ready:
+            training.gone = training.pid is not None and not psutil.pid_exists(training.pid)
         try:
             # Opened anew, or NFS would not show what another machine has added.
             with open(self._path, "a+b") as file:
@@ -69,17 +71,19 @@ class Reports:
         for line in lines:
             self._offset += len(line) + 1
             with contextlib.suppress(ValueError):  # Cut short by a full disk.
-                self._take(os.fsdecode(line))
+                self._apply(os.fsdecode(line))
 
-    def _take(self, line: str) -> None:
+    def _apply(self, line: str) -> None:
         name, event, *details = line.split(" ", 3)
-        training = self.trainings.setdefault(name, Training(launcher_events.local_pid(name)))
+        training = self.trainings.setdefault(
+            name, ReportedTraining(launcher_events.local_pid(name))
+        )
         if event == "ready":
             (number,) = details
-            training.listens_to.append(int(number))
+            training.stop_signals.append(int(number))
             training.asked = training.interrupted = training.gone = False
         elif event == "busy":
-            del training.listens_to[-1:]
+            del training.stop_signals[-1:]
         elif event == "interrupted":
             training.interrupted = True
         elif event == "saved":
