@@ -1,9 +1,14 @@
 """The commands file, for any training loop. Nothing here imports Chainer or NumPy.
 
-From bytes to commands: ``text``, ``relaxed_json``, ``lines``, ``entries``, ``reader``.
-Exactly once, on rank 0: ``watch`` sees each version of the file, ``merge`` tells what is new in
-it, ``journal`` remembers, and ``desk`` joins the three. On every rank: ``participant`` runs the
-commands against a ``loop.Loop``, which is all that a front end has to provide.
+A command passes through these modules, in order:
 
-What the command line imports does without ``dataclasses``, which is slow to import.
+1. ``file/watcher`` notices each version of the file, and ``parse`` turns its bytes into commands.
+2. ``file/reconcile`` decides which of them are new, and ``journal`` records that on disk.
+   ``queue`` joins these steps.
+3. ``dispatcher`` picks the commands that are due. Up to here, only rank 0 takes part.
+4. ``executor`` runs them on every rank, through ``receivers``, against a ``loop.Loop``.
+5. The response goes into the journal, and ``file/render`` writes the file again.
+
+``client`` and ``status`` serve the command line. The modules that they import avoid
+``dataclasses``, which is slow to import.
 """

@@ -1,16 +1,15 @@
-"""Handing a command to a run from outside, and waiting for its response."""
+"""Sends a command to a run from another process, and waits for its response."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import time
-from typing import Any, Mapping
 
-from chainer_ext._steering import heartbeat, text
-from chainer_ext._steering.command import Command, UnreadableError, new_uid, now
+from chainer_ext._steering import heartbeat
+from chainer_ext._steering.command import Command, Response, UnreadableError, new_uid, now
 from chainer_ext._steering.folder import Folder
+from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.parse import document
 
 _POLL_SECONDS = 0.02
@@ -20,7 +19,7 @@ _STATE_SECONDS = 0.2
 def state(folder: Folder) -> str | None:
     """``"running"``, ``"stopped"`` or ``"dead"``; ``None`` before the first launch."""
     beat = heartbeat.read(folder)
-    return beat and beat["state"]  # type: ignore[return-value]
+    return None if beat is None else str(beat["state"])
 
 
 def send(folder: Folder, command: Command, *, live: bool) -> Command:
@@ -39,33 +38,36 @@ def send(folder: Folder, command: Command, *, live: bool) -> Command:
     try:
         data = document.read_file(folder.commands)
         document.parse(data)
+        addition = document.encode_line(json.dumps([command.entry()]), after=data)
     except UnreadableError as error:
         raise ValueError(f"{folder.commands} cannot be read: {error}. Nothing was sent.") from None
     with open(folder.commands, "ab", buffering=0) as file:
-        file.write(text.missing_line_end(data) + f"{json.dumps([command.entry()])}\n".encode())
+        file.write(addition)
     return command
 
 
-def wait(folder: Folder, command: Command, timeout: float | None) -> Mapping[str, Any]:
+def wait(folder: Folder, command: Command, timeout: float | None) -> Response:
     """Returns the command's response once the run has recorded one.
 
     Raises:
         ValueError: It was cancelled, the run is not running, or the time is up.
     """
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    events = _Events(folder.journal, str(command.uid))
+    journal, journal_size = Journal(folder.journal, read=False), 0
     checked_at, run = 0.0, None
     while True:
-        # The state first: a run that answers and then ends must not count as ending unanswered.
+        # The state is read first, so a run that answers and then ends counts as having answered.
         if time.monotonic() - checked_at > _STATE_SECONDS:
             checked_at, run = time.monotonic(), state(folder)
-        events.read()
-        if events.response is not None:
-            # A script may look at the commands file next, so give the run a moment to show it.
+        if (size := _size(folder.journal)) != journal_size:
+            journal, journal_size = Journal(folder.journal), size
+        record = journal.records.get(str(command.uid))
+        if record is not None and record.command.response is not None:
+            # A script may look at the commands file next, so give the run a moment to rewrite it.
             deadline = min(deadline, time.monotonic() + 1)
-            if events.shown or time.monotonic() > deadline:
-                return events.response
-        elif events.cancelled:
+            if journal.answers_in_file >= record.number or time.monotonic() > deadline:
+                return record.command.response
+        elif record is not None and record.uid not in journal.waiting:
             raise ValueError(f"`{command}` was deleted from {folder.commands} before it ran.")
         elif run in (heartbeat.STOPPED, heartbeat.DEAD):
             raise ValueError(f"The run is {run}, and `{command}` has not run. It stays queued.")
@@ -74,32 +76,8 @@ def wait(folder: Folder, command: Command, timeout: float | None) -> Mapping[str
         time.sleep(_POLL_SECONDS)
 
 
-class _Events:
-    """Follows the journal for the events of one command."""
-
-    def __init__(self, path: str, uid: str) -> None:
-        self.response: Mapping[str, Any] | None = None
-        self.cancelled = self.shown = False
-        self._path, self._uid = path, uid.encode()
-        self._header, self._offset = b"", 0
-
-    def read(self) -> None:
-        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
-            header = file.readline()
-            if header != self._header or os.fstat(file.fileno()).st_size < self._offset:
-                self._header, self._offset = header, 0
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._offset += len(line)
-                if self._uid in line or self.response is not None:
-                    with contextlib.suppress(ValueError, KeyError):
-                        self._take(json.loads(line))
-
-    def _take(self, event: dict[str, Any]) -> None:
-        if event["event"] == "shown":
-            self.shown = True
-        elif event["uid"] == self._uid.decode():
-            self.cancelled = event["event"] == "cancelled"
-            self.response = event.get("response")
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except FileNotFoundError:
+        return 0

@@ -1,4 +1,4 @@
-"""One command, however it was typed, and the errors that reading or running one can give."""
+"""The `Command` type, and the errors that reading or running a command can raise."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ SHORT_NAMES = {"snapshot": SNAPSHOT, "set": ADJUST, "until": SET_LENGTH}
 
 SUCCESS = "SUCCESS"
 FAILURE = "FAILURE"
+
+#: The JSON object that answers a command: ``status``, ``body``, ``iteration`` and so on.
+Response = Mapping[str, Any]
 
 MAX_DEPTH = 64
 # In the file a body lies inside the list, the entry and the request.
@@ -68,7 +71,7 @@ class Command(NamedTuple):
     extra: Mapping[str, Any] = {}
     uid: str | None = None
     revision: str | None = None
-    response: Mapping[str, Any] | None = None
+    response: Response | None = None
 
     def request(self) -> dict[str, Any]:
         """The request as ChainerUI reads it."""
@@ -84,7 +87,7 @@ class Command(NamedTuple):
         return {"name": self.name, "request": self.request(), "response": self.response}
 
     def fingerprint(self) -> str:
-        """Equal for commands that ask for the same thing and were not made at different times."""
+        """A hash of what the command asks for, and of its ``created_at`` if it has one."""
         asked = [self.name, self.body, self.schedule, self.problem, self.extra.get("created_at")]
         return digest(json.dumps(asked, sort_keys=True).encode())
 
@@ -113,8 +116,8 @@ class Command(NamedTuple):
         return shorten(" ".join(words).strip()) + at
 
 
-def remarks(body: Any) -> str:
-    """What a response's body says besides its values: a cause, a note, or ignored keys."""
+def remarks(body: object) -> str:
+    """The message, note and ignored keys of a response's body, as one line of text."""
     if not isinstance(body, Mapping):
         return ""
     ignored = body.get("ignored") and f"ignored: {body['ignored']}"
@@ -122,7 +125,7 @@ def remarks(body: Any) -> str:
 
 
 def new_uid() -> str:
-    """A fresh identity. It draws on no generator that the training uses."""
+    """A random identifier. It leaves the training's random generators untouched."""
     return os.urandom(8).hex()
 
 
@@ -144,12 +147,12 @@ def shorten(text: str, limit: int = 120) -> str:
 
 
 def fold(word: str) -> str:
-    """One of our own words, whatever its case, its padding and the width of its letters."""
+    """Normalizes a keyword for comparison: lower case, no padding, no full-width letters."""
     return unicodedata.normalize("NFKC", word).strip().lower()
 
 
 def near_match(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known word that ``word`` is most likely a slip for."""
+    """The known word that ``word`` is most likely a misspelling of."""
     import difflib
 
     by_lower = {name.lower(): name for name in known}
@@ -158,7 +161,7 @@ def near_match(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | No
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the near match, or nothing."""
+    """The text ``"; did you mean X?"`` if a known word is close, else ``""``."""
     match = near_match(word, known)
     return f"; did you mean {match}?" if match else ""
 

@@ -1,4 +1,4 @@
-"""Rank 0's decisions: which commands are due, which fail at once, and what each is answered."""
+"""Decides, on rank 0, which commands are due, and records their responses."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from chainer_ext._steering.command import (
 )
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat
-from chainer_ext._steering.journal import Record
+from chainer_ext._steering.journal import CommandRecord
 from chainer_ext._steering.loop import Loop, Origin
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.receivers import BuiltIn, Receiver
@@ -33,28 +33,28 @@ _NEVER = float("inf")
 
 
 class Dispatcher:
-    """Takes over a folder's commands at the first safe point, and keeps them until `close`.
+    """Owns a folder's commands from the first safe point until `close`.
 
-    The heartbeat's thread also reads the file. During a long iteration, one writer could otherwise
-    overwrite what another had written before the run had seen it.
+    The heartbeat's thread also reads the file, once a second. Otherwise, during a long iteration,
+    one writer could overwrite what another had written before the run had seen it.
 
     Attributes:
-        lock: Keeps that thread off the desk. Hold it from `take_due` to `finish_round`.
+        lock: Keeps that thread away from the queue. Hold it from `read_file` to `finish_round`.
     """
 
     def __init__(
         self, loop: Loop, folder: Folder, receivers: Mapping[str, Receiver], saved: str
     ) -> None:
         self._loop, self._receivers = loop, receivers
-        self.desk = desk = CommandQueue(folder, receivers)
-        origin, journal = loop.origin(), desk.journal
+        self.queue = queue = CommandQueue(folder, receivers)
+        origin, journal = loop.origin(), queue.journal
         # No snapshot was found because the earlier run's were deleted, or it was killed too soon.
         had_ended = journal.end is not None and journal.end["over"]
         had_snapshot = any(start["iteration"] for start in journal.starts)
         relaunch = origin is Origin.NOTHING_FOUND and journal.starts
         resumed = origin in (Origin.RESTORED, Origin.LOADED)
         if resumed or (relaunch and not (had_ended or had_snapshot)):
-            desk.carry_on()
+            queue.resume()
             if not resumed and journal.records:
                 logger.info(
                     "The last launch left no snapshot, so this one starts over with its commands. "
@@ -62,40 +62,39 @@ class Dispatcher:
                     *(folder.commands, folder.journal),
                 )
         else:
-            desk.start_afresh()
-        self.replay = Replay(desk.journal, loop, origin, saved)
+            queue.start_fresh()
+        self.replay = Replay(queue.journal, loop, origin, saved)
         if self.replay.pending:
             logger.info(
                 "%d change(s) of hyperparameters or length will be applied again, the last at "
                 "iteration %d.",
                 *(len(self.replay.pending), self.replay.pending[-1][0]),
             )
-        desk.journal.add("start", time=now(), **loop.progress()._asdict())
+        queue.journal.add("start", time=now(), **loop.progress()._asdict())
         self._checked: set[str] = set()
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
         self.lock = threading.RLock()
         self._report_at = time.monotonic() + BEAT_SECONDS
-        self._tended = self._closed = False
+        self._read_by_thread = self._closed = False
         self._reporter = Reporter(loop)
-        self._read()
-        self._heartbeat = Heartbeat(folder, self._report(), weakref.WeakMethod(self._tend))
+        self.read_file()
+        after_beat = weakref.WeakMethod(self._read_in_background)
+        self._heartbeat = Heartbeat(folder, self._report(), after_beat)
         # A test that never finalizes its extension must not leave a thread and files behind.
-        self._let_go = weakref.finalize(self, _let_go, self._heartbeat, desk)
-        self._let_go.atexit = False
+        self._release = weakref.finalize(self, _release, self._heartbeat, queue)
+        self._release.atexit = False
 
-    def anything_due(self, listening: bool) -> bool:
-        """Looks for new commands, and says whether `take_due` has any."""
-        desk = self.desk
+    def has_work(self, listening: bool) -> bool:
+        """Whether the file has changed or a command is due. This costs one ``stat`` at most."""
+        queue = self.queue
         if time.monotonic() > self._report_at:
             self._report_at = time.monotonic() + BEAT_SECONDS
             self._heartbeat.report = self._report()
-        # In this order: `_tend` raises its flag before it can make the file look unchanged.
-        if listening and (desk.watch.changed() or self._tended):
-            with self.lock:
-                self._tended = False
-                self._read()
+        # In this order, because the thread sets its flag before it reads a changed file.
+        if listening and (queue.watcher.changed() or self._read_by_thread):
+            return True
         pending = self.replay.pending
-        if not pending and not (listening and desk.journal.waiting):
+        if not pending and not (listening and queue.journal.waiting):
             return False
         iteration, epoch, _, _ = self._loop.progress()
         if pending and pending[0][0] <= iteration:
@@ -104,31 +103,41 @@ class Dispatcher:
             iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
         )
 
+    def read_file(self) -> None:
+        """Takes in new commands from the file and the inbox, and lists them in the file."""
+        self._read_by_thread = False
+        self.queue.read()
+        due = self._plan()
+        # If a command is due, the rewrite waits for its response. A file of bare lines is rewritten
+        # at once, or the same lines written again during a slow command would go unnoticed.
+        if not due or self.queue.is_draft():
+            self.queue.write_file()
+
     def take_due(self, listening: bool) -> list[Command]:
         """What to run now, in order. A decision that is applied again has no uid."""
         iteration, epoch = self._loop.progress()[:2]
         again = [Command(c.name, c.body) for c in self.replay.take_due(iteration)]
-        waiting = self.desk.journal.waiting.values() if listening else ()
+        waiting = self.queue.journal.waiting.values() if listening else ()
         return again + [r.command for r in waiting if r.command.is_due(iteration, epoch)]
 
     def refusal(self, command: Command) -> str | None:
-        """Why a command is not even to be tried."""
+        """Why a command fails without its receiver being called, or ``None``."""
         if command.name not in self._receivers and command.name != "?":
             return our_receivers.unknown(command, self._receivers)
-        if command.uid is not None and self.desk.journal.records[command.uid].started:
+        if command.uid is not None and self.queue.journal.records[command.uid].started:
             return "the run was killed while carrying this out, so it is not run again"
         return command.problem
 
     def starting(self, command: Command) -> None:
-        """Called before a receiver runs."""
+        """Makes the journal durable where a receiver is about to depend on that."""
         if command.uid is not None and not isinstance(self._receivers.get(command.name), BuiltIn):
-            self.desk.journal.add("started", uid=command.uid)
-            self.desk.flush()
+            self.queue.journal.add("started", uid=command.uid)
+            self.queue.flush()
         elif command.name == SNAPSHOT:
             # The snapshot counts the answers so far, so they must be as durable as it is.
-            self.desk.flush()
+            self.queue.flush()
 
-    def answer(self, command: Command, body: Any, failure: str | None) -> None:
+    def answer(self, command: Command, body: object, failure: str | None) -> None:
         """Records and logs how a command went."""
         progress = self._loop.progress()
         what = f"{command}{'' if command.uid else ', applied again'}"
@@ -148,14 +157,14 @@ class Dispatcher:
                 "status": SUCCESS if failure is None else FAILURE,
                 "body": body if failure is None else {"message": failure},
             }
-            self.desk.answer(self.desk.journal.records[command.uid], response)
+            self.queue.answer(self.queue.journal.records[command.uid], response)
 
-    def finish_round(self, *, show_now: bool) -> None:
-        """Called when all that was due has been answered."""
+    def finish_round(self, *, force_write: bool) -> None:
+        """Writes the responses to the file, once every due command has been answered."""
         # Only a file that has been read as it now stands may be replaced.
-        self.desk.read()
+        self.queue.read()
         self._plan()
-        self.desk.show(now=show_now)
+        self.queue.write_file(now=force_write)
         self._heartbeat.report = self._report()
 
     def close(self, *, over: bool, error: str | None) -> None:
@@ -163,48 +172,44 @@ class Dispatcher:
         with self.lock:
             self._closed = True
         try:
-            # The second round takes in what crossed the first one's rewrite.
+            # A later round takes in what was written during the rewrite of an earlier one.
             for _ in range(3):
-                self.desk.watch.tend()
-                self.desk.read()
-                self.desk.show(now=True)
-            self.desk.read()
-            self.desk.journal.add("end", time=now(), over=over)
-            self.desk.flush()
+                self.queue.watcher.refresh()
+                self.queue.read()
+                self.queue.write_file(now=True)
+            self.queue.read()
+            self.queue.journal.add("end", time=now(), over=over)
+            self.queue.flush()
             with contextlib.suppress(Exception):
                 self._heartbeat.report = {**self._report(), "error": error}
         finally:
             self._heartbeat.end()
-            self._let_go()
+            self._release()
 
     def _report(self) -> dict[str, Any]:
-        return {**self._reporter(), "problem": self.desk.disk_problem}
+        return {**self._reporter(), "problem": self.queue.disk_problem}
 
-    def _tend(self) -> None:
-        """The work of once a second, on the heartbeat's thread. It runs no command."""
+    def _read_in_background(self) -> None:
+        """Reads and rewrites the file, once a second on the heartbeat's thread. Runs no command."""
         if not self.lock.acquire(blocking=False):
             return
         try:
-            if not self._closed and os.path.isdir(self.desk.folder.directory):
-                self._tended = True
-                self.desk.watch.tend()
-                self.desk.read()
-                self.desk.show()
+            queue = self.queue
+            if not self._closed and os.path.isdir(queue.folder.directory):
+                queue.watcher.refresh()
+                self._read_by_thread |= queue.watcher.changed()
+                size = queue.journal.size
+                queue.read()
+                self._read_by_thread |= queue.journal.size != size
+                queue.write_file()
         finally:
             self.lock.release()
-
-    def _read(self) -> None:
-        self.desk.read()
-        due = self._plan()
-        # A slow command must not leave time for the same text to be written again unseen.
-        if not due or self.desk.is_draft():
-            self.desk.show()
 
     def _plan(self) -> bool:
         """Notes when the next waiting command is due, and says whether one is now."""
         iteration, epoch = self._loop.progress()[:2]
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
-        for record in list(self.desk.journal.waiting.values()):
+        for record in list(self.queue.journal.waiting.values()):
             if not record.command.is_due(iteration, epoch) and record.uid not in self._checked:
                 self._checked.add(record.uid)
                 self._check_early(record)
@@ -213,8 +218,8 @@ class Dispatcher:
                 self._due_at[unit] = min(self._due_at[unit], count)
         return iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
 
-    def _check_early(self, record: Record) -> None:
-        """A slip in a command for next week is answered now, while it can be put right."""
+    def _check_early(self, record: CommandRecord) -> None:
+        """Fails a faulty scheduled command now, while the user still has time to correct it."""
         command, receiver = record.command, self._receivers.get(record.command.name)
         failure = self.refusal(command)
         if failure is None and isinstance(receiver, BuiltIn):
@@ -234,6 +239,6 @@ def describe(error: BaseException) -> str:
     return type(error).__name__
 
 
-def _let_go(heartbeat: Heartbeat, desk: CommandQueue) -> None:
+def _release(heartbeat: Heartbeat, queue: CommandQueue) -> None:
     heartbeat.abandon()
-    desk.watch.close()
+    queue.watcher.close()

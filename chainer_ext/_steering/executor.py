@@ -1,7 +1,8 @@
 """Runs commands at a loop's safe point: rank 0 reads, and every rank acts.
 
-A front end makes one `Steering` on every rank, joins it to the safe point, calls `listen` before
-each crossing at which the file is to be read, keeps `state` in its snapshots, and calls `close`.
+A front end makes one `Steering` on every rank and adds it to the safe point. It calls `listen`
+before each safe point at which new commands may run, keeps `state` in its snapshots, and calls
+`close` at the end.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING, Callable, Mapping
 
 from chainer_ext._log import logger
 from chainer_ext._run import safe_point
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Steering:
-    """The participant for commands.
+    """Runs commands at the safe point.
 
     Args:
         loop: What the commands act on.
@@ -35,7 +36,7 @@ class Steering:
         receivers: By name. It may still gain entries.
 
     Attributes:
-        saved: Set it, before the first crossing, to the `state` in the restored snapshot.
+        saved: Set it, before the first safe point, to the `state` in the restored snapshot.
     """
 
     order = safe_point.COMMANDS
@@ -56,23 +57,27 @@ class Steering:
         self._asked = self._listening = self._schedules = True
 
     def begin(self) -> None:
-        """Takes over the folder's commands. The first crossing does it if nobody has."""
+        """Takes over the folder's commands. The first safe point calls this if need be."""
         self._begun = True
         self._ranks.run_on_all(self._begin_on_root)
 
     def listen(self, *, schedules: bool = True) -> None:
-        """Has the next crossing read the file and run what is due, or only the unscheduled."""
+        """Lets the next safe point read the file and run the commands that are due.
+
+        Args:
+            schedules: If false, commands with a schedule go on waiting.
+        """
         self._asked, self._schedules = True, schedules
 
     def poll(self) -> int:
-        """Whether a command is due."""
+        """Whether the file has changed or a command is due. It reads and writes nothing."""
         self._listening, self._asked = self._asked, False
         if self._root is None:
             return not (self._begun or self._closed)
-        return self._root.anything_due(self._listening)
+        return self._root.has_work(self._listening)
 
     def handle(self, request: int) -> None:
-        """Runs the commands that are due."""
+        """Reads the file, runs the commands that are due, and writes their responses."""
         if not self._begun:
             self.begin()
         with self._root.lock if self._root else contextlib.nullcontext():
@@ -120,20 +125,23 @@ class Steering:
             logger.warning("Cannot mark the job as %s for ChainerUI: %s", status, error)
 
     def _run_due(self, root: Dispatcher | None) -> None:
+        if root and self._listening:
+            root.read_file()
         due = root.take_due(self._listening) if root else []
         due = [command for command in due if self._schedules or command.schedule is None]
         refusals = [root.refusal(command) for command in due] if root else []
-        for command, refusal in self._ranks.broadcast(list(zip(due, refusals))):
+        batch = self._ranks.broadcast(list(zip(due, refusals)))
+        for command, refusal in batch:
             body, failure = (None, refusal) if refusal else self._run(command)
             if root:
                 root.answer(command, body, failure)
-        if root:
-            root.finish_round(show_now=self._at_once)
+        if root and batch:
+            root.finish_round(force_write=self._at_once)
 
-    def _run(self, command: Command) -> tuple[Any, str | None]:
+    def _run(self, command: Command) -> tuple[object, str | None]:
         """Returns rank 0's body, and the failure of any rank."""
         receiver, root = self._receivers.get(command.name), self._root
-        _, failure = self._everywhere(lambda: self._check(receiver, command))
+        _, failure = self._try_on_all(lambda: self._check(receiver, command))
         if failure is not None or receiver is None:
             return None, failure
         before = None
@@ -142,7 +150,7 @@ class Steering:
             with contextlib.suppress(Exception):
                 before = replay.settings(self._loop) if command.name in DECISIONS else None
         subject, body = self._loop.subject, copy.deepcopy(command.body)
-        body, failure = self._everywhere(lambda: to_json(receiver(subject, body)))
+        body, failure = self._try_on_all(lambda: to_json(receiver(subject, body)))
         if root and before is not None and failure is None:
             root.replay.note(command.name, before)
         return body, failure
@@ -153,7 +161,8 @@ class Steering:
         if isinstance(receiver, BuiltIn):
             receiver.check(self._loop, command.body)
 
-    def _everywhere(self, function: Any) -> tuple[Any, str | None]:
+    def _try_on_all(self, function: Callable[[], object]) -> tuple[object, str | None]:
+        """Calls ``function`` on every rank. Returns its value here, and any rank's error text."""
         value = failure = None
         try:
             value = function()

@@ -1,7 +1,7 @@
-"""How a run says that it is alive and how far it has come, and how others read that.
+"""The heartbeat file, which tells other processes that a run is alive and how far it is.
 
 A thread repeats the run's last report, so a long iteration does not look like a dead run. It
-touches nothing of the training.
+never touches the model or the trainer.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ class Heartbeat:
     """Writes ``report`` to the folder once a second, from now until `end`.
 
     Args:
-        chore: Called after each beat.
+        after_beat: Called after each beat.
     """
 
     def __init__(
-        self, folder: Folder, report: dict[str, Any], chore: WeakMethod[Callable[[], None]]
+        self, folder: Folder, report: dict[str, Any], after_beat: WeakMethod[Callable[[], None]]
     ) -> None:
         self.report = report
-        self._folder, self._chore = folder, chore
+        self._folder, self._after_beat = folder, after_beat
         self._locked = False
         with contextlib.suppress(OSError):
             # Where locks do not work, the lock's file stays empty.
@@ -61,13 +61,13 @@ class Heartbeat:
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             self._write(RUNNING)
-            self._do_chore()
+            self._call_after_beat()
 
-    def _do_chore(self) -> None:
-        # A method of its own, so that no reference to the chore's owner outlasts the call.
-        chore = self._chore()
-        if chore is not None:
-            chore()
+    def _call_after_beat(self) -> None:
+        # A method of its own, so that no reference to the after_beat's owner outlasts the call.
+        after_beat = self._after_beat()
+        if after_beat is not None:
+            after_beat()
 
     def _write(self, state: str) -> None:
         beat = {"version": VERSION, "state": state, "time": time.time(), "pid": os.getpid()}

@@ -1,8 +1,8 @@
-"""What a run knows of its commands: an append-only file of events, one JSON object a line.
+"""The journal: an append-only file of command events, one JSON object a line.
 
-The commands file belongs to its many writers; the journal belongs to the run alone, and is what
-says that a command has run. All state here follows from the events, so reading them back gives
-the same state. Events that cannot be written stay in memory until the disk takes them.
+Anyone may write the commands file, but only the run writes the journal, so the journal is the
+authority on whether a command has run. A `Journal`'s state is built from its events alone, so
+reading them back gives the same state. Events that cannot be written yet are kept in memory.
 """
 
 from __future__ import annotations
@@ -17,21 +17,22 @@ FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
 
 
-class Record:
+class CommandRecord:
     """A command and what has become of it.
 
     Attributes:
-        base: The text that it was typed into: a revision of ours, or a draft (see `Draft`).
-        fingerprint: That of the command as typed.
+        base: Names the text that it was typed into: one of our rewrites, or a draft. See
+            ``file/reconcile``.
+        fingerprint: `Command.fingerprint` of the command as it was typed.
         appended: It came by ``>>`` or from ChainerUI, so an editor that holds its base need
             not have seen it.
-        shown: The first revision of the file that listed it.
-        number: Its place among the answers, from 1.
+        first_revision: The first revision of the file that listed it.
+        number: 1 for the first command that was answered, 2 for the next; 0 until it is answered.
     """
 
     def __init__(self, uid: str, command: Command, base: str | None, fingerprint: str | None):
         self.uid, self.command, self.base, self.fingerprint = uid, command, base, fingerprint
-        self.shown: int | None = None
+        self.first_revision: int | None = None
         self.appended = self.started = False
         self.number = 0
 
@@ -54,6 +55,8 @@ class Journal:
         waiting: Those neither answered nor cancelled, in the file's order.
         drafts: By base, the most recently saved last.
         starts: The ``start`` events, one for each launch.
+        answers: How many commands have been answered.
+        answers_in_file: How many had been when the commands file was last rewritten.
         end: The ``end`` event, unless the last launch left none.
 
     Raises:
@@ -63,12 +66,12 @@ class Journal:
     def __init__(self, path: str, *, read: bool = True) -> None:
         self.path = path
         self.run = new_uid()[:8]
-        self.records: dict[str, Record] = {}
-        self.waiting: dict[str, Record] = {}
+        self.records: dict[str, CommandRecord] = {}
+        self.waiting: dict[str, CommandRecord] = {}
         self.drafts: dict[str, Draft] = {}
         self.starts: list[dict[str, Any]] = []
         self.end: dict[str, Any] | None = None
-        self.revision = self.answers = self.damaged_lines = 0
+        self.revision = self.answers = self.answers_in_file = self.damaged_lines = 0
         self._unreplaced: str | None = None
         self._content = bytearray()
         self._synced = 0
@@ -78,13 +81,20 @@ class Journal:
         if not self._content:
             self.add("header", format=FORMAT, version=VERSION, run=self.run)
 
+    @property
+    def size(self) -> int:
+        """The length of all events in bytes, including those not yet written."""
+        return len(self._content)
+
     def add(self, event: str, **fields: Any) -> None:
         """Applies an event. It reaches the disk with the next `flush`."""
         fields = {"event": event, **fields}
         self._apply(fields)
         self._content += json.dumps(fields).encode() + b"\n"
 
-    def receive(self, command: Command, base: str | None = None, appended: bool = False) -> Record:
+    def receive(
+        self, command: Command, base: str | None = None, appended: bool = False
+    ) -> CommandRecord:
         """Takes in a new command. One that came with a response is history, and never runs."""
         uid = command.uid or new_uid()
         self.add(
@@ -102,16 +112,16 @@ class Journal:
         )
         return self.records[uid]
 
-    def listed(self) -> list[Record]:
+    def listed(self) -> list[CommandRecord]:
         """The commands that the file should show: all but the cancelled."""
         return [r for r in self.records.values() if r.command.response or r.uid in self.waiting]
 
-    def is_unreplaced(self, digest: str) -> bool:
-        """Whether this is the text last read, which no rewrite of ours has followed."""
+    def is_last_read(self, digest: str) -> bool:
+        """Whether the text with this digest was the last one read, with no rewrite since."""
         return digest == self._unreplaced
 
     def flush(self, *, durable: bool = True) -> None:
-        """Writes what the disk lacks: after a failed write the rest, after a removal all.
+        """Appends the events that the file lacks. If the file was deleted, that is all of them.
 
         Raises:
             OSError: The disk is full or gone. Nothing is forgotten.
@@ -135,7 +145,7 @@ class Journal:
                 content = file.read()
         except FileNotFoundError:
             return
-        # A kill can cut the last line short; what it was to record had not yet counted.
+        # A kill can cut the last line short. Nothing had acted on that event yet.
         content = content[: content.rfind(b"\n") + 1]
         for line in content.splitlines():
             try:
@@ -172,8 +182,9 @@ class Journal:
             draft.saves += 1
         elif kind == "shown":
             self.revision, self._unreplaced = event["revision"], None
+            self.answers_in_file = self.answers
             for record in self.waiting.values():
-                record.shown = record.shown or self.revision
+                record.first_revision = record.first_revision or self.revision
         elif kind == "started":
             self.records[event["uid"]].started = True
         elif kind == "answered":
@@ -181,7 +192,7 @@ class Journal:
             record.command = record.command._replace(response=event["response"])
             record.number = self.answers = self.answers + 1
         elif kind == "cancelled":
-            self.waiting.pop(event["uid"]).shown = None
+            self.waiting.pop(event["uid"]).first_revision = None
         elif kind == "restored":
             record = self.records.pop(event["uid"])
             self.records[record.uid] = self.waiting[record.uid] = record
@@ -202,7 +213,7 @@ class Journal:
             uid,
             response=event["response"],
         )
-        self.records[uid] = record = Record(uid, command, base, event["fingerprint"])
+        self.records[uid] = record = CommandRecord(uid, command, base, event["fingerprint"])
         record.appended = event.get("appended", False)
         if command.response is None:
             self.waiting[uid] = record

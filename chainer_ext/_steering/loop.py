@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Protocol
 
 
 class Origin(enum.Enum):
-    """How this launch came by its state."""
+    """Where the state that this launch starts with came from."""
 
     FRESH = "no resume was asked for"
     NOTHING_FOUND = "a resume was asked for, and there was no snapshot"
@@ -24,6 +24,12 @@ class Progress(NamedTuple):
     elapsed_time: float
 
 
+class Optimizer(Protocol):
+    """What ``set`` changes: a Chainer optimizer, or any object with a dict named ``hyperparam``."""
+
+    hyperparam: Any
+
+
 class Loop(Protocol):
     """A training loop, seen from its safe point.
 
@@ -34,18 +40,18 @@ class Loop(Protocol):
     subject: Any
 
     def origin(self) -> Origin:
-        """Asked once, at the first safe point."""
+        """Where the loop's state came from. Called once, at the first safe point."""
 
     def progress(self) -> Progress:
-        """Asked at every safe point while a schedule waits, so it has to be cheap."""
+        """How far the loop is. Called at every safe point while a schedule waits, so be cheap."""
 
-    def optimizers(self) -> Mapping[str, Any]:
-        """By name, with no wrappers. ``hyperparam`` is Chainer's, or a dict that may be changed."""
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        """The optimizers by name, without ChainerMN's wrappers."""
 
-    def shifters(self, optimizer: Any) -> Mapping[str, str]:
-        """By hyperparameter, the name of whatever keeps overwriting it."""
+    def shifters(self, optimizer: Optimizer) -> Mapping[str, str]:
+        """For each hyperparameter that an extension overwrites, the name of that extension."""
 
-    def metrics(self) -> Mapping[str, Any]:
+    def metrics(self) -> Mapping[str, object]:
         """The latest reported values. Only scalars are used. Asked once a second."""
 
     def length(self) -> tuple[float, str] | None:
@@ -55,7 +61,7 @@ class Loop(Protocol):
         """Called on every rank. Returns a caveat for the user, or ``None``."""
 
     def stop(self) -> None:
-        """Called on every rank: end normally once this safe point has been crossed."""
+        """Called on every rank: end normally after this safe point."""
 
     def snapshot(self) -> None:
         """Called on every rank: save, with `Steering.state` inside, and return once durable."""

@@ -1,8 +1,8 @@
-"""Rank 0's side of steering: commands come in from the files, and responses go back.
+"""Rank 0's queue of commands: they come in from the file and the inbox, and responses go back.
 
 The order of writes is what makes each command run once. A command is in the journal before the
-text that held it is replaced, and its response is there before the file shows it. No method
-raises because of the disk or of what the file holds: what cannot be written is tried again.
+text that held it is replaced, and its response is in the journal before the file shows it. A full
+disk or a broken file raises no error here: what cannot be written is tried again later.
 """
 
 from __future__ import annotations
@@ -11,18 +11,17 @@ import contextlib
 import itertools
 import os
 import time
-from dataclasses import replace
-from typing import Any, Container
+from typing import Container
 
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._steering.command import Command
-from chainer_ext._steering.file.open_file import PATIENCE_SECONDS, Version
-from chainer_ext._steering.file.reconcile import Change, merge, stamp
-from chainer_ext._steering.file.render import Listing
-from chainer_ext._steering.file.watch import Watch
+from chainer_ext._steering.command import Command, Response
+from chainer_ext._steering.file.open_file import WRITER_WAIT_SECONDS, FileVersion
+from chainer_ext._steering.file.reconcile import Change, merge, revision_id
+from chainer_ext._steering.file.render import Renderer
+from chainer_ext._steering.file.watcher import FileWatcher
 from chainer_ext._steering.folder import Folder
-from chainer_ext._steering.journal import Journal, Record
+from chainer_ext._steering.journal import CommandRecord, Journal
 from chainer_ext._steering.parse import document
 
 
@@ -38,39 +37,38 @@ class CommandQueue:
 
     def __init__(self, folder: Folder, receivers: Container[str]) -> None:
         self.folder = folder
-        self.watch = Watch(folder.commands, receivers)
+        self.watcher = FileWatcher(folder.commands, receivers)
         self.journal = Journal(folder.journal)
         self._receivers = receivers
-        self._listing = Listing()
+        self._renderer = Renderer()
         self._outdated = False
         self._warned: object = None
         self.disk_problem: str | None = None
 
-    def carry_on(self) -> None:
-        """Takes up the folder's commands where the last launch left them."""
+    def resume(self) -> None:
+        """Continues with the commands and the journal that the last launch left."""
         if self.journal.damaged_lines:
             count = self.journal.damaged_lines
             logger.warning("Skipped %d damaged line(s) of %s.", count, self.journal.path)
-        for version in self.watch.left_over():
+        for version in self.watcher.leftovers():
             # The file that a fresh start displaced is the earlier run's, and may still be there.
             listed = (c for c in version.commands if c.response or c.revision)
             if all(command.uid in self.journal.records for command in listed):
                 self._merge(version)
         for version in self._first_versions():
-            if self.journal.is_unreplaced(version.digest):
-                version = replace(version, change=Change.GROWN)
-            self._merge(version)
+            found = version.change is Change.SAVED
+            self._merge(version._replace(change=Change.FOUND) if found else version)
         self._outdated |= bool(self.journal.waiting)
         self._clear_if_blank()
 
-    def start_afresh(self) -> None:
+    def start_fresh(self) -> None:
         """Moves an earlier run's commands aside, and keeps those queued for this one."""
         old, self.journal = self.journal, Journal(self.folder.journal, read=False)
-        for version in self.watch.left_over():
+        for version in self.watcher.leftovers():
             merge(old, version.commands, version.change)
-        self.watch.close()
+        self.watcher.close()
         versions = self._first_versions()
-        queued = [replace(v, commands=_queued(v.commands, old)) for v in versions]
+        queued = [v._replace(commands=_queued(v.commands, old)) for v in versions]
         posted = list(self.folder.posted())
         for _, command in posted:
             if command.uid not in old.records:
@@ -84,7 +82,7 @@ class CommandQueue:
             for version in queued:
                 self._merge(version)
             if old.listed() and not self.journal.records:
-                self.watch.remove()
+                self.watcher.remove()
         except OSError as error:
             self._disk_failed(error)
             for version in queued if not self.journal.records else ():
@@ -93,7 +91,7 @@ class CommandQueue:
 
     def read(self) -> None:
         """Takes in all that is new in the file and the inbox."""
-        for version in self.watch.versions(cautious=bool(self.journal.records)):
+        for version in self.watcher.versions(wait_for_writer=bool(self.journal.records)):
             self._merge(version)
         posted = list(self.folder.posted(self._receivers))
         for _, command in posted:
@@ -101,21 +99,21 @@ class CommandQueue:
                 self.journal.receive(command)
                 self._outdated = True
         if self.flush():
-            self.watch.release()
+            self.watcher.release()
             for path, _ in posted:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         # The command line touches the file, so its time stamp must not renew the warning.
-        seen = self.watch.current and self.watch.current.seen
-        state = self.watch.problem and (self.watch.problem, seen and seen[:2])
+        seen = self.watcher.current and self.watcher.current.seen
+        state = self.watcher.problem and (self.watcher.problem, seen and seen[:2])
         if state and state != self._warned:
             logger.warning(
                 "%s cannot be read: %s. It is left as it is, and is read again when it changes.",
-                *(self.folder.commands, self.watch.problem),
+                *(self.folder.commands, self.watcher.problem),
             )
         self._warned = state
 
-    def answer(self, record: Record, response: dict[str, Any]) -> None:
+    def answer(self, record: CommandRecord, response: Response) -> None:
         """Records a response. It outlasts a kill at once, and a power cut after `flush`."""
         self.journal.add("answered", uid=record.uid, response=response)
         self._outdated = True
@@ -131,71 +129,76 @@ class CommandQueue:
         return True
 
     def is_draft(self) -> bool:
-        """Whether the file holds nothing of ours, so that writing it again would go unseen."""
-        source = self.watch.current
-        return source is None or not (source.base or "").startswith(self.journal.run)
+        """Whether the file holds only what a user typed, and none of the entries that we write."""
+        file = self.watcher.current
+        return file is None or not (file.base or "").startswith(self.journal.run)
 
-    def show(self, *, now: bool = False) -> None:
+    def write_file(self, *, now: bool = False) -> None:
         """Rewrites the file if it is out of date, and if that is safe at the moment."""
-        if not self._outdated or not self.watch.settled or not self.flush():
+        if not self._outdated or not self.watcher.fully_read or not self.flush():
             return
-        if not now and not self.is_draft() and self.watch.crowded():
+        if not now and not self.is_draft() and self.watcher.is_crowded():
             return
         records, revision = self.journal.listed(), self.journal.revision + 1
-        base = stamp(self.journal.run, revision)
-        content = self._listing.render(records, base) if records else b""
+        base = revision_id(self.journal.run, revision)
+        content = self._renderer.render(records, base) if records else b""
         try:
             if len(content) > document.MAX_BYTES:
                 self._outdated = False
-            elif not records or self.watch.rewrite(content, base):
+            elif not records or self.watcher.rewrite(content, base):
                 self.journal.add("shown", revision=revision)
                 self.journal.flush(durable=False)
                 self._outdated, self.disk_problem = False, None
         except OSError as error:
             self._disk_failed(error)
 
-    def _first_versions(self) -> list[Version]:
-        versions = list(self.watch.versions())
-        deadline = time.monotonic() + 2 * PATIENCE_SECONDS
-        while not (self.watch.settled or self.watch.problem or time.monotonic() > deadline):
+    def _first_versions(self) -> list[FileVersion]:
+        versions = list(self.watcher.versions())
+        deadline = time.monotonic() + 2 * WRITER_WAIT_SECONDS
+        while not (self.watcher.fully_read or self.watcher.problem or time.monotonic() > deadline):
             time.sleep(0.01)
-            versions += self.watch.versions()
+            versions += self.watcher.versions()
         return versions
 
-    def _merge(self, version: Version) -> None:
-        source = version.source
-        if source is None and not os.path.exists(self.journal.path):
-            # The folder went, which is no word from the user.
+    def _merge(self, version: FileVersion) -> None:
+        file = version.file
+        if file is None and not os.path.exists(self.journal.path):
+            # The whole folder was deleted. That is not a request to cancel commands.
             self._outdated |= bool(self.journal.records)
             return
-        outcome = merge(
+        result = merge(
             self.journal,
             version.commands,
             version.change,
-            base=source.base if source else None,
+            base=file.base if file else None,
             digest=version.digest,
-            unhurried=version.unhurried,
+            after_pause=version.after_pause,
         )
-        if source is not None:
-            source.base = outcome.base
+        if file is not None:
+            file.base = result.base
         self._outdated |= bool(version.commands or self.journal.waiting)
-        if outcome.cancelled:
-            logger.info("Cancelled, as no longer in the file: %s.", _names(outcome.cancelled))
-        if outcome.repeated and version.change is Change.SAVED:
-            logger.info("Saved again, and not run again: %s.", _names(outcome.repeated))
+        if guessed := [record for record in result.new if "read_as" in record.command.extra]:
+            logger.warning(
+                "Read as %s: %s. If that is not what was typed, use JSON's \\u escapes.",
+                *(guessed[0].command.extra["read_as"], _names(guessed)),
+            )
+        if result.cancelled:
+            logger.info("Cancelled, as no longer in the file: %s.", _names(result.cancelled))
+        if result.repeated and version.change is Change.SAVED:
+            logger.info("Saved again, and not run again: %s.", _names(result.repeated))
 
     def _clear_if_blank(self) -> None:
-        if self.watch.current and self.watch.current.blank and self.watch.settled:
+        if self.watcher.current and self.watcher.current.blank and self.watcher.fully_read:
             with contextlib.suppress(OSError):
-                self.watch.remove()
+                self.watcher.remove()
 
     def _move_aside(self, old: Journal) -> None:
         names = (f"{self.folder.commands}.{n}" for n in itertools.count(1))
         aside = next(name for name in names if not os.path.lexists(name))
-        if self.watch.current is not None and self.watch.problem is not None:
+        if self.watcher.current is not None and self.watcher.problem is not None:
             os.rename(self.folder.commands, aside)
         else:
-            content = Listing().render(old.listed(), stamp(old.run, old.revision))
+            content = Renderer().render(old.listed(), revision_id(old.run, old.revision))
             atomic.write_bytes(aside, content)
         with contextlib.suppress(FileNotFoundError):
             os.rename(old.path, aside + ".journal")
@@ -209,7 +212,7 @@ class CommandQueue:
 
 
 def _queued(commands: list[Command], old: Journal) -> list[Command]:
-    """Those that no earlier run has seen. The others are added to its journal ``old``."""
+    """The commands that no earlier run has seen. The rest are added to its journal, ``old``."""
     used = any(command.response or command.uid in old.records for command in commands)
     queued = []
     for command in commands:
@@ -224,6 +227,6 @@ def _queued(commands: list[Command], old: Journal) -> list[Command]:
     return queued
 
 
-def _names(records: list[Record]) -> str:
+def _names(records: list[CommandRecord]) -> str:
     more = f" and {len(records) - 3} more" if len(records) > 3 else ""
     return "; ".join(str(record.command) for record in records[:3]) + more

@@ -1,11 +1,11 @@
-"""The receivers that every run has, written against `Loop`."""
+"""The built-in receivers: the functions that carry out ``stop``, ``set`` and the rest."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
-from chainer_ext._steering import hyperparams
+from chainer_ext._steering import adjust
 from chainer_ext._steering.command import (
     ADJUST,
     SET_LENGTH,
@@ -26,13 +26,19 @@ Receiver = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """A receiver of ours. It is safe to run again, and can check a body without acting on it."""
+    """A built-in receiver. Unlike a user's, it is safe to run again after a kill.
+
+    Attributes:
+        loop_of: Finds the `Loop` of a receiver's first argument, such as a trainer.
+        run: Carries the command out, and returns the response's body.
+        check: Raises `CommandError` for a body that ``run`` would refuse, and changes nothing.
+    """
 
     loop_of: Callable[[Any], Loop]
-    run: Callable[[Loop, Any], Any]
+    run: Callable[[Loop, Any], object]
     check: Callable[[Loop, Any], object] = lambda loop, body: None
 
-    def __call__(self, subject: Any, body: Any) -> Any:
+    def __call__(self, subject: Any, body: Any) -> object:
         """Acts on the loop of ``subject``."""
         return self.run(self.loop_of(subject), body)
 
@@ -41,7 +47,7 @@ def built_in(loop_of: Callable[[Any], Loop]) -> dict[str, Receiver]:
     """The default receivers of a front end, given how to get from a subject to its loop."""
     return {
         SNAPSHOT: BuiltIn(loop_of, lambda loop, body: loop.snapshot(), _no_schedule),
-        ADJUST: BuiltIn(loop_of, hyperparams.adjust, hyperparams.plan),
+        ADJUST: BuiltIn(loop_of, adjust.adjust, adjust.plan),
         STOP: BuiltIn(loop_of, lambda loop, body: loop.stop(), _no_schedule),
         SET_LENGTH: BuiltIn(loop_of, _set_length, _length),
     }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from chainer_ext._steering import hyperparams
+from chainer_ext._steering import adjust
 from chainer_ext._steering.command import (
     ADJUST,
     DECISIONS,
@@ -96,5 +96,5 @@ def settings(loop: Loop) -> dict[str, Any]:
     return {
         f"{name}.{key}": to_json(value)
         for name, optimizer in loop.optimizers().items()
-        for key, value in hyperparams.current(optimizer).items()
+        for key, value in adjust.current(optimizer).items()
     }

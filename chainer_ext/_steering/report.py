@@ -1,4 +1,4 @@
-"""What a run tells ``chainer-ext status`` about itself."""
+"""Collects the progress, hyperparameters and metrics that go into the heartbeat."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
-from chainer_ext._steering import hyperparams
+from chainer_ext._steering import adjust
 from chainer_ext._steering.command import to_json
 from chainer_ext._steering.loop import Loop, Progress
 
@@ -38,7 +38,7 @@ class Reporter:
         # These are the user's objects, and a status line is not worth a crash.
         with contextlib.suppress(Exception):
             optimizers = self._loop.optimizers().items()
-            report["hyperparams"] = to_json({n: hyperparams.describe(o) for n, o in optimizers})
+            report["hyperparams"] = to_json({n: adjust.describe(o) for n, o in optimizers})
         with contextlib.suppress(Exception):
             report["metrics"] = {
                 key: to_json(float(scalar))
@@ -46,4 +46,4 @@ class Reporter:
                 for scalar in [getattr(value, "array", value)]
                 if hasattr(scalar, "__float__") and getattr(scalar, "ndim", 0) == 0
             }
-        return to_json(report)  # type: ignore[no-any-return]
+        return dict(to_json(report))

@@ -73,8 +73,7 @@ def read_commands(folder: Folder) -> tuple[list[Command], str | None]:
         problem = f"{folder.commands} cannot be read: {error}"
     journal = Journal(folder.journal)
     if problem is None:
-        was_read = journal.is_unreplaced(digest(data))
-        merge(journal, commands, Change.GROWN if was_read else Change.SAVED, digest=digest(data))
+        merge(journal, commands, Change.FOUND, digest=digest(data))
     for _, command in posted:
         if command.uid not in journal.records:
             journal.receive(command)

@@ -5,9 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from chainer_ext.cli._run import seconds
+
+if TYPE_CHECKING:
+    from chainer_ext._steering.command import Command
+    from chainer_ext._steering.folder import Folder
+
+    Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
 
 _DEFAULT_TIMEOUT = 60.0
 _EPILOG = (
@@ -16,7 +22,7 @@ _EPILOG = (
 )
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Adds the subcommands."""
     _add(subparsers, "stop", "end a run normally", "stop result --at epoch:5")
     _add(subparsers, "snapshot", "have a run save a snapshot", "snapshot result --wait")
@@ -46,7 +52,7 @@ def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def folder_of(args: argparse.Namespace) -> Any:
+def folder_of(args: argparse.Namespace) -> Folder:
     """The ``Folder`` that those arguments name."""
     from chainer_ext._steering.folder import Folder
 
@@ -61,8 +67,8 @@ def say(line: str) -> None:
     print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = subparsers.add_parser(
+def _add(subparsers: Subparsers, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser(
         name, help=summary, description=f"{summary.capitalize()}.", epilog=_EPILOG.format(example)
     )
     add_folder_arguments(parser)
@@ -85,11 +91,11 @@ def _add(subparsers: Any, name: str, summary: str, example: str) -> argparse.Arg
     return parser
 
 
-def _command(args: argparse.Namespace) -> Any:
+def _command(args: argparse.Namespace) -> Command:
     from chainer_ext._steering.command import Command, to_json
     from chainer_ext._steering.parse import lines, relaxed_json, values
 
-    body: Any = None
+    body: object = None
     if args.verb == "set":
         body = lines.assignments(args.values)
     elif args.verb == "until":

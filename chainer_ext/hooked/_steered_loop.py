@@ -6,7 +6,7 @@ import math
 from typing import Any, Mapping
 
 from chainer_ext._chainer.metrics import scalars
-from chainer_ext._steering import hyperparams, replay
+from chainer_ext._steering import adjust, replay
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress
@@ -43,7 +43,7 @@ class SteeredLoop:
         self._optimizers = saved if optimizers is None else optimizers
         # A SnapshotHook carries the hyperparameters of its own optimizers, and we the others'.
         self._scripted = {
-            name: hyperparams.current(optimizer)
+            name: adjust.current(optimizer)
             for name, optimizer in self._optimizers.items()
             if not any(optimizer is other for other in saved.values())
         }
@@ -134,7 +134,7 @@ class SteeredLoop:
         changed = {
             name: {
                 key: value
-                for key, value in hyperparams.current(self._optimizers[name]).items()
+                for key, value in adjust.current(self._optimizers[name]).items()
                 if scalars({key: value}) or isinstance(value, str)
                 if value != scripted.get(key)
             }

@@ -187,7 +187,7 @@ def test_status_sees_a_snapshotters_file_beside_an_older_snapshot(cli, tmp_path,
 
 def test_the_commands_import_nothing_heavy_and_print_in_any_locale(tmp_path):
     run = Run(tmp_path / "result")
-    run.at(2, run.append, "mark 'é'\nété\n").managed()
+    run.at(2, run.append, "mark 'é'\nété\n".encode("utf-8-sig")).managed()
     source = """
 from chainer_ext.cli import main
 assert [main([verb, "result"]) for verb in ("stop", "status")] == [0, 0]

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import harness
 from chainer_ext import CommandItem
 from chainer_ext._fs import inodes
-from chainer_ext._steering import heartbeat, journal
-from chainer_ext._steering.file import open_file, watch
+from chainer_ext._steering import executor, heartbeat, journal
+from chainer_ext._steering.file import open_file, watcher
 
 
 @pytest.fixture(params=["local", "network"])
@@ -44,7 +44,7 @@ def post(run, body, schedule=None):
     run.save([*entries, item.to_dict()])
 
 
-def test_the_same_line_written_again_runs_again(run, save):
+def test_the_same_line_written_again_runs_read_again(run, save):
     run.at(5, save, "snapshot\n").at(6, save, "snapshot\n").at(7, run.append, "snapshot\n" * 2).go()
     assert [iteration for _, _, iteration in run.answers()] == [5, 6, 7, 7]
 
@@ -149,7 +149,7 @@ def test_a_writer_that_opened_the_file_before_our_rewrite_is_heard(run):
 
 
 @pytest.mark.parametrize("how", ["append", "write", "save"])
-@pytest.mark.parametrize("step", [(inodes, "exchange"), (watch.Watch, "_write")])
+@pytest.mark.parametrize("step", [(inodes, "exchange"), (watcher.FileWatcher, "_write")])
 def test_a_write_that_crosses_our_rewrite_is_heard(run, monkeypatch, how, step):
     real, crossed = getattr(*step), []
 
@@ -161,6 +161,17 @@ def test_a_write_that_crosses_our_rewrite_is_heard(run, monkeypatch, how, step):
     run.at(2, run.append, "mark 0\n").at(5, run.append, "mark 1\n")
     run.at(5, monkeypatch.setattr, *step, cross)
     assert run.go().marks == [0, 1, 2]
+
+
+def test_powershell_may_append_utf16_to_the_file_that_the_run_wrote(run):
+    run.at(2, run.append, "mark 1\n").at(5, run.append, "mark 2\r\n".encode("utf-16-le"))
+    assert run.go().marks == [1, 2]
+
+
+def test_letters_that_were_not_read_as_unicode_get_a_warning(tmp_path, caplog):
+    text = "# 学習率を下げる\nmark 1\nmark '学習を止める'\n"
+    assert run_with(tmp_path, text.encode("cp932")).marks == [1, "学習を止める"]
+    assert re.findall(r"Read as (\w+): mark (.)", caplog.text) == [("cp932", '"')]
 
 
 def test_half_a_line_is_not_run_while_its_writer_is_at_work(tmp_path):
@@ -267,6 +278,22 @@ def test_an_unchanged_file_costs_one_stat_an_iteration(tmp_path, monkeypatch):
 
     run.at(10, count).at(30, monkeypatch.undo).go()
     assert calls == [("stat", (str(run.file),))] * 20
+
+
+def test_an_idle_run_asks_the_other_ranks_for_nothing(tmp_path, monkeypatch):
+    def poll(steering, real=executor.Steering.poll):
+        requests[run.iteration] = real(steering)
+        return requests[run.iteration]
+
+    def wait_for_beats():
+        path, times = tmp_path / ".commands.heartbeat", set()
+        harness.wait_until(lambda: times.add(path.read_text()) or len(times) > 3)
+
+    run, requests = Run(tmp_path), {}
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(executor.Steering, "poll", poll)
+    run.at(10, wait_for_beats).at(20, run.append, "mark 1\n").go()
+    assert [requests[iteration] for iteration in range(5, 21)] == [False] * 15 + [True]
 
 
 def test_a_finished_run_leaves_no_stray_files(tmp_path):

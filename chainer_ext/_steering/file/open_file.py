@@ -1,7 +1,7 @@
 """One open file that is, or was, the commands file, and how far it has been read.
 
-Writers do not write in one step. A text is held back while its writer may be in the middle of
-it, so that half of ``set lr=0.01`` or of ``stop at epoch 50`` is never run.
+A write is not atomic. While a writer may still be at work, its text is held back, so that half of
+``set lr=0.01`` or of ``stop at epoch 50`` is never run.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ import contextlib
 import os
 import time
 import zlib
-from dataclasses import dataclass
-from typing import Container, Optional, Tuple
+from typing import Container, NamedTuple, Optional, Tuple
 
 from chainer_ext._fs import inodes
 from chainer_ext._steering.command import Command, UnreadableError, digest
@@ -20,37 +19,40 @@ from chainer_ext._steering.parse import document
 
 Signature = Optional[Tuple[int, int, int, int]]
 
-#: How long a text that looks unfinished must stand still, where its writer cannot be seen.
+#: On a file system that does not show writers, a text that looks unfinished is read only after
+#: it has stayed unchanged for this long.
 SETTLE_SECONDS = 0.05
 #: How long a writer that has rewritten the file and keeps it open is waited for.
-PATIENCE_SECONDS = 1.0
+WRITER_WAIT_SECONDS = 1.0
 
 
 def signature(status: os.stat_result) -> Signature:
-    """What changes when a file does."""
+    """The inode, size and time stamps: a change of the file changes at least one of them."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-@dataclass(frozen=True)
-class Version:
-    """What a source holds that is new. ``source`` is ``None`` for a file that was removed."""
+class FileVersion(NamedTuple):
+    """What was read from a file that had changed. The fields are the arguments of ``merge``.
 
-    source: Source | None
+    ``file`` is ``None`` if the change is that the file was removed.
+    """
+
+    file: OpenFile | None
     commands: list[Command]
     change: Change
     digest: str = ""
-    unhurried: bool = False
+    after_pause: bool = False
 
 
-class Source:
-    """An open file, whatever its name is by now.
+class OpenFile:
+    """An open descriptor of the commands file. It stays valid after the file is replaced.
 
     Attributes:
-        base: What commands appended to it are typed into; see ``merge``.
+        base: The base of commands that are appended to it; see ``reconcile``.
         name: The hidden name that we gave it when we replaced it.
         seen: Its signature at the last reading.
         unfinished: A writer is at work on it, so it has to be read again even if unchanged.
-        understood: All that is in it has been read, but perhaps for half an appended line.
+        fully_read: All that is in it has been read, but perhaps for half an appended line.
         blank: It holds no more than ``[]``.
     """
 
@@ -62,7 +64,7 @@ class Source:
         self.seen: Signature = None
         self.problem: str | None = None
         self.unfinished = self.blank = False
-        self.understood = True
+        self.fully_read = True
         self.active_at = time.monotonic()
         self._length, self._crc = len(content), zlib.crc32(content)
         self._read_before = base is not None
@@ -70,16 +72,18 @@ class Source:
         self._half_line = False
 
     def changed(self) -> bool:
-        """Whether `read` may give something."""
+        """Whether `read` may find something new."""
         return self.unfinished or signature(os.fstat(self.descriptor)) != self.seen
 
-    def read(self, receivers: Container[str], *, cautious: bool = True) -> Version | None:
+    def read(
+        self, receivers: Container[str], *, wait_for_writer: bool = True
+    ) -> FileVersion | None:
         """Reads what has come since the last time, if it is ready and readable.
 
         Args:
             receivers: See `document.parse`.
-            cautious: Whether a part of a text, taken for the whole, could cancel or repeat
-                a command.
+            wait_for_writer: Do not read a text that a writer still has open. Set it when
+                mistaking a part of the text for the whole could cancel or repeat a command.
         """
         before = signature(os.fstat(self.descriptor))
         if self._half_line and before == self.seen and inodes.has_writer(self.descriptor):
@@ -87,7 +91,7 @@ class Source:
         if before != self.seen:
             self.active_at = time.monotonic()
         self.seen = before
-        self.unfinished = self.understood = self._half_line = False
+        self.unfinished = self.fully_read = self._half_line = False
         try:
             data = document.read_bytes(self.descriptor)
             grown = self._read_before and zlib.crc32(data[: self._length]) == self._crc
@@ -98,7 +102,7 @@ class Source:
             if writer or signature(os.fstat(self.descriptor)) != before:
                 self.unfinished = True
                 appending = grown and self.base is not None
-                if not appending and (cautious or not whole_lines) and self._wait():
+                if not appending and (wait_for_writer or not whole_lines) and self._wait():
                     return None
                 if not whole_lines and (appending or not data.endswith((b"]", b"}"))):
                     data = data[: max(data.rfind(b"\n") + 1, self._length if grown else 0)]
@@ -110,13 +114,13 @@ class Source:
             self._half_line = False
             return None
         self.unfinished = self._half_line
-        self.problem, self.understood, self._waiting_since = None, True, None
+        self.problem, self.fully_read, self._waiting_since = None, True, None
         self._length, self._crc, self._read_before = len(data), zlib.crc32(data), True
         self.blank = len(data) < 100 and b"".join(data.split()) in (b"", b"[]")
         return version
 
     def close(self) -> None:
-        """Lets go of the file, and of our name for it."""
+        """Closes the file, and removes its hidden name if it has one."""
         with contextlib.suppress(OSError):
             os.close(self.descriptor)
         if self.name is not None:
@@ -125,17 +129,17 @@ class Source:
 
     def _wait(self) -> bool:
         self._waiting_since = self._waiting_since or time.monotonic()
-        return time.monotonic() - self._waiting_since < PATIENCE_SECONDS
+        return time.monotonic() - self._waiting_since < WRITER_WAIT_SECONDS
 
-    def _parse(self, data: bytes, grown: bool, receivers: Container[str]) -> Version | None:
+    def _parse(self, data: bytes, grown: bool, receivers: Container[str]) -> FileVersion | None:
         if grown and len(data) == self._length:
             return None
         grown = grown and self.base is not None
         if grown and data.endswith(b"\n", 0, self._length):
             # If this fails, reading the whole gives the error its right line.
             with contextlib.suppress(UnreadableError):
-                return Version(
+                return FileVersion(
                     self, document.parse(data[self._length :], receivers), Change.APPENDED
                 )
         change = Change.GROWN if grown else Change.SAVED
-        return Version(self, document.parse(data, receivers), change, digest(data))
+        return FileVersion(self, document.parse(data, receivers), change, digest(data))

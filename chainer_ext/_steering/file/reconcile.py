@@ -1,10 +1,52 @@
-"""What a version of the commands file adds, cancels or merely repeats.
+"""Decides which commands in a version of the file are new, repeated or cancelled.
 
-Each entry that we write carries a ``uid``, which says which command it is, and a ``revision``,
-which says which of our rewrites its writer was looking at. A waiting entry missing from a text
-is therefore cancelled only if that writer had seen it. A typed command has no uid; it is known
-by its content among those typed into the same text, its *base*. The base is the revision, or,
-for a text with no entry of ours, the earlier draft that it resembles.
+An editor may save a buffer that it loaded several rewrites ago, so the file cannot be taken at
+face value. `merge` is the only way in to these rules. They use three terms:
+
+revision
+    The number of one of our rewrites. Every entry that we write carries it, and a ``uid``. So a
+    saved text tells which rewrite its writer had loaded.
+draft
+    A text with no entry of ours, such as the result of ``echo stop > commands``.
+base
+    The revision or draft that a command was typed into. A typed command has no uid, so it is
+    recognized by its content among the commands of the same base.
+
+Which base a whole text has (the first row that fits):
+
+==================================================================  ==============================
+it has entries of ours                                              their revision
+it shares no command with a recent draft                            a new draft
+it only grew, is a leftover, or repeats a dated ChainerUI entry     that draft
+the same commands: several, and saved before or other bytes         that draft
+the same commands otherwise, as from ``echo`` or ``cp``             a new draft
+other commands: several, or every removed one is still waiting      that draft
+otherwise                                                           a new draft
+==================================================================  ==============================
+
+What becomes of each entry in it:
+
+==================================================================  ==============================
+a known uid, unedited                                               the same command
+a known uid, but edited or copied                                   counts as typed
+typed, and appended with ``>>``                                     new
+typed, and in the last save of this base                            the same command
+typed, and only in an earlier save of this revision; no decision    the same command
+typed otherwise                                                     new
+==================================================================  ==============================
+
+Whether a waiting command that a whole text leaves out is cancelled:
+
+==================================================================  ==============================
+the text is ChainerUI's, with only dated new entries                no
+a new draft; the command is scheduled, or the draft adds nothing    if it was in the file
+a new draft otherwise                                               no
+the command has another base                                        if that revision listed it
+it has the same draft as base                                       yes
+it was appended to this revision, and no appended one is present    no
+it was typed into this revision, and the text adds nothing          if scheduled, or after a pause
+it was typed into this revision, and the text adds something        if scheduled and edited
+==================================================================  ==============================
 """
 
 from __future__ import annotations
@@ -14,7 +56,7 @@ from collections import Counter, defaultdict, deque
 from typing import Sequence
 
 from chainer_ext._steering.command import DECISIONS, Command, new_uid
-from chainer_ext._steering.journal import Journal, Record
+from chainer_ext._steering.journal import CommandRecord, Journal
 
 _DRAFT = "draft-"
 _DRAFTS_COMPARED = 8
@@ -26,20 +68,21 @@ class Change(enum.Enum):
     APPENDED = "only the commands after those already read are given"
     GROWN = "the whole text, which starts with what was already read"
     SAVED = "the whole text, written anew"
-    LEFT_OVER = "a replaced text, which a killed run had not finished reading"
+    FOUND = "the whole text, as found by a new launch or by status"
+    LEFTOVER = "a replaced text, which a killed run had not finished reading"
 
 
-class Outcome:
+class MergeResult:
     """What a merge did. ``base`` is to be passed along with what is appended to this text."""
 
     def __init__(self, base: str | None) -> None:
         self.base = base
-        self.new: list[Record] = []
-        self.repeated: list[Record] = []
-        self.cancelled: list[Record] = []
+        self.new: list[CommandRecord] = []
+        self.repeated: list[CommandRecord] = []
+        self.cancelled: list[CommandRecord] = []
 
 
-def stamp(run: str, revision: int) -> str:
+def revision_id(run: str, revision: int) -> str:
     """The text of ``revision`` in an entry."""
     return f"{run}-{revision}"
 
@@ -51,57 +94,59 @@ def merge(
     *,
     base: str | None = None,
     digest: str = "",
-    unhurried: bool = False,
-) -> Outcome:
+    after_pause: bool = False,
+) -> MergeResult:
     """Brings the journal up to date with a version of the file.
 
     Args:
         journal: Gets the events.
         commands: The version's entries.
         change: How it came about.
-        base: That of the text appended to.
-        digest: Of the version's bytes.
-        unhurried: The text that it replaced had stood long enough for a person to see it.
+        base: For `Change.APPENDED`, the base of the text that was appended to.
+        digest: A hash of the version's bytes.
+        after_pause: The text that it replaced had stood long enough for a person to see it.
     """
+    if change is Change.FOUND:
+        change = Change.GROWN if journal.is_last_read(digest) else Change.SAVED
     revision = _revision(journal, commands)
     entries = _identify(journal, commands)
     typed = [command for command in entries if command.uid is None]
     if change is not Change.APPENDED:
         if revision is not None:
-            base = stamp(journal.run, revision)
+            base = revision_id(journal.run, revision)
         else:
             base = _resembled_draft(journal, typed, change, digest)
         if revision and revision > journal.revision:
             # The run was killed between rewriting the file and recording that.
             journal.add("shown", revision=revision)
     fresh = base is None
-    outcome = Outcome(base or (_DRAFT + new_uid() if typed else None))
+    result = MergeResult(base or (_DRAFT + new_uid() if typed else None))
     earlier = {} if change is Change.APPENDED else _typed_before(journal, base, change)
-    present: list[Record] = []
+    present: list[CommandRecord] = []
     for command in entries:
         record = journal.records.get(command.uid or "")
         if command.uid is None:
             same = earlier.get(command.fingerprint())
             record = same.popleft() if same else None
             if record and record.command.response and not command.response:
-                outcome.repeated.append(record)
+                result.repeated.append(record)
         if record is None:
             appended = change is Change.APPENDED or "created_at" in command.extra
-            record = journal.receive(command, None if command.uid else outcome.base, appended)
-            outcome.new.append(record)
+            record = journal.receive(command, None if command.uid else result.base, appended)
+            result.new.append(record)
         if command.response is None or record.command.response:
             present.append(record)
     if change in (Change.SAVED, Change.GROWN):
-        _follow(journal, present)
+        _restore_and_reorder(journal, present)
         # ChainerUI only ever adds, and takes a file that is not strict JSON for an empty one.
         from_server = revision is None and all("created_at" in c.extra for c in entries)
-        if not (from_server and outcome.new):
-            _cancel(journal, present, outcome, revision, fresh, unhurried)
-        if outcome.base is not None:
-            uids = [record.uid for record in present if record.base == outcome.base]
-            if uids or outcome.base in journal.drafts:
-                journal.add("saved", base=outcome.base, uids=uids, digest=digest)
-    return outcome
+        if not (from_server and result.new):
+            _cancel(journal, present, result, revision, fresh, after_pause)
+        if result.base is not None:
+            uids = [record.uid for record in present if record.base == result.base]
+            if uids or result.base in journal.drafts:
+                journal.add("saved", base=result.base, uids=uids, digest=digest)
+    return result
 
 
 def _revision(journal: Journal, commands: Sequence[Command]) -> int | None:
@@ -136,12 +181,12 @@ def _resembled_draft(
     now: Counter[str | None] = Counter(command.fingerprint() for command in typed)
     bases = [base for base in journal.drafts if base.startswith(_DRAFT)]
     # A left-over text may be any save of any draft.
-    left_over = change is Change.LEFT_OVER
+    leftovers = change is Change.LEFTOVER
     best, most = None, 0
     before: Counter[str | None] = Counter()
-    for base in bases if left_over else bases[-_DRAFTS_COMPARED:]:
+    for base in bases if leftovers else bases[-_DRAFTS_COMPARED:]:
         draft = journal.drafts[base]
-        uids = draft.typed if left_over else draft.last_save
+        uids = draft.typed if leftovers else draft.last_save
         saved = Counter(journal.records[uid].fingerprint for uid in uids)
         shared = sum((saved & now).values())
         if shared >= max(most, 1):
@@ -161,9 +206,11 @@ def _resembled_draft(
     return best if all(uid in journal.waiting for uid in removed) else None
 
 
-def _typed_before(journal: Journal, base: str | None, change: Change) -> dict[str, deque[Record]]:
+def _typed_before(
+    journal: Journal, base: str | None, change: Change
+) -> dict[str, deque[CommandRecord]]:
     """By fingerprint, the commands that a text on this base may be repeating."""
-    found: dict[str, deque[Record]] = defaultdict(deque)
+    found: dict[str, deque[CommandRecord]] = defaultdict(deque)
     if base is None or base not in journal.drafts:
         return found
     draft = journal.drafts[base]
@@ -173,13 +220,13 @@ def _typed_before(journal: Journal, base: str | None, change: Change) -> dict[st
         # A line typed again after a save without it is meant again: lr=0.1, 0.01, 0.1. But many
         # writers may share a revision, so there only what is harmless to repeat counts so.
         again = base.startswith(_DRAFT) or record.command.name in DECISIONS
-        if uid in last or change is Change.LEFT_OVER or not again:
+        if uid in last or change is Change.LEFTOVER or not again:
             found[record.fingerprint or ""].append(record)
     return found
 
 
-def _follow(journal: Journal, present: list[Record]) -> None:
-    """Puts back what was cancelled and has returned, and adopts the text's order."""
+def _restore_and_reorder(journal: Journal, present: list[CommandRecord]) -> None:
+    """Restores cancelled commands that are in the text again, and adopts the text's order."""
     order = list(dict.fromkeys(r.uid for r in present if not r.command.response))
     for uid in order:
         if uid not in journal.waiting:
@@ -191,36 +238,38 @@ def _follow(journal: Journal, present: list[Record]) -> None:
 
 def _cancel(
     journal: Journal,
-    present: list[Record],
-    outcome: Outcome,
+    present: list[CommandRecord],
+    result: MergeResult,
     revision: int | None,
     fresh: bool,
-    unhurried: bool,
+    after_pause: bool,
 ) -> None:
     """Cancels the waiting commands that the text's writer saw and left out."""
     uids = {record.uid for record in present}
-    new_names = {record.command.name for record in outcome.new}
-    siblings = {r.shown for r in present if r.base == outcome.base} - {None}
-    new = {record.uid for record in outcome.new}
-    saw_appended = any(r.appended and r.base == outcome.base and r.uid not in new for r in present)
+    new_names = {record.command.name for record in result.new}
+    siblings = {r.first_revision for r in present if r.base == result.base} - {None}
+    new = {record.uid for record in result.new}
+    saw_appended = any(r.appended and r.base == result.base and r.uid not in new for r in present)
     for record in list(journal.waiting.values()):
         scheduled = record.command.schedule is not None
         if record.uid in uids:
             continue
         if fresh:
             # A second `echo ... > commands` does not take back a first that is about to run.
-            meant = scheduled or not outcome.new
-            seen = meant and (record.shown is not None or (record.base is not None and scheduled))
-        elif record.base != outcome.base:
-            seen = revision is not None and (record.shown or revision + 1) <= revision
+            meant = scheduled or not result.new
+            seen = meant and (
+                record.first_revision is not None or (record.base is not None and scheduled)
+            )
+        elif record.base != result.base:
+            seen = revision is not None and (record.first_revision or revision + 1) <= revision
         elif revision is None:
             seen = True
         elif record.appended and not saw_appended:
             seen = False
         else:
             # Typed into the same revision, by this writer or by another: look for signs.
-            edited = record.command.name in new_names or record.shown in siblings
-            seen = (not outcome.new and unhurried) or (scheduled and (edited or not outcome.new))
+            edited = record.command.name in new_names or record.first_revision in siblings
+            seen = (not result.new and after_pause) or (scheduled and (edited or not result.new))
         if seen:
             journal.add("cancelled", uid=record.uid)
-            outcome.cancelled.append(record)
+            result.cancelled.append(record)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import json
 from typing import Sequence
 
-from chainer_ext._steering.journal import Record
+from chainer_ext._steering.journal import CommandRecord
 from chainer_ext._steering.parse import document
 
 
-class Listing:
-    """Writes out records, and remembers the text of answered ones, which never changes."""
+class Renderer:
+    """Turns records into the file's text. It caches answered entries, which never change."""
 
     def __init__(self) -> None:
         self._answered: dict[str, tuple[bytes, bytes]] = {}
 
-    def render(self, records: Sequence[Record], revision: str) -> bytes:
+    def render(self, records: Sequence[CommandRecord], revision: str) -> bytes:
         """The file's content.
 
         The oldest answers are left out once it is half the size that may be read, so that a
@@ -32,7 +32,7 @@ class Listing:
                 kept.append(text)
         return b"[\n" + b",\n".join(kept) + b"\n]\n"
 
-    def _halves(self, record: Record) -> tuple[bytes, bytes]:
+    def _halves(self, record: CommandRecord) -> tuple[bytes, bytes]:
         halves = self._answered.get(record.uid)
         if halves is None:
             name, request, response = map(json.dumps, record.command.entry().values())

@@ -10,18 +10,24 @@ import json
 import os
 import re
 import stat
-from typing import Container
+from typing import TYPE_CHECKING, Container
 
 from chainer_ext._steering.command import Command, UnreadableError
 from chainer_ext._steering.parse import entries, relaxed_json
-from chainer_ext._steering.text import decode
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 MAX_BYTES = 16 * 2**20
 MAX_ENTRIES = 100_000
 MAX_UNANSWERED = 20_000
-# A history of MAX_BYTES has fewer. Without this limit, 16 MiB of `1,` stalls a run for a minute.
+# Counts commas, colons, opening brackets and lines. A file that we wrote never has this many.
+# Without the limit, 16 MiB of `1,` stalls a run for a minute.
 MAX_MARKS = 2_000_000
 
+_UTFS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_ENCODINGS = [*_UTFS, "cp932", "cp1252"]
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f]")
 # Blanks, comments and the fences of pasted Markdown. The bound keeps the regex engine's stack
 # small on a file of nothing but comments.
 _GAP = re.compile(
@@ -41,7 +47,12 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
     Raises:
         UnreadableError: The file as a whole cannot be trusted.
     """
-    text, guessed = decode(data)
+    if not data:
+        return []
+    text, encoding = _text(data)
+    if control := _CONTROL.search(text):
+        cause = f"the control character {control.group()!r} has no place in a text file"
+        raise UnreadableError.at(text, control.start(), cause)
     if sum(map(text.count, ",:[{\n")) > MAX_MARKS:
         raise UnreadableError(f"it has over {MAX_MARKS} values and lines")
     commands: list[Command] = []
@@ -75,10 +86,42 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
             unanswered += command.response is None
             if unanswered > MAX_UNANSWERED:
                 raise UnreadableError.at(text, start, f"over {MAX_UNANSWERED} commands are waiting")
-            if guessed and not json.dumps(command.entry(), ensure_ascii=False).isascii():
-                raise UnreadableError.at(text, start, "the encoding is unknown; save it as UTF-8")
+            if encoding not in _UTFS and not json.dumps(item, ensure_ascii=False).isascii():
+                command = command._replace(extra={**command.extra, "read_as": encoding})
             commands.append(command)
     return commands
+
+
+def encode_line(line: str, after: bytes) -> bytes:
+    """The bytes that add ``line``, as a line of its own, to a file that holds ``after``.
+
+    Raises:
+        UnreadableError: ``after`` is not text.
+    """
+    if not after:
+        return f"{line}\n".encode()
+    match = _decode(after)
+    encoding = match.encoding
+    if encoding in ("utf_16", "utf_32"):  # These codecs would write a second BOM.
+        encoding += "_le" if after.startswith(b"\xff") else "_be"
+    line_end = "" if str(match).endswith("\n") else "\n"
+    return f"{line_end}{line}\n".encode(encoding)
+
+
+def _decode(data: bytes) -> CharsetMatch:
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if match is None:
+        raise UnreadableError("it is not text in one known encoding; save it as UTF-8")
+    return match
+
+
+def _text(data: bytes) -> tuple[str, str]:
+    """The file's text, with a line feed for every kind of line end, and its encoding."""
+    match = _decode(data)
+    # DOS tools end a file with Ctrl-Z.
+    return str(match).rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), match.encoding
 
 
 def open_file(path: str) -> int:

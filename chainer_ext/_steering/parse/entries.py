@@ -17,7 +17,7 @@ from chainer_ext._steering.parse import lines, values
 
 _OURS = {"name", "request", "response", "body", "schedule", "uid", "revision", "cannot_run"}
 _KNOWN = _OURS | {"status", "created_at"}
-_MOST_KEYS = 100
+_MAX_KEYS = 100
 _UID = re.compile("[0-9a-f]{16}")
 
 
@@ -26,21 +26,21 @@ def read_entry(item: Any, receivers: Container[str] = ()) -> Command:
     if isinstance(item, str):
         return lines.read_line(to_json(item), receivers)
     if not isinstance(item, dict):
-        kind = "a list" if isinstance(item, list) else values.show(to_json(item))
+        kind = "a list" if isinstance(item, list) else values.quote(to_json(item))
         return Command("?", problem=f'expected an entry such as {{"name": "stop"}}, not {kind}')
-    if len(item) + sum(len(v) for k, v in item.items() if _is_request(k, v)) > _MOST_KEYS:
-        return Command("?", problem=f"the entry has over {_MOST_KEYS} keys; put data in its body")
+    if len(item) + sum(len(v) for k, v in item.items() if _is_request(k, v)) > _MAX_KEYS:
+        return Command("?", problem=f"the entry has over {_MAX_KEYS} keys; put data in its body")
     fields, problems = _flatten(item)
     name = fields.get("name")
     if not isinstance(name, str) or not name.strip():
-        problems.insert(0, f'the entry needs a "name" that is text; it has {values.show(fields)}')
+        problems.insert(0, f'the entry needs a "name" that is text; it has {values.quote(fields)}')
         name = "?"
     if isinstance(fields.get("cannot_run"), str):
         problems.insert(0, fields["cannot_run"])
     extra = {key: value for key, value in fields.items() if key not in _OURS}
     response = fields.get("response") or None
     if response is None:
-        problems += filter(None, map(_slip, extra))
+        problems += filter(None, map(_misspelt_key, extra))
     elif not isinstance(response, dict):
         response = {"body": response}
     schedule = None
@@ -68,7 +68,7 @@ def _is_request(key: str, value: Any) -> bool:
 
 
 def _flatten(item: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Joins the entry's keys and its request's: by hand, either place is used for either."""
+    """Merges the entry's keys with its request's, as people put a key in either place."""
     fields: dict[str, Any] = {}
     problems = []
     pairs = []
@@ -89,14 +89,14 @@ def _flatten(item: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         if fields.get(key) is None:
             fields[key] = value
         elif value is not None and value != fields[key]:
-            problems.append(f"{values.show(key)} is given twice, with different values")
+            problems.append(f"{values.quote(key)} is given twice, with different values")
     return fields, problems
 
 
-def _slip(key: str) -> str | None:
-    """A misspelt schedule must not make a command run at once."""
+def _misspelt_key(key: str) -> str | None:
+    """A message if ``key`` looks like a misspelt known one. "shedule" must not mean "now"."""
     if key in _KNOWN:
         return None
     meant = "schedule" if values.means_schedule(key) else None
     meant = meant or near_match(key, ("schedule", "body", "request"), 0.75)
-    return meant and f"the entry has the unknown key {values.show(key)}; did you mean {meant}?"
+    return meant and f"the entry has the unknown key {values.quote(key)}; did you mean {meant}?"

@@ -31,7 +31,7 @@ _NAME = re.compile(r"[^\s#\[{]+")
 _AT = re.compile(r"(?:^|\s)at(?:\s|$)(?!=)", re.IGNORECASE)
 _OPENERS = tuple("[{\"'“”„‘’")
 _QUOTED = re.compile(r"""["'“”„‘’](.*)["'“”‘’],?""")
-_LONGEST_WORDS = 10_000
+_MAX_LINE_LENGTH = 10_000
 _CONSTANTS = {"true": True, "false": False}
 
 
@@ -51,7 +51,7 @@ def read_line(line: str, receivers: Container[str] = ()) -> Command:
     line = quoted.group(1).strip() if quoted else line
     word = _NAME.match(line)
     if word is None:
-        return Command("?", problem=f"{values.show(line)} does not start with a command's name")
+        return Command("?", problem=f"{values.quote(line)} does not start with a command's name")
     name = canonical(shorten(word.group()), receivers)
     try:
         body, schedule = _arguments(name, line[word.end() :].strip())
@@ -66,7 +66,7 @@ def assignments(words: Iterable[str]) -> dict[str, Any]:
     for word in words:
         key, _, value = word.partition("=")
         if not key or not value:
-            raise CommandError(f"expected KEY=VALUE, as in lr=0.01, not {values.show(word)}")
+            raise CommandError(f"expected KEY=VALUE, as in lr=0.01, not {values.quote(word)}")
         if key in found:
             raise CommandError(f"{shorten(key)} is set twice")
         quoted = _QUOTED.fullmatch(value)
@@ -97,8 +97,8 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
             raise CommandError(f"the body is not JSON: {str(error).partition(': ')[2]}") from None
         rest = rest[end:]
     rest = re.split(r"#|(?<!\S)//", rest, maxsplit=1)[0].strip()
-    if len(rest) > _LONGEST_WORDS:
-        raise CommandError(f"the line is over {_LONGEST_WORDS} characters long")
+    if len(rest) > _MAX_LINE_LENGTH:
+        raise CommandError(f"the line is over {_MAX_LINE_LENGTH} characters long")
     rest = " ".join(values.narrow(rest).split())
     words, *when = _AT.split(rest, maxsplit=1)
     schedule = values.point(when[0]) if when else None
@@ -117,7 +117,7 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
             return scalar, schedule
     if words:
         raise CommandError(
-            f"cannot read {values.show(words)} after {name}: a JSON body may follow a name, "
+            f"cannot read {values.quote(words)} after {name}: a JSON body may follow a name, "
             "and then 'at epoch N' or 'at iteration N'"
         )
     return body, schedule

@@ -1,7 +1,7 @@
 """JSON as people type it, read in linear time, with errors that give line and column.
 
 pyjson5 does the parsing. A scan ahead of it finds where the value ends, refuses repeated keys
-and respells what JSON5 lacks (curly quotes, ``#`` comments, Python's constants) in place, so
+and rewrites what JSON5 lacks (curly quotes, ``#`` comments, Python's constants) in place, so
 that every character keeps its position.
 """
 
@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 _PLAIN_LINE = re.compile(
     r"[ \t]*(?!(?:true|false|null|none|nan)\b)[^\W\d]\w*\b(?!\s*:)", re.IGNORECASE
 )
-# Enough for a slip in the longest history that we write.
+# Enough to locate a typo in the longest file that we write.
 _MAX_TOKENS = 1_500_000
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "nan": "NaN"}
 
@@ -74,7 +74,7 @@ def read_value(text: str, start: int) -> tuple[Any, int]:
     """
     import pyjson5
 
-    source = _respell(text, start)
+    source = _to_json5(text, start)
     try:
         return pyjson5.decode(source, maxdepth=MAX_DEPTH + 1), start + len(source)
     except (pyjson5.Json5Exception, ValueError) as error:
@@ -96,7 +96,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _respell(text: str, start: int) -> str:
+def _to_json5(text: str, start: int) -> str:
     pieces: list[str] = []
     copied = start
     keys: list[set[str]] = []
@@ -105,7 +105,7 @@ def _respell(text: str, start: int) -> str:
         kind, token, at = match.lastgroup, match.group(), match.start()
         if count > _MAX_TOKENS:
             raise UnreadableError.at(text, at, "a value this long has to be strict JSON")
-        respelt = None
+        replacement = None
         if kind == "string":
             key, key_at = token[1:-1], at
         elif kind == "colon" and keys:
@@ -121,17 +121,17 @@ def _respell(text: str, start: int) -> str:
         elif kind == "curly":
             key, key_at = token[1:-1], at
             quote = '"' if token[0] in '"“”„' else "'"
-            respelt = quote + key + quote
+            replacement = quote + key + quote
         elif kind == "word":
             key, key_at = token, at
             if token.lower() in _CONSTANTS and not text.startswith(":", match.end()):
-                respelt = _CONSTANTS[token.lower()]
+                replacement = _CONSTANTS[token.lower()]
         elif kind == "comment":
-            respelt = " " * len(token)
+            replacement = " " * len(token)
         elif kind == "unclosed":
             raise UnreadableError.at(text, at, f"the {token} here is never closed")
-        if respelt is not None:
-            pieces += text[copied:at], respelt
+        if replacement is not None:
+            pieces += text[copied:at], replacement
             copied = match.end()
         if not keys:
             return "".join([*pieces, text[copied : match.end()]])

@@ -40,8 +40,8 @@ def number(text: str) -> int | float | None:
     return None
 
 
-def show(value: Any) -> str:
-    """A value as it stands in a message."""
+def quote(value: Any) -> str:
+    """A value's ``repr``, shortened for a message."""
     return shorten(repr(value), 60)
 
 
@@ -51,7 +51,7 @@ def means_schedule(key: Any) -> bool:
 
 
 def refuse_schedule_in(body: Any) -> None:
-    """A schedule that was put in the body must not make a command run at once.
+    """Refuses a body such as ``{epoch: 5}``, or ``stop {epoch: 5}`` would stop at once.
 
     Raises:
         CommandError: The body looks like a schedule, or holds one.
@@ -59,11 +59,11 @@ def refuse_schedule_in(body: Any) -> None:
     if isinstance(body, Mapping):
         found = any(means_schedule(key) and item is not None for key, item in body.items())
     else:
-        words = re.findall(r"[^\W\d_]+", fold(show(body)))
-        found = bool(re.search(r"\d", show(body))) and all(map(means_schedule, words))
+        words = re.findall(r"[^\W\d_]+", fold(quote(body)))
+        found = bool(re.search(r"\d", quote(body))) and all(map(means_schedule, words))
     if found:
         raise CommandError(
-            f"the body {show(body)} looks like a schedule: end the line with 'at epoch N' or "
+            f"the body {quote(body)} looks like a schedule: end the line with 'at epoch N' or "
             "'at iteration N', or give it as the entry's \"schedule\" or with --at"
         )
 
@@ -87,7 +87,7 @@ def point(value: Any, what: str = "schedule") -> Schedule:
         if match and not value.strip().isalpha():
             return _point(match.group(1), match.group(2), what)
     raise CommandError(
-        f"cannot read the {what} {show(value)}: give a unit and a number, as in 'epoch 3' "
+        f"cannot read the {what} {quote(value)}: give a unit and a number, as in 'epoch 3' "
         'or {"key": "iteration", "value": 500}'
     )
 
@@ -96,7 +96,7 @@ def _point(unit: Any, count: Any, what: str) -> Schedule:
     key = _UNITS.get(fold(str(unit)))
     if key is None:
         hint = did_you_mean(str(unit), ["epoch", "iteration"])
-        raise CommandError(f"a {what} counts in epoch or iteration, not {show(unit)}{hint}")
+        raise CommandError(f"a {what} counts in epoch or iteration, not {quote(unit)}{hint}")
     value = count
     if isinstance(count, str):
         # 1.000 is one in some countries and a thousand in others.
@@ -106,6 +106,6 @@ def _point(unit: Any, count: Any, what: str) -> Schedule:
     if type(value) is not int or not 0 <= value < 2**63:
         raise CommandError(
             f"the {what}'s {key} must be a whole number, 0 or more, written without "
-            f"separators, not {show(count)}"
+            f"separators, not {quote(count)}"
         )
     return Schedule(key, value)

@@ -1,4 +1,4 @@
-"""Seeing every version of the commands file, and replacing it without losing one.
+"""Reads every version of the commands file, and replaces the file without losing a write.
 
 A writer that opened the file before it was replaced, by us or by anyone, goes on writing to the
 old one. So replaced files are kept open and read until nobody can be writing to them.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from dataclasses import replace
 from typing import Container, Iterator
 
 from chainer_ext._fs import inodes
@@ -17,9 +16,9 @@ from chainer_ext._log import logger
 from chainer_ext._steering.command import UnreadableError, new_uid
 from chainer_ext._steering.file.open_file import (
     SETTLE_SECONDS,
+    FileVersion,
+    OpenFile,
     Signature,
-    Source,
-    Version,
     signature,
 )
 from chainer_ext._steering.file.reconcile import Change
@@ -27,14 +26,14 @@ from chainer_ext._steering.parse import document
 
 # The coarsest time stamps in use, FAT's, are two seconds apart.
 _TICK_SECONDS = 2
-# How long a quiet replaced file is kept, where its writers can be seen and where they cannot.
+# How long an unchanged replaced file stays open: if the file system shows writers, and if not.
 _KEEP_SECONDS, _KEEP_BLIND_SECONDS = 2.0, 60.0
-_MOST_KEPT = 32
+_MAX_REPLACED = 32
 _NEVER_SEEN: Signature = (-1, -1, -1, -1)
 
 
-class Watch:
-    """The file at ``path``, and the files that were there.
+class FileWatcher:
+    """Follows the file at ``path``, and the replaced files that may still be written to.
 
     Attributes:
         problem: Why the file now there cannot be read.
@@ -42,103 +41,103 @@ class Watch:
 
     def __init__(self, path: str, receivers: Container[str]) -> None:
         self.path = path
-        self.current: Source | None = None
+        self.current: OpenFile | None = None
         self.problem: str | None = None
         self._receivers = receivers
         self._seen = _NEVER_SEEN
-        self._replaced: list[Source] = []
-        self._held: list[Source] = []
-        self._again = False
+        self._replaced: list[OpenFile] = []
+        self._being_written: list[OpenFile] = []
+        self._read_again = False
         self._recheck_at: float | None = None
 
     def changed(self) -> bool:
         """Whether `versions` may give something. For a file left alone this is one ``stat``."""
-        if self._stat() != self._seen or self._again:
+        if self._stat() != self._seen or self._read_again:
             return True
-        return bool(self._held) and any(map(_changed, self._held))
+        return bool(self._being_written) and any(map(_changed, self._being_written))
 
-    def versions(self, *, cautious: bool = True) -> Iterator[Version]:
-        """What is new, oldest first. Merge each before asking for the next."""
+    def versions(self, *, wait_for_writer: bool = True) -> Iterator[FileVersion]:
+        """Reads the new versions, oldest first. Merge each before asking for the next."""
         seen, previous = self._stat(), self.current
         if seen is None and previous is not None:
             # Some editors move the file away before they write it again.
             time.sleep(SETTLE_SECONDS)
             seen = self._stat()
-        due = seen != self._seen or self._again
+        due = seen != self._seen or self._read_again
         removed = seen is None and self._seen is not None
-        self._seen, self._again = seen, False
+        self._seen, self._read_again = seen, False
         if due:
             self._open()
-        for source in self._replaced:
-            if _changed(source):
-                yield from self._read(source, cautious)
+        for file in self._replaced:
+            if _changed(file):
+                yield from self._read(file, wait_for_writer)
         if self.current is not None and due:
-            for version in self._read(self.current, cautious):
+            for version in self._read(self.current, wait_for_writer):
                 self._recheck_at = time.monotonic() + _TICK_SECONDS
-                yield replace(version, unhurried=_seconds_between(previous, self.current) > 1)
-            self.problem, self._again = self.current.problem, self.current.unfinished
+                yield version._replace(after_pause=_seconds_between(previous, self.current) > 1)
+            self.problem, self._read_again = self.current.problem, self.current.unfinished
             if self.problem is not None and self.current.active_at > time.monotonic() - 1:
                 self._recheck_at = time.monotonic() + _TICK_SECONDS
         elif removed and self.problem is None:
-            yield Version(None, [], Change.SAVED)
+            yield FileVersion(None, [], Change.SAVED)
 
-    def left_over(self) -> Iterator[Version]:
-        """The replaced files of a run that was killed."""
+    def leftovers(self) -> Iterator[FileVersion]:
+        """Reads the hidden replaced files that a killed run left behind."""
         folder, prefix = os.path.split(self._hidden(""))
         with contextlib.suppress(OSError):
             for name in sorted(n for n in os.listdir(folder) if n.startswith(prefix)):
-                source = self._keep(os.path.join(folder, name))
-                for version in self._read(source, False) if source else ():
-                    yield replace(version, change=Change.LEFT_OVER)
-                if source:
+                file = self._keep(os.path.join(folder, name))
+                for version in self._read(file, False) if file else ():
+                    yield version._replace(change=Change.LEFTOVER)
+                if file:
                     # It may be a rewrite of ours that the kill cut short.
-                    source.problem = None
+                    file.problem = None
 
-    def tend(self) -> None:
-        """The work of once a second: makes `changed` notice what one ``stat`` cannot."""
+    def refresh(self) -> None:
+        """Makes `changed` notice what a ``stat`` alone can miss. Call it once a second."""
         # Opening makes an NFS client ask the server, instead of its cache of up to a minute.
         with contextlib.suppress(OSError, UnreadableError):
             os.close(document.open_file(self.path))
         if self._recheck_at is not None and time.monotonic() > self._recheck_at:
             # A second write of the same size may have fallen within one time stamp.
-            self._recheck_at, self._again = None, True
-        self._again |= self.current is None and self.problem is not None
+            self._recheck_at, self._read_again = None, True
+        self._read_again |= self.current is None and self.problem is not None
 
     def release(self, *, crowded: bool = False) -> None:
-        """Lets go of the replaced files that are read to the end, and that nobody has open."""
-        self._held = []
-        for source in list(self._replaced):
-            writer = inodes.has_writer(source.descriptor)
-            quiet = time.monotonic() - source.active_at
+        """Closes the replaced files that are fully read and that no writer has open."""
+        self._being_written = []
+        for file in list(self._replaced):
+            writer = inodes.has_writer(file.descriptor)
+            quiet = time.monotonic() - file.active_at
             keep = 1.0 if crowded else _KEEP_BLIND_SECONDS if writer is None else _KEEP_SECONDS
-            if writer or _changed(source) or (writer is None and quiet < 1):
-                self._held.append(source)
-            elif quiet > keep or _moved_by_user(source):
-                self._replaced.remove(source)
-                self._discard(source)
+            if writer or _changed(file) or (writer is None and quiet < 1):
+                self._being_written.append(file)
+            elif quiet > keep or _moved_by_user(file):
+                self._replaced.remove(file)
+                self._discard(file)
 
     @property
-    def settled(self) -> bool:
+    def fully_read(self) -> bool:
         """Whether all that is in the file has been read, so that it may be replaced."""
-        return self.problem is None and (self.current is None or self.current.understood)
+        return self.problem is None and (self.current is None or self.current.fully_read)
 
-    def crowded(self) -> bool:
+    def is_crowded(self) -> bool:
         """Whether so many replaced files are open that the next rewrite had better wait."""
-        if len(self._replaced) >= _MOST_KEPT:
+        if len(self._replaced) >= _MAX_REPLACED:
             self.release(crowded=True)
-        return len(self._replaced) >= _MOST_KEPT
+        return len(self._replaced) >= _MAX_REPLACED
 
     def rewrite(self, content: bytes, base: str) -> bool:
         """Puts ``content`` in place, unless the file has been saved anew since it was read."""
         path, name = os.path.realpath(self.path), self._hidden(new_uid())
         try:
             self._write(name, content)
-            source = Source(os.open(name, os.O_RDONLY), content, base)
+            file = OpenFile(os.open(name, os.O_RDONLY), content, base)
         except OSError:
             with contextlib.suppress(OSError):
                 os.unlink(name)
             raise
-        source.name = name
+        file.name = name
         try:
             now, seen = self._stat(), self._seen
             if now is None or seen is None:
@@ -149,13 +148,13 @@ class Watch:
                 if done:
                     inodes.exchange(name, path)
         except OSError:
-            source.close()
+            file.close()
             raise
         if not done:
-            source.close()
+            file.close()
             return False
-        source.name = None
-        self._succeed(source, name)
+        file.name = None
+        self._switch_to(file, name)
         return True
 
     def remove(self) -> None:
@@ -163,15 +162,15 @@ class Watch:
         if self.current is not None:
             name = self._hidden(new_uid())
             os.rename(os.path.realpath(self.path), name)
-            self._succeed(None, name)
+            self._switch_to(None, name)
 
     def close(self) -> None:
-        """Lets go of every file."""
-        for source in self._replaced:
-            self._discard(source)
+        """Closes every file."""
+        for file in self._replaced:
+            self._discard(file)
         if self.current is not None:
             self.current.close()
-        self.current, self._replaced, self._held = None, [], []
+        self.current, self._replaced, self._being_written = None, [], []
 
     def _stat(self) -> Signature:
         try:
@@ -188,7 +187,7 @@ class Watch:
     def _open(self) -> None:
         opened, self.problem = None, None
         try:
-            opened = Source(document.open_file(self.path))
+            opened = OpenFile(document.open_file(self.path))
         except FileNotFoundError:
             pass
         except (UnreadableError, OSError) as error:
@@ -202,11 +201,11 @@ class Watch:
             self._replaced.append(self.current)
         self.current = opened
 
-    def _read(self, source: Source, cautious: bool) -> Iterator[Version]:
+    def _read(self, file: OpenFile, wait_for_writer: bool) -> Iterator[FileVersion]:
         try:
-            version = source.read(self._receivers, cautious=cautious)
+            version = file.read(self._receivers, wait_for_writer=wait_for_writer)
         except OSError as error:
-            source.problem, source.unfinished = str(error.strerror), False
+            file.problem, file.unfinished = str(error.strerror), False
         else:
             if version is not None:
                 yield version
@@ -223,9 +222,9 @@ class Watch:
                 os.utime(file.fileno(), (earlier, earlier))
             os.fsync(file.fileno())
 
-    def _succeed(self, source: Source | None, name: str) -> None:
-        """Makes ``source`` the current file; ``name`` holds the one that it displaced."""
-        old, self.current = self.current, source
+    def _switch_to(self, file: OpenFile | None, name: str) -> None:
+        """Makes ``file`` the current file; ``name`` holds the one that it displaced."""
+        old, self.current = self.current, file
         if old is not None:
             old.active_at = time.monotonic()
             self._replaced.append(old)
@@ -236,43 +235,43 @@ class Watch:
             else:
                 self._keep(name)
         # Both files are looked at once more: a writer may have been quicker than we are.
-        self._seen = _NEVER_SEEN if source else None
-        self._again, self._recheck_at = True, None
+        self._seen = _NEVER_SEEN if file else None
+        self._read_again, self._recheck_at = True, None
 
-    def _keep(self, name: str) -> Source | None:
+    def _keep(self, name: str) -> OpenFile | None:
         try:
-            source = Source(document.open_file(name))
+            file = OpenFile(document.open_file(name))
         except (OSError, UnreadableError):
             return None
-        source.name = name
-        self._replaced.append(source)
-        return source
+        file.name = name
+        self._replaced.append(file)
+        return file
 
-    def _discard(self, source: Source) -> None:
-        if source.problem is not None and source.name is not None:
+    def _discard(self, file: OpenFile) -> None:
+        if file.problem is not None and file.name is not None:
             kept = f"{self.path}.unread-{new_uid()[:4]}"
             with contextlib.suppress(OSError):
-                os.rename(source.name, kept)
+                os.rename(file.name, kept)
                 logger.warning(
                     "A save of %s crossed our rewrite and cannot be read (%s). It is kept as %s.",
-                    *(self.path, source.problem, kept),
+                    *(self.path, file.problem, kept),
                 )
-        source.close()
+        file.close()
 
 
-def _changed(source: Source) -> bool:
+def _changed(file: OpenFile) -> bool:
     try:
-        return source.changed()
+        return file.changed()
     except OSError:
         return False
 
 
-def _moved_by_user(source: Source) -> bool:
-    """Whether it lives on under a name such as ``commands.bak``, where edits are not for us."""
+def _moved_by_user(file: OpenFile) -> bool:
+    """Whether the user renamed it, as to ``commands.bak``. Edits there are not commands."""
     with contextlib.suppress(OSError):
-        return source.name is None and os.fstat(source.descriptor).st_nlink > 0
+        return file.name is None and os.fstat(file.descriptor).st_nlink > 0
     return True
 
 
-def _seconds_between(old: Source | None, new: Source) -> float:
+def _seconds_between(old: OpenFile | None, new: OpenFile) -> float:
     return (new.seen[2] - old.seen[2]) / 1e9 if old and old.seen and new.seen else 0.0

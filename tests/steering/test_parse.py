@@ -53,15 +53,25 @@ def test_any_encoding_and_line_end_reads_the_same(text, line_end, encoding):
 @pytest.mark.parametrize(
     "content",
     [
-        b"set lr=0.25\n" + "stop at epoch 12\r\n".encode("utf-16-le"),
-        b"set lr=0.25\n" + "stop at epoch 12\r\n".encode("utf-16"),
-        "set lr=0.25\r\n".encode("utf-16") + b"stop at epoch 12\n",
         codecs.BOM_UTF8 + b"set lr=0.25\n" + codecs.BOM_UTF8 + b"stop at epoch 12\r\n\x1a",
         ("# d\xe9j\xe0 vu\n" + LINES).encode("cp1252"),
+        ("# 学習率を下げる\n" + LINES).encode("cp932"),
     ],
 )
-def test_one_shell_may_append_to_what_another_wrote(content):
+def test_what_windows_tools_write_is_read(content):
     assert meaning(content) == [RATE, STOP]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp932"])
+def test_a_japanese_body_keeps_its_text(encoding):
+    assert meaning('tell "学習を止める"\n'.encode(encoding)) == [("tell", "学習を止める", None)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["set lr=0.25", "\ufeffset lr=0.25\r\n"])
+def test_a_line_is_appended_in_the_files_own_encoding(text, encoding):
+    data = text.encode(encoding)
+    assert meaning(data + document.encode_line("stop at epoch 12", after=data)) == [RATE, STOP]
 
 
 @pytest.mark.parametrize(
@@ -159,9 +169,10 @@ def test_an_ambiguous_command_is_never_guessed_at(text, mention):
         ('[\n set lr=1\n{"name": "a"}]', "line 2, column 2: 'set lr=1' stands inside the list"),
         ('[{name: "a"\n body: 1}]', "line 2, column 2: a comma is missing"),
         ("[{name: stop}]", "line 1, column 9"),
-        ("stop\nsnap\x00shot", "line 2, column 5: the control character"),
+        ("stop\nsnap\x00shot\n", "line 2, column 5: the control character"),
         ("stop\n\x1b[1msnapshot", "line 2, column 1: the control character"),
-        ('tell "caf\xe9"'.encode("cp1252"), "save it as UTF-8"),
+        ("set lr=0.25\r\n".encode("utf-16") + b"stop at epoch 12\n", "save it as UTF-8"),
+        (b"set lr=0.25\n" + "stop at epoch 12\r\n".encode("utf-16-le"), "control character"),
         pytest.param("[" * 65 + "]" * 65, "nested over 64", id="just too deep"),
         pytest.param("[" * 10**6, "nested over 64", id="far too deep"),
         pytest.param("[" + "1," * 2_000_000 + "]", "over 2000000 values", id="data in its place"),

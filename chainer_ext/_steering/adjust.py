@@ -1,4 +1,4 @@
-"""``adjust_hyperparams``: checks a whole request first, so that it applies all or nothing."""
+"""The ``set`` command. It checks the whole request first, so it changes all values or none."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Mapping, MutableMapping
 import six
 
 from chainer_ext._steering.command import CommandError, did_you_mean, fold, near_match
-from chainer_ext._steering.loop import Loop
+from chainer_ext._steering.loop import Loop, Optimizer
 from chainer_ext._steering.parse import values
 
 _FIELDS = ("optimizer", "target", "hyperparam")
@@ -19,18 +19,18 @@ _FIXED = ("amsgrad", "adabound")
 _FLOAT32_RANGE = 1.5e-45, 3.4e38
 
 
-def current(optimizer: Any) -> dict[str, Any]:
+def current(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
     hyperparam = getattr(optimizer, "hyperparam", {})
     return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
 
 
-def describe(optimizer: Any) -> dict[str, Any]:
+def describe(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's name and hyperparameters, as a response gives them."""
     return {"optimizer": _kind(optimizer), "hyperparam": current(optimizer)}
 
 
-def adjust(loop: Loop, body: Any) -> dict[str, Any]:
+def adjust(loop: Loop, body: object) -> dict[str, Any]:
     """Carries out a request, and returns the response's body."""
     optimizers = loop.optimizers()
     changes, ignored = plan(loop, body)
@@ -58,7 +58,7 @@ def adjust(loop: Loop, body: Any) -> dict[str, Any]:
     return answer
 
 
-def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
+def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Checks a request, and changes nothing.
 
     Returns:
@@ -69,7 +69,7 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """
     fields, optimizers = _fields(body), loop.optimizers()
     changes: dict[str, dict[str, Any]] = {}
-    unknown: dict[str, tuple[str, Any]] = {}
+    unknown: dict[str, tuple[str, Optimizer]] = {}
     if not fields["hyperparam"]:
         target = _target(optimizers, fields.get("target"), fields.get("optimizer"))
         known = current(optimizers[target])
@@ -93,21 +93,21 @@ def plan(loop: Loop, body: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
     return changes, ignored
 
 
-def _kind(optimizer: Any) -> str:
+def _kind(optimizer: Optimizer) -> str:
     return str(optimizer.__class__.__name__)  # Unlike type(), this sees through a mock or a proxy.
 
 
-def _fields(body: Any) -> dict[str, Any]:
+def _fields(body: object) -> dict[str, Any]:
     example = 'the body must be like {"hyperparam": {"lr": 0.01}}'
     if not isinstance(body, Mapping):
-        raise CommandError(f"{example}, not {values.show(body)}")
+        raise CommandError(f"{example}, not {values.quote(body)}")
     fields = {fold(str(key)): value for key, value in six.iteritems(body)}
     for key in fields.keys() - set(_FIELDS):
         if near_match(key, _FIELDS, 0.75):
             hint = did_you_mean(key, _FIELDS)
-            raise CommandError(f"the body has the unknown key {values.show(key)}{hint}")
+            raise CommandError(f"the body has the unknown key {values.quote(key)}{hint}")
     if not isinstance(fields.get("hyperparam"), Mapping):
-        raise CommandError(f"{example}, not {values.show(body)}")
+        raise CommandError(f"{example}, not {values.quote(body)}")
     values.refuse_schedule_in({key: fields[key] for key in fields.keys() - set(_FIELDS)})
     return fields
 
@@ -117,7 +117,7 @@ def _spelling(word: str, known: Mapping[str, Any]) -> str | None:
     return same[0] if len(same) == 1 else None
 
 
-def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
+def _target(optimizers: Mapping[str, Optimizer], target: object, kind: object) -> str:
     if not optimizers:
         raise CommandError("this run has no optimizer to adjust")
     listed = ", ".join(f"{name} ({_kind(o)})" for name, o in six.iteritems(optimizers))
@@ -127,13 +127,13 @@ def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
         if found is None:
             hint = did_you_mean(str(target), optimizers)
             raise CommandError(
-                f"no optimizer is named {values.show(target)}: it has {listed}{hint}"
+                f"no optimizer is named {values.quote(target)}: it has {listed}{hint}"
             )
         names = [found]
     if kind:
         names = [n for n in names if fold(_kind(optimizers[n])) == fold(str(kind))]
         if not names:
-            raise CommandError(f"the optimizer is not {values.show(kind)}: the run has {listed}")
+            raise CommandError(f"the optimizer is not {values.quote(kind)}: the run has {listed}")
     if "main" in names or len(names) == 1:
         return "main" if "main" in names else names[0]
     raise CommandError(
@@ -142,18 +142,18 @@ def _target(optimizers: Mapping[str, Any], target: Any, kind: Any) -> str:
     )
 
 
-def _no_such_key(word: str, optimizer: Any) -> str:
+def _no_such_key(word: str, optimizer: Optimizer) -> str:
     known = current(optimizer)
     rate = next((key for key in _RATES if key in known), None)
     hint = f"; its rate is {rate}" if rate and word.lower() in _RATES else did_you_mean(word, known)
     return (
-        f"{_kind(optimizer)} has no hyperparameter {values.show(word)}: "
+        f"{_kind(optimizer)} has no hyperparameter {values.quote(word)}: "
         f"it has {', '.join(sorted(known)) or 'none'}{hint}"
     )
 
 
-def _checked(key: str, typed: Any, old: Any, optimizer: Any) -> Any:
-    shown = values.show(typed)
+def _checked(key: str, typed: Any, old: Any, optimizer: Optimizer) -> Any:
+    shown = values.quote(typed)
     if isinstance(old, bool) or type(old).__name__ in ("bool", "bool_"):
         switch = {"true": True, "false": False}.get(str(typed).strip().lower())
         if switch is None:
@@ -186,7 +186,7 @@ def _checked(key: str, typed: Any, old: Any, optimizer: Any) -> Any:
     return int(value) if whole else float(value)
 
 
-def _underflows(value: float, old: Any, optimizer: Any) -> bool:
+def _underflows(value: float, old: Any, optimizer: Optimizer) -> bool:
     """Chainer raises in mid-update if ``eps`` rounds to zero."""
     if value < _FLOAT32_RANGE[0]:
         return True
