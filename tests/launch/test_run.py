@@ -250,8 +250,7 @@ def test_a_crashed_job_restarts_while_it_saves_something_new(
     run, tmp_path, saves, restarts, launches, status, message
 ):
     source = (
-        f"n = launches(); launcher_events.emit(f'saved {{{saves}}} /a b/c')\n"
-    source += "sys.exit(3 * (n < 5))"
+        f"n = launches(); launcher_events.emit(f'saved {{{saves}}} /a b/c')\nsys.exit(3 * (n < 5))"
     )
     process = run(source, "--restarts", str(restarts))
     process.wait(status)
