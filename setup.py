@@ -83,7 +83,12 @@ setup(
         "mpi": ["mpi4py"],
         "mpich": ["mpi4py>=4.1", "mpich"],
         # CuPy needs fastrlock, whose next release does not build on Python 3.8.
-        "cuda": ["cupy-cuda12x", "fastrlock<0.8.4; python_version < '3.9'"],
+        # ChainerMN's default communicator needs NCCL, which none of CuPy's own extras brings.
+        "cuda": [
+            "cupy-cuda12x",
+            "fastrlock<0.8.4; python_version < '3.9'",
+            "nvidia-nccl-cu12>=2.18.1,<3; python_version >= '3.9'",  # CuPy 12 would not find it.
+        ],
         "plot": ["matplotlib"],
         "test": [
             "hypothesis",

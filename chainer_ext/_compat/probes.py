@@ -1,4 +1,4 @@
-"""Finds out whether Chainer, MPI and CUDA work here, by using each in a new process.
+"""Finds out whether Chainer, MPI, CUDA and NCCL work here, by using each in a new process.
 
 A user's script runs in a new process too, so the answer holds for it. And the calling process
 neither starts MPI nor crashes on a broken GPU driver.
@@ -50,6 +50,19 @@ chainer.cuda.check_cuda_available()
 float(chainer.functions.sum(chainer.functions.relu(cupy.ones(2, "f"))).array)
 answer = f"CuPy {cupy.__version__}, {cupy.cuda.runtime.getDeviceCount()} GPU(s)"
 """
+# Without the library, CuPy's module imports all the same, but is empty.
+_NCCL = """
+import cupy, cupy.cuda.nccl as nccl
+if not hasattr(nccl, "get_version"):
+    raise RuntimeError(
+        "CuPy cannot load it, and ChainerMN's default communicator needs it; "
+        + ("put libnccl.so.2 on the library path" if cupy.__version__.startswith("12.") else
+           "the `cuda` extra brings it: pip install nvidia-nccl-cu12")
+    )
+number = nccl.get_version()
+major, rest = divmod(number, 10000 if number > 20000 else 1000)
+answer = f"{major}.{rest // 100}.{rest % 100}, loaded by CuPy"
+"""
 _HOOKED = "from chainer_ext._compat import require_chainer; require_chainer()\n"
 
 
@@ -88,6 +101,13 @@ def probe_cuda() -> Finding:
         advice = "the `cuda` extra brings it: pip install cupy-cuda12x"
         return Finding(False, f"CuPy is not installed; {advice}")
     return _ask(_HOOKED + _CUDA)
+
+
+def probe_nccl() -> Finding:
+    """Has CuPy load NCCL, which needs no GPU."""
+    if not importlib.util.find_spec("cupy"):
+        return Finding(False, "it is used through CuPy; the `cuda` extra brings both")
+    return _ask(_NCCL)
 
 
 def mpiexec(ranks: int) -> list[str]:

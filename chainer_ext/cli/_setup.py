@@ -10,10 +10,10 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     """Adds the subcommand."""
     parser = subparsers.add_parser(
         "setup",
-        help="install Chainer, and say whether Chainer, MPI and CUDA work",
+        help="install Chainer, and say whether Chainer, MPI, CUDA and NCCL work",
         description="Install Chainer 7.8.1 into this Python environment, with pip or else uv, "
-        "unless it works already. Nothing is downgraded. Then try Chainer, MPI and CUDA. "
-        "The exit status is 0 if Chainer works; the other two are optional.",
+        "unless it works already. Nothing is downgraded. Then try Chainer, MPI, CUDA and NCCL. "
+        "The exit status is 0 if Chainer works; the others are optional.",
     )
     parser.add_argument("--check", action="store_true", help="only report; install nothing")
     parser.set_defaults(run=_run)
@@ -31,7 +31,12 @@ def _run(args: argparse.Namespace) -> int:
         installer.install_chainer()
         chainer = probes.probe_chainer()
 
-    findings = {"Chainer": chainer, "MPI": probes.probe_mpi(), "CUDA": probes.probe_cuda()}
+    findings = {
+        "Chainer": chainer,
+        "MPI": probes.probe_mpi(),
+        "CUDA": probes.probe_cuda(),
+        "NCCL": probes.probe_nccl(),
+    }
     for name, finding in findings.items():
         print(f"{name:8} {'yes' if finding.works else 'no':4} {finding.detail}")
     if chainer.works and not probes.probe_plain_import().works:
