@@ -2,60 +2,85 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import random
 import sys
 import types
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import numpy
 
-KINDS = (numpy.random.RandomState, numpy.random.Generator, random.Random)
+from chainer_ext._run import search
 
-_DEPTH = 5
-_FEW = 16  # A longer list in a dataset is data, not structure.
+KINDS = (
+    numpy.random.RandomState,
+    numpy.random.Generator,
+    numpy.random.BitGenerator,
+    numpy.random.SeedSequence,
+    random.Random,
+)
+# What `numpy.random.rand` and `random.random` draw from.
+GLOBAL = {"numpy": numpy.random.mtrand._rand, "python": vars(random)["_inst"]}
 
 
 class Generators:
     """The global generators, and those that the script and some objects hold.
 
     Args:
-        holders: By name, objects whose own attributes are searched, at each use.
-        searched: By name, objects such as datasets, which are searched in depth, once.
-
-    Attributes:
-        parts: By path, all that the search in depth came across.
+        holders: By name, objects whose own attributes are searched.
+        searched: By name, objects such as datasets, which are searched to any depth.
+        opaque: Types that the search does not look into.
     """
 
-    def __init__(self, holders: Mapping[str, Any], searched: Mapping[str, Any]) -> None:
-        self.parts: dict[str, Any] = {}
-        for name, obj in searched.items():
-            self.parts.update(_parts(name, obj, set()))
-        self._owners = {
-            **holders,
-            "__main__": sys.modules["__main__"],
-            **{name: part for name, part in self.parts.items() if _holds_one(part)},
-        }
+    def __init__(
+        self,
+        holders: Mapping[str, Any],
+        searched: Mapping[str, Any],
+        opaque: tuple[type, ...] = (),
+    ) -> None:
+        self._holders = {**holders, "__main__": sys.modules["__main__"]}
+        self._searched = searched
+        self._search = search.Search(KINDS, opaque)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """By path, Chainer's ``SubDataset`` objects that the searched objects hold."""
+        kind = getattr(sys.modules.get("chainer.datasets"), "SubDataset", None)
+        return search.Search((kind,)).find(self._searched) if kind else {}
 
     def capture(self, **more: Any) -> dict[str, Any]:
         """Return the states. ``more`` are further holders, which ``restore`` is given too."""
         return {
             "generators": {
-                name: (type(generator).__name__, _get_state(generator))
-                for name, generator in _held({**self._owners, **more}).items()
+                name: (type(generator).__name__, get_state(generator))
+                for name, generator in self._find(more).items()
             },
-            "global": {"numpy": _get_state(numpy.random), "python": _get_state(random)},
+            "global": {name: get_state(generator) for name, generator in GLOBAL.items()},
         }
 
-    def restore(self, state: Mapping[str, Any], **more: Any) -> None:
-        """Restore each one that was saved, unless the script has since changed its kind."""
-        for name, generator in _held({**self._owners, **more}).items():
-            kind, saved = state["generators"].get(name, (None, None))
-            if kind == type(generator).__name__:
-                _set_state(generator, saved)
-        _set_state(numpy.random, state["global"]["numpy"])
-        _set_state(random, state["global"]["python"])
+    def restore(self, state: Mapping[str, Any], **more: Any) -> list[str]:
+        """Restore the saved generators. Returns the paths of those that could not be.
+
+        One that the run made later, as a dataset may at its first example, is made again.
+        """
+        found, lost = self._find(more), []
+        roots = {**self._searched, **self._holders, **more}
+        for name, (kind, saved) in state["generators"].items():
+            generator = found.get(name) or _at_path(roots, name, kind, saved)
+            if type(generator).__name__ != kind or not set_state(generator, saved):
+                lost.append(name)
+        for name, generator in GLOBAL.items():
+            set_state(generator, state["global"][name])
+        return lost
+
+    def _find(self, more: Mapping[str, Any]) -> dict[str, Any]:
+        found = {
+            f"{name}.{key}": value
+            for name, holder in {**self._holders, **more}.items()
+            for key, value in search.children(holder).items()
+            if issubclass(type(value), KINDS)
+        }
+        found.update(self._search.find(self._searched))
+        return {name: value for name, value in found.items() if _has_own_state(value)}
 
 
 class CudaSeeds:
@@ -84,64 +109,84 @@ class CudaSeeds:
         return int(spare)
 
 
-def _get_state(generator: Any) -> Any:
-    """Return the state of one of ``KINDS``, or of the ``random`` or ``numpy.random`` module."""
-    if hasattr(generator, "getstate"):
+def held_by(obj: object) -> list[Any]:
+    """Return the generators that an object can reach, apart from the global ones."""
+    return list(filter(_has_own_state, search.Search(KINDS).find({"root": obj}).values()))
+
+
+def get_state(generator: Any) -> Any:
+    """Return the state of one of ``KINDS``, as plain values and arrays."""
+    if isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
         return version, numpy.array(words, numpy.uint32), gauss
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state(legacy=False)
+    if isinstance(generator, numpy.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, numpy.random.SeedSequence):
+        return generator.state
+    bits = getattr(generator, "bit_generator", generator)
+    if isinstance(bits._seed_seq, numpy.random.SeedSequence):
+        # NumPy's state leaves out what `spawn` makes the next child from.
+        return {**bits.state, "seed_sequence": bits._seed_seq.state}
+    return bits.state
 
 
-def _set_state(generator: Any, state: Any) -> None:
-    if hasattr(generator, "setstate"):
+def set_state(generator: Any, state: Any) -> bool:
+    """Set what ``get_state`` gave. Returns ``False`` if it is another algorithm's."""
+    if isinstance(generator, random.Random):
         generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
-    elif state["bit_generator"] != _get_state(generator)["bit_generator"]:
-        return
-    elif isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = state
-    else:
+    elif isinstance(generator, numpy.random.SeedSequence):
+        numpy.random.SeedSequence.__init__(generator, **state)  # Its attributes are read-only.
+    elif state["bit_generator"] != get_state(generator)["bit_generator"]:
+        return False
+    elif isinstance(generator, numpy.random.RandomState):
         generator.set_state(state)
+    else:
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = state
+        if "seed_sequence" in state and isinstance(bits._seed_seq, numpy.random.SeedSequence):
+            set_state(bits._seed_seq, state["seed_sequence"])
+    return True
 
 
-def _holds_one(part: Any) -> bool:
-    return any(isinstance(child, KINDS) for child in _children(part).values())
+def seed(generator: Any, key: bytes) -> None:
+    """Make all that one of ``KINDS`` draws or spawns next a function of ``key``."""
+    if isinstance(generator, random.Random):
+        generator.seed(int.from_bytes(key, "little"))
+    elif isinstance(generator, numpy.random.RandomState) and "MT19937" in str(generator):
+        generator.seed(numpy.frombuffer(key, "<u4"))
+    else:
+        sequence = numpy.random.SeedSequence(int.from_bytes(key, "little"))
+        if isinstance(generator, numpy.random.SeedSequence):
+            set_state(generator, sequence.state)
+        else:
+            bits = getattr(numpy.random, get_state(generator)["bit_generator"])(sequence)
+            set_state(generator, get_state(bits))
 
 
-def _held(owners: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"{name}.{key}": value
-        for name, owner in owners.items()
-        for key, value in (dict(owner) if isinstance(owner, dict) else _children(owner)).items()
-        if isinstance(value, KINDS) and not isinstance(value, random.SystemRandom)
-    }
+def _has_own_state(generator: Any) -> bool:
+    is_global = any(generator is other for other in GLOBAL.values())
+    return not is_global and not isinstance(generator, random.SystemRandom)
 
 
-def _parts(name: str, obj: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if depth > _DEPTH or id(obj) in seen or isinstance(obj, (type, types.ModuleType)):
-        return
-    seen.add(id(obj))
-    yield name, obj
-    for key, child in _children(obj).items():
-        yield from _parts(f"{name}.{key}", child, seen, depth + 1)
-
-
-def _children(obj: Any) -> dict[Any, Any]:
-    """Return what an object holds; for a function, what it refers to."""
-    if isinstance(obj, (list, tuple)):
-        return dict(enumerate(obj)) if len(obj) <= _FEW else {}
-    if isinstance(obj, dict):
-        return dict(obj) if len(obj) <= _FEW else {}
-    if isinstance(obj, functools.partial):
-        return {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
-    if isinstance(obj, (types.MethodType, types.BuiltinMethodType)):
-        return {"self": obj.__self__}
-    if isinstance(obj, types.FunctionType):
-        code, known = obj.__code__, obj.__globals__
-        found = {name: known[name] for name in code.co_names if name in known}
-        for name, cell in zip(code.co_freevars, obj.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                found[name] = cell.cell_contents
-        return {**found, **dict(enumerate(obj.__defaults__ or ())), **(obj.__kwdefaults__ or {})}
-    return dict(getattr(obj, "__dict__", {}))
+def _at_path(roots: Mapping[str, Any], path: str, kind: str, state: Any) -> Any:
+    """Return what is at ``path``. Where that is an unset attribute, make the generator there."""
+    holder, key = search.follow(roots, path)
+    present = search.children(holder).get(key)
+    if present is not None or holder is None or holder is roots:
+        return present
+    made: Any = None
+    if kind == "Random":
+        made = random.Random()
+    elif kind in ("RandomState", "Generator") and hasattr(numpy.random, state["bit_generator"]):
+        made = getattr(numpy.random, kind)(getattr(numpy.random, state["bit_generator"])())
+    if made is None or isinstance(holder, (types.ModuleType, dict, list, tuple)):
+        return None
+    if isinstance(holder, types.FunctionType):
+        if key not in holder.__globals__ or key in holder.__code__.co_freevars:
+            return None
+        holder.__globals__[key] = made
+    elif hasattr(holder, "__dict__"):
+        setattr(holder, key, made)
+    else:
+        return None
+    return made
