@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "Manager": "manager",
     "ChainedOrderSampler": "order_sampler",
+    "SeededIterator": "iterators",
     "save_npz": "serializers",
     "load_npz": "serializers",
     "SnapshotError": "_npz.errors",
@@ -45,6 +46,7 @@ __all__ = [
     "Manager",
     "Persist",
     "PyHookedModelIterator",
+    "SeededIterator",
     "ShutdownRequest",
     "SnapshotConfig",
     "SnapshotError",
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
         retrieve,
         walk,
     )
+    from chainer_ext.iterators import SeededIterator
     from chainer_ext.manager import Manager
     from chainer_ext.order_sampler import ChainedOrderSampler
     from chainer_ext.persist import Checker, Persist

@@ -17,7 +17,7 @@ LAYERS = [
     {"_steering", "_launch", "_inspect"},
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
-    {"demo"},
+    {"demo", "iterators"},
     {"cli"},
     {"__main__"},
 ]
@@ -73,8 +73,8 @@ def test_importing_the_package_imports_nothing_else(tmp_path):
     assert process.output == "{'chainer_ext'}\n"
 
 
-def test_only_commands_extension_needs_chainer_to_be_imported(tmp_path):
-    names = ", ".join(sorted(set(chainer_ext.__all__) - {"CommandsExtension"}))
+def test_only_chainers_subclasses_need_chainer_to_be_imported(tmp_path):
+    names = ", ".join(sorted(set(chainer_ext.__all__) - {"CommandsExtension", "SeededIterator"}))
     source = f"from chainer_ext import {names}\nassert 'chainer' not in sys.modules"
     harness.start_script(tmp_path, source).wait(0)
     assert all(callable(getattr(chainer_ext, name)) for name in chainer_ext.__all__)

@@ -1,6 +1,8 @@
 """The rows about Manager, CommandsExtension and the hooked loop, in running trainings."""
 
+import functools
 import json
+import random
 import time
 
 import chainer
@@ -221,4 +223,47 @@ def throughput(setting):
         "iterations/s",
         setting.interleave(turns, 3, few=dict.fromkeys(turns, 3)),
         *(ratio(f"{name} / no snapshots", name, none) for name in list(turns)[1:]),
+    )
+
+
+class _Crops(chainer.dataset.DatasetMixin):
+    """Crops, flips, centres and scales an image, as Chainer's ImageNet example does."""
+
+    def __init__(self, side, crop):
+        self.images = numpy.random.RandomState(0).randint(0, 256, (64, 3, side, side), numpy.uint8)
+        self.mean, self.crop = self.images.mean(axis=0, dtype=numpy.float32), crop
+
+    def __len__(self):
+        return 10_000
+
+    def get_example(self, i):
+        image = self.images[i % 64].astype(numpy.float32)
+        top, left = (random.randint(0, image.shape[1] - self.crop - 1) for _ in range(2))
+        if random.randint(0, 1):
+            image = image[:, :, ::-1]
+        window = numpy.s_[:, top : top + self.crop, left : left + self.crop]
+        image = image[window]
+        image -= self.mean[window]
+        image *= 1 / 255
+        return image, numpy.int32(i % 10)
+
+
+def loader(setting):
+    data, batches = _Crops(*setting.scaled((256, 224), (8, 4))), setting.scaled(30, 2)
+
+    def images_per_second(kind):
+        with kind(data, 32, n_processes=2) as iterator:
+            for _ in range(3):  # The workers start.
+                next(iterator)
+            took = measure.milliseconds(lambda: [len(next(iterator)) for _ in range(batches)])
+        return batches * 32 / took * 1e3
+
+    kinds = chainer_ext.SeededIterator, chainer.iterators.MultiprocessIterator
+    ours, stock = (kind.__name__ for kind in kinds)
+    turns = {kind.__name__: functools.partial(images_per_second, kind) for kind in kinds}
+    yield table(
+        "Loading random 224-pixel crops in two workers",
+        "images/s",
+        setting.interleave(turns, 21),
+        ratio(f"{ours} / {stock}", ours, stock, at_least=0.95),
     )

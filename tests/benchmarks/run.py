@@ -37,6 +37,7 @@ ROWS = {
     "idle-mpi": ("rows_ranks", "idle", 2),
     "ranks": ("rows_ranks", "ranks", 4),
     "hooked": ("rows_training", "hooked", None),
+    "loader": ("rows_training", "loader", None),
     "gpu": ("rows_gpu", "gpu", None),
 }
 PEERS = ["torch", "safetensors", "orbax-checkpoint"]
