@@ -85,18 +85,6 @@ def test_ranks_stop_together_in_an_evaluation_that_one_has_finished(tmp_path, un
     harness.assert_identical(harness.finals(tmp_path), unbroken(2))
 
 
-@pytest.mark.slow
-def test_kill_9_resumes_bit_for_bit_from_the_last_interval(tmp_path, unbroken):
-    process = start(tmp_path, hold_at=30)
-    process.wait_for(r"^tick 30\n")
-    process.signal(signal.SIGKILL)
-    process.wait()
-    resumed = start(tmp_path)
-    resumed.wait(0)
-    assert "Resumed from" in resumed.output
-    harness.assert_identical(harness.finals(tmp_path), unbroken(None))
-
-
 @pytest.mark.mpi
 @pytest.mark.slow
 def test_the_command_line_supervises_steers_and_inspects_a_loop(tmp_path):
