@@ -85,7 +85,7 @@ def load_npz(
         raise TypeError(f"A {type(obj).__name__} cannot be changed. Load into a dict.")
     writer_thread.wait()  # The file may be the one in flight.
     with Archive(file) as archive:
-        read_record(archive)  # Refuses a newer format.
+        read_record(archive.container)  # Refuses a newer format.
         loader = Loader(archive, path, strict, ignore, allow_pickle)
         if not isinstance(obj, MutableMapping):
             loader.load(obj)

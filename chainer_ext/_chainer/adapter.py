@@ -1,34 +1,30 @@
-"""A trainer's safe point: after an iteration's last extension, before its stop trigger is asked.
+"""Connects a Chainer trainer to the engine.
 
-One gate wraps ``trainer.stop_trigger`` and serves every front end, in whatever order they were
-attached. The loop also passes it once before the first update.
+A trainer's safe point is after an iteration's last extension, just before Chainer asks the stop
+trigger. So the adapter puts a proxy in ``trainer.stop_trigger``, which Chainer also asks once
+before the first update. One adapter serves all front ends, in whatever order they were attached.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
-import time
 from typing import Any, Callable
 
-import chainer
+from chainer.training import Trainer
 
-from chainer_ext._chainer import data_state, layout, saving
+from chainer_ext._chainer import layout
 from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.state.data import warn_of_prefetching
+from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
-from chainer_ext._chainer.trainer_state import TrainerState
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
-from chainer_ext._log import logger
 from chainer_ext._npz import background
-from chainer_ext._npz.writer import write_npz
 from chainer_ext._run import snapshots
-from chainer_ext._run.generators import CudaSeeds
-from chainer_ext._run.ranks import Ranks, find_ranks, mark_collective
-from chainer_ext._run.safe_point import Participant, SafePoint, require_same
-from chainer_ext._store import catalog
-from chainer_ext._store.record import Record
+from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
+from chainer_ext._run.ranks import Communicator, Ranks, find_ranks, mark_collective
+from chainer_ext._run.safe_point import require_same
 
 
 class _Escape(BaseException):
@@ -36,255 +32,190 @@ class _Escape(BaseException):
 
 
 class TrainerAdapter:
-    """Runs the safe point of one trainer. Get it with ``TrainerAdapter.of``.
+    """Drives the engine from ``trainer.run()``. Get it with `of`.
 
     Attributes:
-        on_begin: Called on every rank before the first crossing.
-        on_end: Called on every rank with ``"finished"`` or ``"stopped"`` when the loop ends
-            normally. The state is still whole, and ``save`` still works.
-        outcome: ``"finished"``, ``"stopped"``, ``"interrupted"``, or ``None`` before or on a crash.
-        restored: The record of the snapshot that was restored, if any.
-        resume_asked: Whether a resume was asked for, even if there was nothing to restore.
-        tag: The Manager's, written into every snapshot like its ``result``.
-        is_managed: Whether a Manager's block is open.
-        longest_save: Seconds, on rank 0.
+        engine: The engine that the front ends join.
+        state: What its snapshots hold.
+        stop_condition: Decides when the training is finished.
+        has_run: Whether ``trainer.run()`` has ever reached a safe point.
+        interrupted_error: Set by a Manager inside its block. It returns the error that
+            ``trainer.run()`` raises after an interruption.
     """
 
     @classmethod
-    def of(cls, trainer: Any, comm: Any = None) -> TrainerAdapter:
-        """Return the trainer's gate, installing it if need be. This is local to the rank."""
-        gate: TrainerAdapter = vars(trainer).get("_chainer_ext_gate") or cls(trainer)
-        gate._wrap_stop_trigger()
+    def of(cls, trainer: Trainer, comm: Communicator | None = None) -> TrainerAdapter:
+        """Return the trainer's adapter, installing it if need be. This is local to the rank."""
+        adapter: TrainerAdapter = vars(trainer).get("_chainer_ext_adapter") or cls(trainer)
+        adapter.install()
         if comm is not None:
-            if "point" in vars(gate) and find_ranks(comm) is not gate.ranks:
+            if adapter.engine.has_ranks and find_ranks(comm) is not adapter.ranks:
                 raise ValueError(
                     "This trainer already uses another communicator. Pass the same comm to the "
                     "Manager and to each of chainer_ext's extensions."
                 )
-            gate._comm = comm
-        return gate
+            adapter._comm = comm
+        return adapter
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.on_begin: list[Callable[[], object]] = []
-        self.on_end: list[Callable[[str], object]] = []
-        self.outcome: str | None = None
-        self.restored: Record | None = None
-        self.resume_asked = False
-        self.tag: str | None = None
-        self.result: Any = None
-        self.is_managed = False
-        self.longest_save = 0.0
-        self._comm: Any = None
-        self._proxy: TriggerProxy | None = None
-        self._ending = StopCondition(trainer)
-        self._state = (
-            TrainerState(trainer) if isinstance(trainer, chainer.training.Trainer) else None
+        self.engine = Engine(self._find_ranks)
+        self.stop_condition = StopCondition(trainer)
+        is_real = isinstance(trainer, Trainer)
+        self.state = (
+            TrainerState(trainer, self.stop_condition) if is_real else StandInState(trainer)
         )
-        self._seeds = CudaSeeds()
+        self.interrupted_error: Callable[[], BaseException] | None = None
+        self._comm: Communicator | None = None
+        self._proxy: TriggerProxy | None = None
+        self._run_wrapper: Callable[..., None] | None = None
+        self._earlier_run: Callable[..., None] | None = None
         self._cuda: CudaRandom | None = None
-        self._begun = self._stopping = self._closed = self._run_is_ours = False
-        self._folders: dict[str, contextlib.ExitStack] = {}
-        trainer._chainer_ext_gate = self
-        if self._state is not None:
-            trainer.run = functools.partial(self._run, self._state, trainer.run)
-
-    @functools.cached_property
-    def point(self) -> SafePoint:
-        """The safe point. All ranks reach for it together the first time."""
-        comm = self._comm
-        for entry in layout.extension_entries(self.trainer).values():
-            if comm is None and _is_ours(entry.extension):
-                comm = getattr(entry.extension, "_comm", None)
-        return SafePoint(find_ranks(layout.communicator(self.trainer) if comm is None else comm))
+        self._extensions: set[int] = set()
+        self.has_run = self._has_begun = self._is_finalizing = self._is_in_our_run = False
+        trainer._chainer_ext_adapter = self
 
     @property
     def ranks(self) -> Ranks:
-        return self.point.ranks
-
-    @property
-    def length(self) -> tuple[float, str] | None:
-        """The period and unit given to ``set_length``, if it was called."""
-        return self._ending.length
+        return self.engine.ranks
 
     @property
     def in_loop(self) -> bool:
-        """Whether ``trainer.run()`` is under way, so that the safe point will be crossed."""
-        return layout.is_running(self.trainer) and not self._closed
+        """Whether ``trainer.run()`` is under way, so that a safe point will come."""
+        return layout.is_running(self.trainer) and not self._is_finalizing
 
-    def join(self, participant: Participant, folder: str | os.PathLike[str] | None = None) -> None:
-        """Add a participant, and hold ``folder`` (by default ``trainer.out``) until ``close``."""
-        self.point.join(participant)
-        self.hold(self.trainer.out if folder is None else folder)
+    def attach(self, extension: object, folder: str | os.PathLike[str] | None = None) -> None:
+        """Note an extension that takes part, and hold its folder until it calls `detach`."""
+        self._extensions.add(id(extension))
+        if folder is not None:
+            self.engine.hold(extension, folder)
 
-    def hold(self, folder: str | os.PathLike[str]) -> None:
-        """Keep other jobs out of a folder until ``close``."""
-        path = os.path.abspath(folder)
-        if path not in self._folders:
-            stack = contextlib.ExitStack()
-            stack.enter_context(snapshots.holding(self.ranks, folder))
-            self._folders[path] = stack
+    def detach(self, extension: object) -> None:
+        """Call this from an extension's ``finalize``. If only this rank is failing, it aborts."""
+        self._leave_loop()
+        self._extensions.discard(id(extension))
+        self.engine.release(extension)
+        if not self._extensions and not self._is_in_our_run:
+            self._close()
 
-    def close(self) -> None:
-        """Finish the write in flight, and let go. If this rank alone is failing, abort the job."""
-        error = sys.exc_info()[1]
-        if error is not None and self.outcome is None and self.in_loop:
-            self.ranks.fail(error)
-        self._closed = True
-        background.wait()
-        if self._cuda is not None:
-            self._cuda.close()
-        while self._folders:
-            self._folders.popitem()[1].close()
-
-    def stop(self) -> None:
-        """End the loop normally at this safe point, or at the next. Call it on every rank."""
-        self._stopping = True
-
-    def interrupt(self, error: BaseException) -> None:
-        """Raise ``error`` out of ``trainer.run()``, with no traceback from Chainer."""
-        self.outcome = "interrupted"
-        mark_collective(error)
-        raise _Escape(error) if self._run_is_ours else error
-
-    def set_length(self, length: float, unit: str) -> str | None:
-        """End the run at this epoch or iteration. Returns a caveat for the user, or ``None``."""
-        return self._ending.set_length(length, unit)
-
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        reason: str,
-        *,
-        notes: dict[str, Any] | None = None,
-        on_saved: Callable[[], object] | None = None,
-        **options: Any,
-    ) -> None:
-        """Save a snapshot that resumes exactly, with the options of ``snapshots.save``."""
-        state, updater, started = self._state, self.trainer.updater, time.monotonic()
-        if state is None:
-            self.ranks.on_root(
-                lambda: write_npz(path, saving.as_arrays(saving.collect(self.trainer)))
-            )
-            return
-
-        def saved() -> None:
-            self.longest_save = max(self.longest_save, time.monotonic() - started)
-            if on_saved is not None:
-                on_saved()
-
-        run = {
-            "result": self.result,
-            "length": self._ending.capture_length(),
-            "cuda_seed": self._seeds.base,
-        }
-        epoch = getattr(updater, "epoch", None)
-        record = Record(
-            "trainer",
-            int(updater.iteration),
-            None if epoch is None else int(epoch),
-            reason,
-            self.tag,
-            notes={"elapsed_time": layout.elapsed_time(self.trainer), **(notes or {})},
-        )
-        snapshots.save(
-            self.ranks,
-            path,
-            lambda: state.capture(self._ending.trigger_state(), run),
-            record,
-            on_saved=saved,
-            **options,
-        )
-
-    def resume(
-        self,
-        find: Callable[[], str | os.PathLike[str] | list[catalog.Entry]],
-        *,
-        allow_pickle: bool = False,
-    ) -> tuple[snapshots.Snapshot, Any] | None:
-        """Restore what ``find`` gives, as in ``snapshots.opened``.
-
-        Returns:
-            The snapshot, now closed, and the ``result`` in it; or ``None`` if there was none.
-        """
-        if self._state is None or self._begun:
+    def resume(self, find: snapshots.Find, *, allow_pickle: bool = False) -> Restored | None:
+        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
+        if not isinstance(self.state, TrainerState) or self.has_run:
             raise RuntimeError("Resume a Trainer before its run(), not during or after it.")
-        self.resume_asked = True
-        self._wrap_stop_trigger()
-        require_same(self.ranks, ["a resume"])
-        with snapshots.opened(self.ranks, "trainer", find, allow_pickle=allow_pickle) as snapshot:
-            if snapshot is None:
-                return None
-            run = self._state.restore(self.ranks, snapshot, self._ending.trigger, allow_pickle)
-        self.restored = snapshot.record
-        self._say("Resumed from %s, at iteration %d.", snapshot.path, snapshot.record.iteration)
-        if run is None:
-            self._say("It is stock Chainer's, without random state, so this resume is not exact.")
-            return snapshot, None
-        self._seeds.base = run["cuda_seed"]
-        if line := self._ending.restore_length(run["length"]):
-            self._say("%s", line)
-        return snapshot, run["result"]
+        self.install()
+        restored = self.engine.resume(self.state, find, allow_pickle)
+        if restored is not None and not restored.document:
+            self.engine.say(
+                "It is stock Chainer's, without random state, so this resume is not exact."
+            )
+        return restored
 
-    def _say(self, message: str, *args: object) -> None:
-        if self.ranks.rank == 0:
-            logger.info(message, *args)
-
-    def _wrap_stop_trigger(self) -> None:
-        if self._proxy is None or self.trainer.stop_trigger is not self._proxy:
+    def install(self) -> None:
+        """Wrap the trainer's ``stop_trigger`` and ``run``, unless it is past running."""
+        trainer, is_real = self.trainer, isinstance(self.state, TrainerState)
+        if is_real and layout.has_finished(trainer):
+            return
+        if self._proxy is None or trainer.stop_trigger is not self._proxy:
             if self._proxy is not None:  # The user replaced it, perhaps with a wrapper around it.
                 TriggerProxy.retire(self._proxy)
-            self._ending.trigger = self.trainer.stop_trigger
-            self._proxy = self.trainer.stop_trigger = TriggerProxy(self._ending.trigger, self._pass)
+            self.stop_condition.trigger = trainer.stop_trigger
+            self._proxy = trainer.stop_trigger = TriggerProxy(trainer.stop_trigger, self._sync)
+        if is_real and self._run_wrapper is None:
+            self._earlier_run = vars(trainer).get("run")
+            self._run_wrapper = trainer.run = functools.partial(self._run, trainer.run)
 
-    def _run(
-        self, state: TrainerState, run: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
-        self._wrap_stop_trigger()
-        entries = layout.extension_entries(self.trainer).values()
-        names = sorted(type(e.extension).__name__ for e in entries if _is_ours(e.extension))
-        self._closed, self._run_is_ours = False, True
+    def uninstall(self) -> None:
+        """Put the trainer's own ``stop_trigger`` and ``run`` back, where ours are in place."""
+        trainer = self.trainer
+        if self._proxy is not None and trainer.stop_trigger is self._proxy:
+            trainer.stop_trigger, self._proxy = self.stop_condition.trigger, None
+        if self._run_wrapper is not None and vars(trainer).get("run") is self._run_wrapper:
+            del trainer.run
+            self._run_wrapper = None
+            if self._earlier_run is not None:
+                trainer.run = self._earlier_run
+
+    def _find_ranks(self) -> Ranks:
+        comm = self._comm
+        for extension in self._our_extensions():
+            comm = getattr(extension, "_comm", None) if comm is None else comm
+        return find_ranks(layout.communicator(self.trainer) if comm is None else comm)
+
+    def _our_extensions(self) -> list[object]:
+        extensions = [entry.extension for entry in layout.extension_entries(self.trainer).values()]
+        return [
+            extension
+            for extension in extensions
+            if any(kind.__module__.startswith("chainer_ext.") for kind in type(extension).__mro__)
+        ]
+
+    def _restored_document(self) -> dict[str, Any]:
+        return self.engine.restored.document if self.engine.restored else {}
+
+    def _run(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Stand in for ``trainer.run``."""
+        state = self.state
+        assert isinstance(state, TrainerState)
+        self.install()
+        self._is_finalizing, self._is_in_our_run = False, True
         try:
-            require_same(self.ranks, names)
-            self.ranks.run_on_all(state.before_run)
+            require_same(self.ranks, sorted(type(e).__name__ for e in self._our_extensions()))
+            document = self._restored_document()
+            for line in self.ranks.run_on_all(lambda: state.before_initializers(document)):
+                self.engine.say("%s", line)
             return run(*args, **kwargs)
         except _Escape as escape:
             error = escape.args[0]
         finally:
-            self.close()
+            self._is_in_our_run = False
+            self._leave_loop()
+            self._close()
         raise error
 
     def _begin(self) -> None:
-        self._begun = True
-        if self._state is None:
-            return
-        self._state.begin()
-        cuda = CudaRandom(layout.parameters(self.trainer), self._seeds)
-        self._cuda = cuda if cuda.devices else None
-        if self.ranks.rank == 0:
-            data_state.warn_of_prefetching(layout.iterators(self.trainer))
-        for callback in self.on_begin:
-            callback()
+        self.has_run = self._has_begun = True
+        if isinstance(self.state, TrainerState):
+            self.state.after_initializers(self._restored_document())
+            cuda = CudaRandom(layout.parameters(self.trainer), self.state.cuda_seeds)
+            self._cuda = cuda if cuda.devices else None
+            if self.ranks.rank == 0:
+                warn_of_prefetching(layout.iterators(self.trainer))
+            self.engine.begin()
 
-    def _pass(self, trainer: Any) -> bool:
+    def _sync(self, trainer: Trainer) -> bool:
+        """Stand in for the stop trigger: pass the safe point, and say whether the loop is over."""
+        engine, stop = self.engine, self.stop_condition
         just_resumed = False
-        if not self._begun:
-            just_resumed = self.restored is not None
+        if not self._has_begun:
+            just_resumed = engine.restored is not None
             self._begin()
-        point, ending = self.point, self._ending
-        # While the end is out of reach and nothing is wished, one reduction is enough.
-        eventful = point.cross(point.ranks.size > 1 and ending.may_be_reached())
-        if self._stopping or ending.is_reached(point.ranks, just_resumed, eventful):
-            if self.outcome is None:
-                outcome = "stopped" if self._stopping else "finished"
-                for callback in self.on_end:
-                    callback(outcome)
-                self.outcome = outcome
+        ranks = engine.ranks
+        # While the end is out of reach and nobody has a request, one reduction is enough.
+        eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
+        if engine.interruption is not None and self.interrupted_error is not None:
+            engine.end(INTERRUPTED)
+            error = mark_collective(self.interrupted_error())
+            raise _Escape(error) if self._is_in_our_run else error
+        if engine.stopping or stop.is_reached(ranks, just_resumed, eventful):
+            if engine.outcome is None:
+                engine.end(STOPPED if engine.stopping else FINISHED)
             return True
         if self._cuda is not None:
             self._cuda.reseed(trainer.updater.iteration)
         return False
 
+    def _leave_loop(self) -> None:
+        error = sys.exc_info()[1]
+        if error is not None and self.engine.outcome is None and self.in_loop:
+            self.ranks.fail(error)
+        self._is_finalizing = True
+        background.wait()
 
-def _is_ours(extension: Any) -> bool:
-    return any(kind.__module__.startswith("chainer_ext.") for kind in type(extension).__mro__)
+    def _close(self) -> None:
+        self._has_begun = False
+        self._extensions.clear()
+        if self._cuda is not None:
+            self._cuda.close()
+        self.engine.close()
+        if self.interrupted_error is None:  # Otherwise a Manager's block is still open.
+            self.uninstall()

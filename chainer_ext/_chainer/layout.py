@@ -86,6 +86,24 @@ def unwrap_iterator(iterator: Any) -> Any:
     return getattr(iterator, "__dict__", {}).get("actual_iterator", iterator)
 
 
+def shifters(trainer: Any, optimizer: Any) -> dict[str, str]:
+    """Return, by hyperparameter, the name of the shift extension that keeps setting it."""
+    found = {}
+    for name, entry in extension_entries(trainer).items():
+        # Chainer's shifts share no class, only these two attributes.
+        attributes = getattr(entry.extension, "__dict__", {})
+        if "_attr" in attributes and "_optimizer" in attributes:
+            target = attributes["_optimizer"] or trainer.updater.get_all_optimizers().get("main")
+            if unwrap(target) is unwrap(optimizer):
+                found[attributes["_attr"]] = name
+    return found
+
+
+def epoch_size(iterator: Any) -> int:
+    """Return the number of examples in an epoch, which an order sampler may have changed."""
+    return int(getattr(iterator, "_epoch_size", None) or len(iterator.dataset))
+
+
 def communicator(trainer: Any) -> Any:
     """Return the communicator of the trainer's ChainerMN optimizer, or ``None``."""
     for optimizer in optimizers(trainer).values():

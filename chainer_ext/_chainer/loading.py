@@ -17,6 +17,7 @@ from chainer_ext._chainer.patches import safe_to_serialize
 from chainer_ext._chainer.undo import Provider, Undo
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.errors import MissingKeyError, SnapshotError
+from chainer_ext._run.shards import ArraySource
 
 _DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
 # `LogReport` and `DictSummary` ask for these with a blank, and cannot take that for an answer.
@@ -25,15 +26,16 @@ _ASKED_BLANK = re.compile(r"(.*/)?(_log|_names|_summaries/\d+/_(x|x2|n))")
 
 @dataclasses.dataclass
 class Loader:
-    """One load from ``source``, an ``Archive`` or what reads like one.
+    """One load from ``source``.
 
     Attributes:
         scalar_types: Given for an exact resume, as made by ``scalar_types``. Scalars then come
             back as the types that were saved, and arrays are never cast.
         used: The keys that were read.
+        present: What the object serialized before the load, by key, once `checked` has begun.
     """
 
-    source: Any
+    source: ArraySource
     path: str = ""
     strict: bool = True
     ignore: Callable[[str], bool] | None = None
@@ -42,7 +44,7 @@ class Loader:
     used: set[str] = dataclasses.field(default_factory=set)
     _stateless: set[str] = dataclasses.field(default_factory=set)
     _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _present: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    present: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _is_predictable: bool = False
 
     def load(self, obj: Any) -> None:
@@ -56,18 +58,18 @@ class Loader:
         keys = [key for key in self.source.members if key.startswith(self.path)]
         self.source.verify(keys)
         self._check_update_rules(obj)
-        rollback = Undo(obj, self.path)
+        undo = Undo(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
-        fits = all(itertools.starmap(self._fits, rollback.values.items()))
-        rollback.keep_arrays(needed=not fits)
-        self._present = rollback.values
-        self._is_predictable = rollback.is_predictable
-        if fits and rollback.is_predictable:
-            self._at_once = self._foreseen(rollback.values)
+        fits = all(itertools.starmap(self._fits, undo.values.items()))
+        undo.keep_arrays(needed=not fits)
+        self.present = undo.values
+        self._is_predictable = undo.is_predictable
+        if fits and undo.is_predictable:
+            self._at_once = self._to_overwrite(undo.values)
         try:
-            yield rollback
+            yield undo
         except BaseException:
-            rollback.restore()
+            undo.restore()
             raise
 
     def apply(self, obj: Any) -> None:
@@ -133,9 +135,9 @@ class Loader:
         return self.ignore is not None and self.ignore(key)
 
     def _left_alone(self, key: str, value: Any) -> Any:
-        return self._present.get(key, value) if _ASKED_BLANK.fullmatch(key) else value
+        return self.present.get(key, value) if _ASKED_BLANK.fullmatch(key) else value
 
-    def _foreseen(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _to_overwrite(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arrays among ``values`` that the file will overwrite."""
         members = self.source.members
         return {
@@ -259,9 +261,11 @@ class Loader:
         if self.scalar_types is not None:
             return f"{message} Resume with the model and extensions that it was saved with."
         tail = "/" + key[len(self.path) :]
-        homes = [name for name in self.source.members if ("/" + name).endswith(tail)]
-        if homes:
-            return f"{message} It has {homes[-1]}: pass path={homes[-1][: 1 - len(tail)]!r}."
+        elsewhere = [name for name in self.source.members if ("/" + name).endswith(tail)]
+        if elsewhere:
+            return (
+                f"{message} It has {elsewhere[-1]}: pass path={elsewhere[-1][: 1 - len(tail)]!r}."
+            )
         return f"{message} To load only the keys that it has, pass strict=False."
 
 

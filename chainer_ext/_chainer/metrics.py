@@ -6,7 +6,7 @@ from typing import Any, Iterable, Mapping
 
 import numpy
 
-from chainer_ext._chainer import states
+from chainer_ext._chainer import conversion
 from chainer_ext._log import logger
 from chainer_ext._npz import cuda
 
@@ -23,7 +23,7 @@ def scalars(observation: Mapping[Any, Any]) -> dict[str, Any]:
 def _scalar(value: Any) -> Any:
     if isinstance(value, tuple) and len(value) == 2:  # A value and its weight.
         value = value[0]
-    value = states.array_of(value)
+    value = conversion.array_of(value)
     if type(value) in (bool, int, float):
         return value
     if getattr(value, "shape", None) not in ((), (1,)) or not hasattr(value, "item"):
@@ -36,7 +36,7 @@ def _scalar(value: Any) -> Any:
     return number if isinstance(number, (int, float)) else None
 
 
-class Watch:
+class MissingMetricWarning:
     """Warns once, naming the metrics that did appear, if this one does not.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""Mends, for the length of a save or load, the ``serialize`` methods that would spoil it.
+"""Replaces, during a save or load, the ``serialize`` methods that would crash or change results.
 
 The keys stay Chainer's own.
 """
@@ -25,7 +25,7 @@ def safe_to_serialize(obj: Any) -> Iterator[None]:
             stack.enter_context(patch_attribute(obj, "_start_at", time.perf_counter()))
         for outer in layout.iterators(obj).values():
             inner = layout.unwrap_iterator(outer)
-            serialize = _mended_serialize(inner)
+            serialize = _safe_serialize(inner)
             if serialize is not None:
                 stack.enter_context(
                     patch_attribute(inner, "serialize", functools.partial(serialize, inner))
@@ -51,7 +51,7 @@ def patch_attribute(obj: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = earlier
 
 
-def _mended_serialize(iterator: Any) -> Callable[[Any, Any], None] | None:
+def _safe_serialize(iterator: Any) -> Callable[[Any, Any], None] | None:
     method = getattr(type(iterator), "serialize", None)
     if method is stock.MultiprocessIterator.serialize:
         return _multiprocess

@@ -8,10 +8,12 @@ import chainer
 
 from chainer_ext._chainer import stop_triggers
 from chainer_ext._run.ranks import Ranks
+from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._store import tree
 
 
-class StopCondition:
-    """Asks the real stop trigger on behalf of the gate.
+class StopCondition(Stateful):
+    """Asks the script's stop trigger. As a part of a snapshot, it is the length that was set.
 
     Attributes:
         trigger: The script's stop trigger.
@@ -34,7 +36,7 @@ class StopCondition:
         )
 
     def is_reached(self, ranks: Ranks, just_resumed: bool, possible: bool) -> bool:
-        """Ask the trigger, once. Ranks agree on the answer where all hold an end ``possible``."""
+        """Ask the trigger, once. The ranks agree on the answer, unless no end is ``possible``."""
         trigger = self.trigger
         before = stop_triggers.collect(trigger) if self._is_real else None
         over = bool(trigger(self._trainer))
@@ -65,15 +67,17 @@ class StopCondition:
             return "the script's own stop trigger has no length, and may still end the run earlier"
         return None
 
-    def capture_length(self) -> Any:
+    def capture(self, arrays: tree.Arrays) -> Any:
         return self.length and (self.length, self._scripted_length)
 
-    def restore_length(self, saved: Any) -> str | None:
-        """Set the saved length, unless the script's has changed. Returns a line to say if so."""
+    def restore(self, saved: Any, loading: Loading) -> None:
+        """Set the saved length, unless the script's own has been edited since."""
         if saved is None:
-            return None
+            return
         (length, unit), scripted = saved
-        if scripted != (self._scripted_length or stop_triggers.length_of(self.trigger)):
-            return f"The script's new stop trigger replaces `until {unit} {length}`."
-        self.set_length(length, unit)
-        return None
+        if scripted == (self._scripted_length or stop_triggers.length_of(self.trigger)):
+            self.set_length(length, unit)
+        else:
+            loading.messages.append(
+                f"The script's new stop trigger replaces `until {unit} {length}`."
+            )

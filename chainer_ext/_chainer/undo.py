@@ -102,7 +102,7 @@ def _has_only_known_methods(obj: Any) -> bool:
     for optimizer in layout.optimizers(obj).values():
         parts += [layout.unwrap(optimizer), *optimizer.target.links()]
     parts += (rule for _, _, rule in layout.update_rules(obj))
-    # A mend of ours on an instance may wrap the method of its class.
+    # Check the classes too: a patch of ours on an instance may call its class's method.
     methods = (getattr(home, "serialize", None) for home in [*parts, *set(map(type, parts))])
     modules = {getattr(method, "__module__", None) or "" for method in methods if method}
     return all(module.partition(".")[0] in _KNOWN_PACKAGES for module in modules)

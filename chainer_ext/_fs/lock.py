@@ -22,8 +22,29 @@ FORMAT = 1
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
 _WAIT_SECONDS = 2.0
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
-_held: set[str] = set()
+# It stays open until the last hold in this process ends.
+_held: dict[str, _Hold] = {}
 os.register_at_fork(after_in_child=_held.clear)
+
+
+class _Hold:
+    """This process's lock on one folder, and the number of `hold` blocks that share it."""
+
+    def __init__(self, path: str, directory: str) -> None:
+        self.count = 0
+        with contextlib.ExitStack() as stack:
+            try:
+                os.makedirs(directory, exist_ok=True)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                stack.callback(os.close, descriptor)
+                _take(descriptor, directory)
+            except OSError as error:
+                logger.warning(
+                    "%s cannot be locked (%s). Make sure that no other job uses it.",
+                    directory,
+                    error.strerror,
+                )
+            self.descriptors = stack.pop_all()
 
 
 @contextlib.contextmanager
@@ -34,22 +55,17 @@ def hold(directory: str | os.PathLike[str]) -> Iterator[None]:
         RuntimeError: If another process holds it.
     """
     path = _path(directory)
-    with contextlib.ExitStack() as stack:
-        if path not in _held:
-            try:
-                os.makedirs(directory, exist_ok=True)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                stack.callback(os.close, descriptor)
-                _take(descriptor, os.fspath(directory))
-            except OSError as error:
-                logger.warning(
-                    "%s cannot be locked (%s). Make sure that no other job uses it.",
-                    os.fspath(directory),
-                    error.strerror,
-                )
-            _held.add(path)
-            stack.callback(_held.discard, path)
+    if path not in _held:
+        _held[path] = _Hold(path, os.fspath(directory))
+    shared = _held[path]
+    shared.count += 1
+    try:
         yield
+    finally:
+        shared.count -= 1
+        if not shared.count:
+            _held.pop(path, None)  # A forked child has none.
+            shared.descriptors.close()
 
 
 def holder(directory: str | os.PathLike[str]) -> str | None:

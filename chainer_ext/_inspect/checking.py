@@ -53,7 +53,7 @@ def problem_of(path: str) -> Exception | None:
     try:
         with Archive(path) as archive:
             archive.verify()
-            read_record(archive)  # Refuses a newer format.
+            read_record(archive.container)  # Refuses a newer format.
     except (SnapshotError, OSError) as error:
         return error
     return None

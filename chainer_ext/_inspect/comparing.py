@@ -6,7 +6,6 @@ import contextlib
 import json
 import re
 import reprlib
-import zipfile
 from typing import Any, Iterator
 
 import numpy
@@ -37,7 +36,7 @@ def differences(first: str, second: str) -> Iterator[tuple[str, str]]:
     with Archive(first) as a, Archive(second) as b:
         a.verify()
         b.verify()
-        records = read_record(a), read_record(b)
+        records = read_record(a.container), read_record(b.container)
         if all(records):
             for field in ("kind", "iteration", "world_size"):
                 yield from _values(field, *(getattr(record, field) for record in records))
@@ -61,7 +60,7 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     if one.dtype.hasobject or other.dtype.hasobject:
         if one.is_none != other.is_none:
             yield key, f"None in {'A' if one.is_none else 'B'} only"
-        elif not one.is_none and _raw(a, in_a) != _raw(b, in_b):
+        elif not one.is_none and a.container.read_bytes(in_a) != b.container.read_bytes(in_b):
             yield key, "the pickles differ"
         return
     x, y = a.read(in_a), b.read(in_b)
@@ -71,7 +70,8 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     if None not in documents:
         yield from _values(key, *documents)
     elif shared == PREFIX + "pickle":
-        yield from [(key, "the pickles differ")] * (not numpy.array_equal(x, y))
+        if not numpy.array_equal(x, y):
+            yield key, "the pickles differ"
     elif how := _arrays(x, y):
         yield key, how
 
@@ -84,17 +84,12 @@ def _is_unused(words: numpy.ndarray) -> bool:
     return words.ndim == 1 and words[:1].tolist() == [1 << 31]
 
 
-def _raw(archive: Archive, key: str) -> bytes:
-    with zipfile.ZipFile(archive.name) as file:
-        return file.read(f"{key}.npy")
-
-
 def _document(key: str, array: numpy.ndarray) -> Any:
     """Return the lists and dicts in a member that holds JSON, else ``None``."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         if key in _OUTLINES:
             outline = tree.from_member(array)
-            return _plain(outline["value"] if key.endswith("params") else outline)
+            return _readable(outline["value"] if key.endswith("params") else outline)
         if key == PREFIX + "absent":
             return dict.fromkeys(tree.from_member(array))
         if key.endswith("/state") and array.dtype == numpy.uint8:
@@ -110,20 +105,20 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def _plain(outline: Any) -> Any:
+def _readable(outline: Any) -> Any:
     if isinstance(outline, str):
         return _parsed(outline) or outline
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
     if kind == "dict":
-        return {str(_plain(name)): _plain(item) for name, item in content}
+        return {str(_readable(name)): _readable(item) for name, item in content}
     if kind in ("list", "tuple"):
-        return [_plain(item) for item in content]
+        return [_readable(item) for item in content]
     if kind in ("int", "float", "complex"):
         return tree.unpack(outline, numpy.asarray)
     # What an array or a state holds is compared under its own keys.
-    return _plain(content) if isinstance(content, dict) else f"<{kind}>"
+    return _readable(content) if isinstance(content, dict) else f"<{kind}>"
 
 
 def _values(key: str, x: Any, y: Any) -> Iterator[tuple[str, str]]:

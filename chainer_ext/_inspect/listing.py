@@ -10,7 +10,7 @@ from typing import Iterator
 from chainer_ext._inspect import checking
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
-from chainer_ext._store import catalog
+from chainer_ext._store import catalog, opening
 from chainer_ext._store.record import Record, read_record
 
 _CHECKPOINTS = "checkpoints"  # Persist's.
@@ -42,7 +42,7 @@ class Row:
 
 def rows(folder: str) -> list[Row]:
     """List the folder's snapshots from the newest down, and then its other npz files."""
-    entries = _in_order_of_resume(folder)
+    entries = catalog.in_resume_order(folder)
     picked, problems = _try_resume(entries)
     entries += [_other(path) for path in _other_paths(folder, {e.path for e in entries})]
     found = []
@@ -55,25 +55,16 @@ def rows(folder: str) -> list[Row]:
 
 def resumable(folder: str) -> str | None:
     """Return the path of the snapshot that a resume would pick."""
-    return _try_resume(_in_order_of_resume(folder))[0]
+    return _try_resume(catalog.in_resume_order(folder))[0]
 
 
-def _in_order_of_resume(folder: str) -> list[catalog.Entry]:
-    entries = catalog.scan(folder)
-    if all("itr" in entry.record.notes for entry in entries if entry.record):
-        # A Snapshotter's 'last' is its highest number, even after a run went back to a lower one.
-        entries.sort(key=lambda e: (True, -e.record.notes["itr"]) if e.record else (False, 0))
-    return entries
-
-
-def _try_resume(entries: list[catalog.Entry]) -> tuple[str | None, dict[str, Exception | None]]:
-    """Return the choice of a resume, and the damage that it would meet on its way."""
-    kinds = {entry.record.kind for entry in entries if entry.record}
-    kind = next((kind for kind in ("trainer", "loop") if kind in kinds), None)
-    if kind is None:  # Of the files of params, only a Snapshotter's are a run's history.
-        entries = [e for e in entries if e.record is None or "itr" in e.record.notes]
+def _try_resume(
+    entries: list[catalog.SnapshotFile],
+) -> tuple[str | None, dict[str, Exception | None]]:
+    """Return the file that a resume would pick, and the damage that it would meet on its way."""
+    entries = catalog.resumable(entries)
     try:
-        choice = catalog.choose(entries, kind)
+        choice = opening.open_first_undamaged(entries)
     except (SnapshotError, OSError):
         return None, {e.path: e.problem or checking.problem_of(e.path) for e in entries}
     if choice is None:
@@ -83,24 +74,26 @@ def _try_resume(entries: list[catalog.Entry]) -> tuple[str | None, dict[str, Exc
 
 
 def _other_paths(folder: str, known: set[str]) -> Iterator[str]:
-    for place in (folder, os.path.join(folder, _CHECKPOINTS)):
-        for name in sorted(os.listdir(place)) if os.path.isdir(place) else ():
-            path = os.path.join(place, name)
+    for parent in (folder, os.path.join(folder, _CHECKPOINTS)):
+        if not os.path.isdir(parent):
+            continue
+        for name in sorted(os.listdir(parent)):
+            path = os.path.join(parent, name)
             is_npz = name.endswith(".npz") and not name.startswith(".") and os.path.isfile(path)
             if is_npz and path not in known:
                 yield path
 
 
-def _other(path: str) -> catalog.Entry:
+def _other(path: str) -> catalog.SnapshotFile:
     try:
         with Archive(path) as archive:
-            record = read_record(archive)
+            record = read_record(archive.container)
             if record is None:
                 with contextlib.suppress(SnapshotError):
                     record = catalog.describe(archive)
-            return catalog.Entry(path, record)
+            return catalog.SnapshotFile(path, record)
     except (SnapshotError, OSError) as error:
-        return catalog.Entry(path, problem=error)
+        return catalog.SnapshotFile(path, problem=error)
 
 
 def _row(path: str, record: Record | None, problem: Exception | None) -> Row:

@@ -20,9 +20,9 @@ from typing import Any
 import numpy
 from numpy.lib import format as numpy_format
 
-MAGIC = b"\x93NUMPY"
+from chainer_ext._npz.container import NPY_MAGIC
+
 ALIGNMENT = 64
-_LONGEST_HEADER = 1 << 20
 
 # `numpy.array(None)`. NumPy's own pickle names a module that moved between NumPy 1 and 2.
 _NONE_PICKLE = b"\x80\x02cnumpy\narray\nN\x85R."
@@ -63,24 +63,8 @@ def build_header(dtype: numpy.dtype, shape: tuple[int, ...], fortran_order: bool
     text = f"{{'descr': {descr!r}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}".encode()
     version = 3 if not text.isascii() else 1 if len(text) < 0xFF00 else 2
     width = 2 if version == 1 else 4
-    text += b" " * (-(len(MAGIC) + 2 + width + len(text) + 1) % ALIGNMENT) + b"\n"
-    return MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text
-
-
-def header_length(start: bytes) -> int:
-    """Reads the length of a whole header from its first 12 bytes.
-
-    Raises:
-        ValueError: They do not start an npy header.
-    """
-    magic = start[:8]
-    if magic == b"\x93NUMPY\x01\x00":
-        return 10 + int.from_bytes(start[8:10], "little")
-    if magic in (b"\x93NUMPY\x02\x00", b"\x93NUMPY\x03\x00"):
-        length = 12 + int.from_bytes(start[8:12], "little")
-        if length <= _LONGEST_HEADER:
-            return length
-    raise ValueError("not an npy header")
+    text += b" " * (-(len(NPY_MAGIC) + 2 + width + len(text) + 1) % ALIGNMENT) + b"\n"
+    return NPY_MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text
 
 
 @functools.lru_cache(maxsize=4096)

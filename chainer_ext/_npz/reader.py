@@ -14,6 +14,7 @@ from isal import isal_zlib
 from chainer_ext._fs.atomic import Path
 from chainer_ext._npz import cuda, npy, parallel
 from chainer_ext._npz.arrays import PIECE_BYTES
+from chainer_ext._npz.container import Container
 from chainer_ext._npz.errors import MissingKeyError, SnapshotError
 from chainer_ext._npz.members import MemberLocation, Members
 from chainer_ext._npz.npy import Member
@@ -42,6 +43,7 @@ class Archive:
         name: What to call the file in a message.
         members: What each member holds, by key. A member's headers are read on first use, so
             looking one up may raise ``DamagedError``. :meth:`verify` checks them all.
+        container: The zip file itself, for a member's raw bytes.
 
     Raises:
         DamagedError: The file is empty, cut short, damaged or not an npz file.
@@ -56,6 +58,7 @@ class Archive:
             raise
         self.name = self._source.name
         self.members: Mapping[str, Member] = self._members
+        self.container: Container = self._members
 
     def __enter__(self) -> Archive:
         return self

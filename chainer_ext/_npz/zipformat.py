@@ -35,7 +35,7 @@ _MODE = 0o100644 << 16
 _PADDING = [struct.pack("<HHH", 0xD935, n + 2, 64) + bytes(n) for n in range(64)]
 
 # Name, flags, method, CRC, size in the file, size when inflated, offset of the local header.
-Entry = Tuple[bytes, int, int, int, int, int, int]
+DirectoryEntry = Tuple[bytes, int, int, int, int, int, int]
 
 
 class BadZipError(Exception):
@@ -94,7 +94,9 @@ def end_records(count: int, size: int, offset: int) -> bytes:
     return records + _END.pack(END_MAGIC, count, count, size, offset, 0)
 
 
-def read_directory(read: Callable[[int, int], bytes], file_size: int) -> tuple[list[Entry], int]:
+def read_directory(
+    read: Callable[[int, int], bytes], file_size: int
+) -> tuple[list[DirectoryEntry], int]:
     """Gives a file's entries, and the offset at which the members' bytes end.
 
     Args:
@@ -110,7 +112,7 @@ def read_directory(read: Callable[[int, int], bytes], file_size: int) -> tuple[l
     if count and read(4, start) != b"PK\x01\x02":
         raise BadZipError("bad directory")
     data = read(size, start)
-    entries: list[Entry] = []
+    entries: list[DirectoryEntry] = []
     position = 0
     unpack, fixed = _CENTRAL_FIELDS.unpack_from, _CENTRAL.size
     try:

@@ -1,4 +1,4 @@
-"""Decisions made by the clock. They are only requests, as clocks differ between ranks."""
+"""Timers and time limits. Clocks differ between ranks, so these only make requests."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ import math
 import numbers
 import os
 import time
-from typing import Any
 
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 
 _RETRY_SECONDS = 60.0
-# Slurm kills a job soon after its end, so an end this long ago was extended since.
+# Slurm kills a job soon after its end, so an end that is this long past must have been extended.
 _STALE_END_SECONDS = 120.0
 
 
 class Timer:
-    """Is due a period after it was last started."""
+    """A trigger that fires once ``seconds`` have passed since `start`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -30,17 +29,21 @@ class Timer:
         """Come due again soon, after a failure."""
         self._due = min(self._due, time.monotonic() + _RETRY_SECONDS)
 
-    def __call__(self, trainer: object = None) -> bool:
+    def __call__(self) -> bool:
         return time.monotonic() >= self._due
 
 
 class Deadline:
-    """Says when to stop so that one more step and a save would still have fitted."""
+    """A time limit. It is near once there may not be time for one more step and a save."""
 
     def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds - min(10.0, 0.05 * abs(seconds))  # Time to exit.
+        self.end = time.monotonic() + seconds - min(10.0, 0.05 * abs(seconds))  # Time to exit.
         self._last_step: float | None = None
         self._longest_step = 0.0
+
+    def start_counting_steps(self) -> None:
+        """Do not take the time since the last step, of an earlier loop, for a step."""
+        self._last_step = None
 
     def is_near(self, longest_save: float) -> bool:
         """Call this once a step."""
@@ -49,7 +52,7 @@ class Deadline:
             self._longest_step = now - self._last_step
         self._last_step = now
         # Twice, because the next may be slower, and a save may wait for the one in flight.
-        return now + 2 * (self._longest_step + longest_save) >= self._end
+        return now + 2 * (self._longest_step + longest_save) >= self.end
 
 
 def find_deadline(limit: float | datetime.timedelta | None) -> Deadline | None:
@@ -66,5 +69,21 @@ def find_deadline(limit: float | datetime.timedelta | None) -> Deadline | None:
     return None if math.isinf(seconds) else Deadline(seconds)
 
 
-def is_positive(value: Any) -> bool:
+def timer_for(period: object) -> Timer | None:
+    """Return a timer for a ``timedelta`` or a pair such as ``(30, "second")``, else ``None``."""
+    if isinstance(period, datetime.timedelta):
+        period = period.total_seconds(), "second"
+    count, unit = count_and_unit(period)
+    return Timer(count * SECONDS_IN[unit]) if unit in SECONDS_IN else None
+
+
+def count_and_unit(period: object) -> tuple[float, str]:
+    """Read a pair such as ``(2, "hours")`` as ``(2, "hour")``, and anything else as ``(0, "")``."""
+    if isinstance(period, (tuple, list)) and len(period) == 2 and is_positive(period[0]):
+        unit = str(period[1])
+        return period[0], unit[:-1] if unit.endswith("s") else unit
+    return 0, ""
+
+
+def is_positive(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0

@@ -24,7 +24,7 @@ def is_present() -> bool:
 
 
 def emit(event: str) -> None:
-    """Report an event, if there is a supervisor and it shares a file system with us."""
+    """Report an event, if ``chainer-ext run`` started us and shares our file system."""
     if is_present():
         with contextlib.suppress(OSError), open(os.environ[VARIABLE], "ab", buffering=0) as file:
             line = f"{os.getpid()}@{_machine()} {event}".replace("\n", " ")
@@ -46,7 +46,7 @@ def _machine() -> str:
 
 @functools.lru_cache(maxsize=None)
 def warn_if_needed_and_absent() -> None:
-    """Say, once, that Open MPI leaves a run without a supervisor no time to save."""
+    """Say, once, that Open MPI gives no time to save unless ``chainer-ext run`` starts it."""
     if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_present():
         logger.warning(
             "Open MPI kills its ranks a moment after a SIGTERM or Ctrl-C, which is too soon to "

@@ -1,4 +1,4 @@
-"""Agreement between the ranks of one training, such that none is ever left waiting.
+"""Communication between the ranks of one training. An error never leaves a rank waiting.
 
 A run of one process uses the same calls and never imports mpi4py, which would start MPI.
 """
@@ -13,7 +13,7 @@ import pickle
 import sys
 import time
 import traceback
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Protocol, Sequence, TypeVar
 
 import numpy
 
@@ -23,9 +23,21 @@ from chainer_ext._npz import background
 T = TypeVar("T")
 
 _CHUNK = 64 << 20  # Far below the 2 GiB that MPI's counts can hold.
-_LONELY_FAILURE_SECONDS = 3.0
-_LONELY_START_SECONDS = 30.0
-_SHARED = "_chainer_ext_on_every_rank"
+_WAIT_FOR_OTHER_FAILURES_SECONDS = 3.0
+_WARN_OF_WAITING_SECONDS = 30.0
+_COLLECTIVE = "_chainer_ext_on_every_rank"
+
+
+class Communicator(Protocol):
+    """An mpi4py communicator, or one of ChainerMN's, which wraps one."""
+
+    @property
+    def rank(self) -> int:
+        """This process's number."""
+
+    @property
+    def size(self) -> int:
+        """The number of processes."""
 
 
 class Ranks:
@@ -114,9 +126,9 @@ class Ranks:
 
     def fail(self, error: BaseException) -> None:
         """Return if every rank is failing. Otherwise print the traceback and abort the job."""
-        if self.size == 1 or getattr(error, _SHARED, False):
+        if self.size == 1 or getattr(error, _COLLECTIVE, False):
             return
-        if _completes(self._failures.Ibarrier(), _LONELY_FAILURE_SECONDS):
+        if _completes(self._failures.Ibarrier(), _WAIT_FOR_OTHER_FAILURES_SECONDS):
             mark_collective(error)
             return
         traceback.print_exception(type(error), error, error.__traceback__)
@@ -129,17 +141,17 @@ class Ranks:
 
 
 def mark_collective(error: BaseException) -> BaseException:
-    """Note that every rank raises this error, so that none takes it for a lonely failure."""
-    vars(error)[_SHARED] = True
+    """Note that every rank raises this error, so that none aborts the job for failing alone."""
+    vars(error)[_COLLECTIVE] = True
     return error
 
 
-def find_ranks(comm: Any = None) -> Ranks:
-    """Return the ranks of ``comm`` (mpi4py's or ChainerMN's), else those of the launcher.
+def find_ranks(communicator: Communicator | None = None) -> Ranks:
+    """Return the ranks of a communicator, else those that the launcher started.
 
     The first call for a communicator is made by all its ranks; later calls are local.
     """
-    comm = _communicator(comm)
+    comm = _communicator(communicator)
     if comm is None or comm.size == 1:
         return _ALONE
     # Cached on the communicator, as MPI has room for only a few thousand duplicates.
@@ -151,7 +163,7 @@ def find_ranks(comm: Any = None) -> Ranks:
     return ranks
 
 
-def own_rank(comm: Any = None) -> int:
+def own_rank(comm: Communicator | None = None) -> int:
     """Return this process's rank, as ``find_ranks`` would, without waiting for another."""
     comm = _communicator(comm)
     return 0 if comm is None else int(comm.rank)
@@ -160,7 +172,8 @@ def own_rank(comm: Any = None) -> int:
 _ALONE = Ranks()
 
 
-def _communicator(comm: Any) -> Any:
+def _communicator(comm: Communicator | None) -> Any:
+    """Return the mpi4py communicator to use, or ``None`` outside MPI."""
     comm = _launched_world() if comm is None else getattr(comm, "mpi_comm", comm)
     if comm is not None and not hasattr(comm, "Idup"):
         raise TypeError(f"comm must be an mpi4py or ChainerMN communicator, not {comm!r}.")
@@ -207,7 +220,7 @@ def _launched_world() -> Any:
 
 def _duplicate(comm: Any) -> Any:
     duplicate, request = comm.Idup()
-    if not _completes(request, _LONELY_START_SECONDS):
+    if not _completes(request, _WARN_OF_WAITING_SECONDS):
         logger.warning(
             "Rank %d is waiting for the other ranks. Use chainer_ext's classes on every rank, "
             "or pass comm=MPI.COMM_SELF for independent trainings.",

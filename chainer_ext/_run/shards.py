@@ -1,4 +1,4 @@
-"""Moves each rank's share of a snapshot to and from rank 0, which alone touches the disk.
+"""Moves each rank's shard of a snapshot to and from rank 0, which alone touches the disk.
 
 The file's root keys are rank 0's. Another rank adds only the arrays that differ from those.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import re
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping, Union
 
 import numpy
 
@@ -55,6 +55,10 @@ class Shard:
             copy_into(out, self._arrays[key])
 
 
+# What a restore reads from: the file itself on rank 0, and a shard on the others.
+ArraySource = Union[Archive, Shard]
+
+
 def gather(ranks: Ranks, arrays: tree.Arrays) -> tree.Arrays:
     """Return, on rank 0, the members of the one file that holds every rank's arrays."""
     if ranks.size == 1:
@@ -72,31 +76,32 @@ def gather(ranks: Ranks, arrays: tree.Arrays) -> tree.Arrays:
     return members
 
 
-def scatter(ranks: Ranks, archive: Any, name: str, *, allow_pickle: bool) -> Archive | Shard:
-    """Give each rank its share of ``archive``, which rank 0 has opened and verified."""
-    if ranks.size == 1:
-        return archive  # type: ignore[no-any-return]
-    ranks.on_root(lambda: _refuse_pickles(archive, allow_pickle))
-    if ranks.rank > 0:
+def scatter(ranks: Ranks, archive: Archive | None, name: str, *, allow_pickle: bool) -> ArraySource:
+    """Give each rank its arrays from ``archive``, which only rank 0 has, open and verified."""
+    if ranks.size > 1:
+        ranks.run_on_all(
+            lambda: None if archive is None or allow_pickle else _refuse_pickles(archive)
+        )
+    if archive is None:
         return Shard(f"{name} (rank {ranks.rank}'s share)", _receive(ranks, 0))
     for rank in range(1, ranks.size):
-        _send_share(ranks, rank, archive)
-    return archive  # type: ignore[no-any-return]
+        _send_shard(ranks, rank, archive)
+    return archive
 
 
-def _send_share(ranks: Ranks, rank: int, archive: Archive) -> None:
+def _send_shard(ranks: Ranks, rank: int, archive: Archive) -> None:
     prefix = _prefix(rank)
-    homes = {key: key for key in archive.members if not _OTHER_RANK.match(key)}
-    homes.update((key[len(prefix) :], key) for key in archive.members if key.startswith(prefix))
-    if _ABSENT in homes:
-        for key in tree.from_member(archive.read(homes.pop(_ABSENT))):
-            del homes[key]
-    _send(ranks, rank, homes, lambda key: archive.read(homes[key], allow_pickle=True))
+    stored_as = {key: key for key in archive.members if not _OTHER_RANK.match(key)}
+    stored_as.update((key[len(prefix) :], key) for key in archive.members if key.startswith(prefix))
+    if _ABSENT in stored_as:
+        for key in tree.from_member(archive.read(stored_as.pop(_ABSENT))):
+            del stored_as[key]
+    _send(ranks, rank, stored_as, lambda key: archive.read(stored_as[key], allow_pickle=True))
 
 
-def _refuse_pickles(archive: Archive, allow_pickle: bool) -> None:
+def _refuse_pickles(archive: Archive) -> None:
     for key, member in archive.members.items():
-        if member.dtype.hasobject and not member.is_none and not allow_pickle:
+        if member.dtype.hasobject and not member.is_none:
             raise SnapshotError(
                 f"{archive.name} holds a pickled object in {key}. "
                 "If you trust the file, pass allow_pickle=True."

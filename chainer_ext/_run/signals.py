@@ -38,7 +38,7 @@ class SignalWatch:
         self._first_ctrl_c: float | None = None
         self._earlier: dict[signal.Signals, Any] = {}
         self._announced = False
-        self._shelter = contextlib.ExitStack()
+        self._pool_patch = contextlib.ExitStack()
 
     def __enter__(self) -> SignalWatch:
         self.received, self._first_ctrl_c = 0, None
@@ -46,7 +46,7 @@ class SignalWatch:
             _held.append(self)
             self._earlier = {number: signal.signal(number, self._note) for number in self.signals}
             if self.signals:
-                self._shelter.enter_context(workers.ignore_signals_in_pools(self.signals))
+                self._pool_patch.enter_context(workers.ignore_signals_in_pools(self.signals))
         elif self.signals:
             logger.warning(
                 "Python gives signals to the main thread only, so a signal will not save this "
@@ -69,10 +69,10 @@ class SignalWatch:
         if self._announced:
             self._announced = False
             launcher_events.emit("busy")
-        self._shelter.close()
+        self._pool_patch.close()
         for number, handler in self._earlier.items():
             if handler in (None, signal.SIG_DFL):
-                # The supervisor's request may be on its way; it asks again at the next "ready".
+                # The launcher's request may be on its way; it asks again at the next "ready".
                 in_flight = number == signal.SIGUSR1 and launcher_events.is_present()
                 signal.signal(number, signal.SIG_IGN if in_flight else signal.SIG_DFL)
             else:
@@ -95,10 +95,10 @@ class SignalWatch:
             os.kill(os.getpid(), signal.SIGINT)
 
 
-def spare_traceback(error: BaseException, ranks: Ranks) -> None:
+def hide_traceback(error: BaseException, ranks: Ranks) -> None:
     """If nobody catches ``error``, have rank 0 print one line where all would print a stack."""
     earlier = sys.excepthook
-    vars(error)["_chainer_ext_line"] = f"{type(error).__name__}: {error}\n" * (ranks.rank == 0)
+    vars(error)["_chainer_ext_line"] = "" if ranks.rank else f"{type(error).__name__}: {error}\n"
     if getattr(earlier, "__module__", None) == __name__:
         return
 
@@ -112,9 +112,9 @@ def spare_traceback(error: BaseException, ranks: Ranks) -> None:
 
 
 def _detach_forked_worker() -> None:
-    # A home-made loader's worker that dies of a signal to the group leaves the iteration
-    # unfinished, and one that keeps our handlers cannot be terminated. So it leaves the group,
-    # then drops them.
+    # If a forked loader worker dies of a signal sent to the process group, the iteration never
+    # ends. If it keeps our handlers, it cannot be terminated. So the worker gets a process group
+    # of its own, and then the default handlers.
     numbers = {number for watch in _held for number in watch.signals}
     if numbers:
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import time
-from typing import Any, Mapping
+from typing import Any
 
 from chainer_ext._fs import lock
 from chainer_ext._steering import heartbeat
@@ -15,9 +15,8 @@ from chainer_ext._steering.file.reconcile import Change, merge
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.parse import document
-from chainer_ext._store import naming
+from chainer_ext._store import catalog
 
-_RECORD = "_chainer_ext/record.npy"
 _NOT_METRICS = ("epoch", "iteration", "elapsed_time")
 
 
@@ -91,35 +90,23 @@ def read_log(path: str) -> list[dict[str, Any]]:
 
 def snapshots(directory: str) -> list[dict[str, Any]]:
     """The readable snapshots in a folder, newest first."""
-    from chainer_ext._store import catalog
-
-    return [_summary(e.path, vars(e.record)) for e in catalog.scan(directory) if e.record]
+    return _summaries(catalog.scan(directory))
 
 
 def newest_snapshot(directory: str) -> dict[str, Any] | None:
-    """The first of `snapshots`.
-
-    The catalog needs NumPy, whose import takes longer than all the rest of ``status``. So it is
-    asked only where no file has a record of ours, which is plain JSON inside a zip member.
-    """
-    names = list(filter(naming.is_candidate, os.listdir(directory)))
-    if not names:
-        return None
-    import zipfile
-
-    found = []
-    for name in sorted(names, key=len):
-        path = os.path.join(directory, name)
-        if os.path.isfile(path):
-            # A damaged zip file raises errors of many kinds.
-            with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
-                record = json.loads(file.read(_RECORD).partition(b"\n")[2])
-                found.append((int(record["order"]), _summary(path, record)))
-    if found:
-        return max(found, key=lambda pair: pair[0])[1]
-    return next(iter(snapshots(directory)), None)
+    """The first readable snapshot that ``ls`` lists. Only its record is checked for damage."""
+    return next(iter(_summaries(catalog.in_resume_order(directory))), None)
 
 
-def _summary(path: str, record: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {key: record[key] for key in ("iteration", "epoch", "reason")}
-    return {"path": path, **fields, "time": record["time"] or None}
+def _summaries(files: list[catalog.SnapshotFile]) -> list[dict[str, Any]]:
+    return [
+        {
+            "path": path,
+            "iteration": record.iteration,
+            "epoch": record.epoch,
+            "reason": record.reason,
+            "time": record.time or None,
+        }
+        for path, record, _ in files
+        if record is not None
+    ]

@@ -1,58 +1,116 @@
-"""The snapshots in a folder, and the one idea of "newest" that every front end shares."""
+"""Lists the snapshots in a folder, in the order in which a resume tries them.
+
+There are two orders. A folder is listed newest first: by ``Record.order``, the order of writing.
+A Snapshotter's series is tried by `highest_number_first`. Listing needs NumPy only for files that
+stock Chainer wrote.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import math
 import os
+import re
 import stat
-import time
-from typing import Iterable
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
+from chainer_ext._npz.container import Container
 from chainer_ext._npz.errors import DamagedError, SnapshotError
-from chainer_ext._npz.reader import Archive
-from chainer_ext._store import naming
+from chainer_ext._npz.source import Source
 from chainer_ext._store.record import Record, read_record
 
-_last_order: dict[str, int] = {}
+if TYPE_CHECKING:
+    from chainer_ext._npz.reader import Archive
+
+NUMBERED_NAME = re.compile(r"itr_(0|-?[1-9]\d*)\.(npz|pkl)")
+# Only snapshots have these names, so such a file that cannot be read is a loss to report.
+_SNAPSHOT_NAME = re.compile(
+    r"trainer_snapshot(\.previous)?\.npz|snapshot_(iter|epoch|step)_\d+(\.npz)?"
+    r"|itr_-?\d+\.npz|params\.npz"
+)
 
 
-class _ForeignError(SnapshotError):
-    """The file is whole, and holds something else."""
+class NotASnapshotError(SnapshotError):
+    """The file is an undamaged npz file that holds something else, such as a model."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
+class SnapshotFile(NamedTuple):
     """A file that is, or was, a snapshot.
 
     Attributes:
-        record: Its label, if that can be read. Stock Chainer's snapshots get one with order 0.
-        problem: Otherwise, why not. ``DamagedError`` lets an older snapshot stand in.
+        record: Its metadata, if that can be read. Stock Chainer's snapshots get one with order 0.
+        problem: Otherwise, why not. After a ``DamagedError``, an older snapshot may be used.
     """
 
     path: str
     record: Record | None = None
     problem: Exception | None = None
 
+    @property
+    def itr(self) -> int | None:
+        """The number that a Snapshotter wrote into the file, if one did."""
+        return None if self.record is None else self.record.notes.get("itr")
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The newest whole snapshot, open and verified, and the damaged ones passed over."""
+    @property
+    def number(self) -> float:
+        """Its number in a Snapshotter's series. An unreadable ``params.npz`` counts as the last."""
+        match = NUMBERED_NAME.fullmatch(os.path.basename(self.path))
+        number = int(match[1]) if match else self.itr
+        return math.inf if number is None else number
 
-    archive: Archive
-    record: Record
-    damaged: list[Entry]
+
+def scan(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
+    """List the snapshots in a folder: unreadable ones first, then from the newest down.
+
+    Only records are read, so a listed snapshot may still be damaged further in.
+    """
+    found: dict[str, SnapshotFile | None] = {}
+    while True:
+        try:
+            names = sorted(set(os.listdir(directory)) - found.keys())
+        except FileNotFoundError:
+            return []
+        is_current = True
+        for name in names:
+            try:
+                found[name] = examine(os.path.join(directory, name))
+            except FileNotFoundError:
+                # A live run pruned it just now, so there is a newer one.
+                found[name], is_current = None, False
+        if is_current:
+            return sorted(filter(None, found.values()), key=_age)
+
+
+def highest_number_first(files: Iterable[SnapshotFile]) -> list[SnapshotFile]:
+    """Sort a Snapshotter's files. Its "last" is the highest number, even after a run went back."""
+    return sorted(files, key=lambda file: -file.number)  # Of equals, the newer stays ahead.
+
+
+def in_resume_order(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
+    """List a folder's snapshots in the order that the front end which wrote them would try."""
+    files = scan(directory)
+    if all(file.itr is not None for file in files if file.record):
+        return highest_number_first(files)
+    return files
+
+
+def resumable(files: list[SnapshotFile]) -> list[SnapshotFile]:
+    """Keep the files of the folder's run: a trainer's, else a loop's, else numbered params."""
+    for kind in ("trainer", "loop"):
+        if any(file.record and file.record.kind == kind for file in files):
+            return [file for file in files if file.record is None or file.record.kind == kind]
+    return [file for file in files if file.record is None or file.itr is not None]
 
 
 def describe(archive: Archive) -> Record:
     """Return the record of a snapshot, ours or stock Chainer's."""
-    record = read_record(archive)
+    record = read_record(archive.container)
     if record is not None:
         return record
     archive.verify(())  # A flipped bit in the record's name must not make it an old stock file.
     if not {"updater/iteration", "_snapshot_elapsed_time"} & archive.members.keys():
         held = ", ".join(sorted(archive.members)[:3]) or "nothing"
-        raise _ForeignError(
+        raise NotASnapshotError(
             f"{archive.name} is not a snapshot of a trainer: it holds {held}. "
             "Load a model's file with load_npz(file, model)."
         )
@@ -63,99 +121,41 @@ def describe(archive: Archive) -> Record:
     return Record("trainer", iteration or 0, epoch, reason="stock")
 
 
-def scan(directory: str | os.PathLike[str]) -> list[Entry]:
-    """List the snapshots in a folder: unreadable ones first, then from the newest down.
-
-    Only labels are read, so a listed snapshot may still be damaged further in.
-    """
-    found: dict[str, Entry | None] = {}
-    while True:
-        try:
-            names = sorted(set(os.listdir(directory)) - found.keys())
-        except FileNotFoundError:
-            return []
-        is_current = True
-        for name in names:
-            try:
-                found[name] = _entry(os.path.join(directory, name))
-            except FileNotFoundError:
-                # A live run pruned it just now, so there is a newer one.
-                found[name], is_current = None, False
-        if is_current:
-            return sorted(filter(None, found.values()), key=_age)
+def may_be_snapshot(name: str) -> bool:
+    """Say whether a file of this name is listed, if it turns out to be a snapshot."""
+    return bool(_SNAPSHOT_NAME.fullmatch(name)) or ("snapshot" in name and not name.startswith("."))
 
 
-def choose(entries: Iterable[Entry], kind: str | None = None) -> Choice | None:
-    """Open the first whole snapshot of this kind among ``entries``, or return ``None``.
+def examine(path: str) -> SnapshotFile | None:
+    """Return what `scan` lists for this path, or ``None`` if it lists nothing.
 
     Raises:
-        SnapshotError: If none is whole, or one is too new, or a Manager's was overwritten. To
-            pass over those would silently lose training.
+        FileNotFoundError: If the file has gone.
     """
-    damaged, foreign = [], []
-    for entry in entries:
-        if isinstance(entry.problem, DamagedError):
-            damaged.append(entry)
-        elif isinstance(entry.problem, _ForeignError) and not _is_managers(entry.path):
-            foreign.append(entry.problem)  # `snapshot_object` gives a model's file such names.
-        elif entry.problem is not None:
-            raise entry.problem
-        elif entry.record is not None and kind in (None, entry.record.kind):
-            try:
-                return Choice(*open_whole(entry.path), damaged)
-            except DamagedError as error:
-                damaged.append(Entry(entry.path, problem=error))
-    if damaged:
-        raise DamagedError(
-            "\n".join(str(entry.problem) for entry in damaged)
-            + "\nNo whole snapshot is left. Restore one from a backup, or move these files away "
-            "to start afresh."
-        )
-    if foreign:
-        raise foreign[0]
-    return None
-
-
-def open_whole(path: str | os.PathLike[str]) -> tuple[Archive, Record]:
-    """Open a snapshot and check every byte of it. The caller closes the archive."""
-    with contextlib.ExitStack() as stack:
-        archive = stack.enter_context(Archive(path))
-        record = describe(archive)
-        archive.verify()
-        stack.pop_all()
-    return archive, record
-
-
-def next_order(directory: str | os.PathLike[str]) -> int:
-    """Return an order above that of every snapshot in the folder, even if the clock went back."""
-    folder = os.path.realpath(directory)
-    if folder not in _last_order:
-        _last_order[folder] = max((e.record.order for e in scan(folder) if e.record), default=0)
-    _last_order[folder] = max(_last_order[folder] + 1, time.time_ns() // 1000)
-    return _last_order[folder]
-
-
-def _entry(path: str) -> Entry | None:
     name = os.path.basename(path)
-    if not naming.is_candidate(name):
+    if not may_be_snapshot(name):
         return None
     try:
         if not stat.S_ISREG(os.lstat(path).st_mode) and not os.path.isfile(path):
             raise DamagedError(f"{path} is not a file.")
-        with Archive(path) as archive:
-            return Entry(path, describe(archive))
+        with contextlib.closing(Source(path)) as source:
+            record = read_record(Container(source))
+        return SnapshotFile(path, record or _describe_stock_file(path))
     except FileNotFoundError:
         raise
     except (SnapshotError, OSError) as error:
-        return Entry(path, problem=error) if naming.is_claimed(name) else None
+        return SnapshotFile(path, problem=error) if _SNAPSHOT_NAME.fullmatch(name) else None
 
 
-def _is_managers(path: str) -> bool:
-    return os.path.basename(path).startswith("trainer_snapshot")
+def _describe_stock_file(path: str) -> Record:
+    from chainer_ext._npz.reader import Archive  # It imports NumPy.
+
+    with Archive(path) as archive:
+        return describe(archive)
 
 
-def _age(entry: Entry) -> tuple[bool, int, int, int]:
-    if entry.record is None:
+def _age(file: SnapshotFile) -> tuple[bool, int, int, int]:
+    if file.record is None:
         return False, 0, 0, 0
     # A kill in mid-rotation leaves one snapshot under two names; the shorter is the usual one.
-    return True, -entry.record.order, -entry.record.iteration, len(entry.path)
+    return True, -file.record.order, -file.record.iteration, len(file.path)

@@ -1,26 +1,23 @@
-"""What a snapshot says of itself. "Newest" comes from here, never from mtimes or names."""
+"""The metadata inside each snapshot. "Newest" is decided from it, never from a file's mtime."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
-
-import numpy
+import json
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
 from chainer_ext._npz.errors import DamagedError, SnapshotError
-from chainer_ext._store import tree
+from chainer_ext._store.formats import require_known_format
 
 if TYPE_CHECKING:
-    from chainer_ext._npz.reader import Archive
+    from chainer_ext._npz.container import Container
 
 FORMAT = 1
 PREFIX = "_chainer_ext/"
 RECORD_KEY = PREFIX + "record"
 
 
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """The label of a snapshot.
+class Record(NamedTuple):
+    """The metadata of a snapshot.
 
     Attributes:
         kind: What it holds: ``trainer``, ``loop`` (a hooked loop) or ``params``.
@@ -38,27 +35,23 @@ class Record:
     world_size: int = 1
     order: int = 0
     time: float = 0.0
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: Mapping[str, Any] = {}
 
-    def to_member(self) -> numpy.ndarray:
-        return tree.to_member({"format": FORMAT, **dataclasses.asdict(self)})
+    def to_json(self) -> dict[str, Any]:
+        """Return the document that is stored under ``RECORD_KEY``."""
+        return {"format": FORMAT, **self._asdict()}
 
 
-def read_record(archive: Archive) -> Record | None:
+def read_record(file: Container) -> Record | None:
     """Return the file's record, or ``None`` for a plain npz file."""
-    if RECORD_KEY not in archive.members:
+    if RECORD_KEY not in file:
         return None
-    member = archive.read(RECORD_KEY)
+    data = file.read_bytes(RECORD_KEY)
     try:
-        fields = tree.from_member(member)
-        version = int(fields["format"])
-        if version <= FORMAT:
-            return Record(
-                **{field.name: fields[field.name] for field in dataclasses.fields(Record)}
-            )
+        fields = json.loads(data)
+        require_known_format(file.name, "snapshot", int(fields["format"]), FORMAT)
+        return Record(*(fields[name] for name in Record._fields))
+    except SnapshotError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
-        raise DamagedError(f"{archive.name} is damaged (its record is unreadable).") from error
-    raise SnapshotError(
-        f"{archive.name} has snapshot format {version}, and this chainer_ext reads up to "
-        f"{FORMAT}. Upgrade chainer_ext to load it."
-    )
+        raise DamagedError(f"{file.name} is damaged (its record is unreadable).") from error

@@ -1,4 +1,4 @@
-"""Which numbered files to keep: the latest few and the best few. No call here touches the disk."""
+"""The rules for which files to keep. Nothing here touches the disk."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import collections
 import dataclasses
 import math
 import numbers
-from typing import Any, Mapping
+from typing import Any, Mapping, Tuple
+
+# Where a file stands: lower is better. The integer identifies the file, and decides a tie.
+Standing = Tuple[float, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +28,8 @@ class Best:
             raise ValueError(f"The metric's mode must be 'min' or 'max', not {self.mode!r}.")
         require_count("The number of best files to keep", self.keep, 1)
 
-    def place(self, score: float | None, number: int) -> tuple[float, int] | None:
-        """Return what sorts the best first, and the earlier of equals. NaN has no place."""
+    def standing(self, score: float | None, number: int) -> Standing | None:
+        """Return a key that sorts the best first, and the earlier of equals. NaN has none."""
         if score is None or math.isnan(score):
             return None
         return (score if self.mode == "min" else -score), number
@@ -37,10 +40,35 @@ def require_count(what: str, value: Any, least: int) -> None:
         raise ValueError(f"{what} must be an integer of at least {least}, not {value!r}.")
 
 
-class Retention:
-    """Says, as each file lands, which ones are no longer wanted, in time independent of how many.
+class Leaderboard:
+    """The ``size`` best standings that were added. Every limit on a number of files is one.
 
-    A file numbered above the one that has just landed is from before a resume. It is left alone
+    Attributes:
+        standings: The best first.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.standings: list[Standing] = []
+        self._size = size
+
+    def position_for(self, standing: Standing) -> int | None:
+        """Return the index that a new standing would get, or ``None`` if it is not good enough."""
+        position = bisect.bisect(self.standings, standing)
+        return position if position < self._size else None
+
+    def add(self, *standings: Standing) -> list[Standing]:
+        """Add standings, and return those, old or new, for which there is no room."""
+        for standing in standings:
+            bisect.insort(self.standings, standing)
+        dropped = self.standings[self._size :]
+        del self.standings[self._size :]
+        return dropped
+
+
+class Retention:
+    """Keeps the latest few and the best few of a numbered series of files.
+
+    A file numbered above the one that has just been saved is from before a resume. It is left alone
     until the run reaches it, so it can push out none of the files on the way there.
 
     Args:
@@ -77,21 +105,19 @@ class Retention:
         self._reached = -math.inf
         self._ahead = sorted(self._scores, reverse=True)
         self._recent: collections.OrderedDict[int, None] = collections.OrderedDict()
-        self._ranking: list[tuple[float, int]] = []
+        self._ranking = Leaderboard(self._best.keep if self._best else 0)
         self._winners: set[int] = set()
 
     def _add(self, number: int) -> list[int]:
         pushed_out = []
-        place = None if self._best is None else self._best.place(self._scores[number], number)
-        if self._best is not None and place is not None:
-            bisect.insort(self._ranking, place)
+        standing = self._best.standing(self._scores[number], number) if self._best else None
+        if standing is not None:
             self._winners.add(number)
-            if len(self._ranking) > self._best.keep:
-                pushed_out.append(self._ranking.pop()[1])
-                self._winners.remove(pushed_out[0])
+            pushed_out = [loser for _, loser in self._ranking.add(standing)]
+            self._winners.difference_update(pushed_out)
         self._recent[number] = None
         room: float = 1 if self._last is None else self._last
-        if not self._last and not self._ranking:
+        if not self._last and not self._winners:
             room = math.inf
         while len(self._recent) > room:
             pushed_out.append(self._recent.popitem(last=False)[0])

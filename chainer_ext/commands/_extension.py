@@ -10,6 +10,8 @@ from chainer import serializer as serializer_module
 from chainer import training
 
 from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._run.engine import INTERRUPTED
+from chainer_ext._run.ranks import Communicator
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.receivers import Receiver
@@ -46,7 +48,7 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
         receivers: Mapping[str, Receiver] | None = None,
         file_name: str = "commands",
         *,
-        comm: Any = None,
+        comm: Communicator | None = None,
     ) -> None:
         self._trigger = training.trigger.get_trigger(trigger)
         self._always = isinstance(trigger, tuple) and trigger == (1, "iteration")
@@ -67,24 +69,25 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
         """
         our_receivers.register(self._receivers, command_name, function)
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: training.Trainer) -> None:
         """Marks the job as running, and takes over the folder's commands."""
         self._close_steering(None)
-        gate = TrainerAdapter.of(trainer, self._comm)
+        adapter = TrainerAdapter.of(trainer, self._comm)
         loop = TrainerLoop(trainer)
-        steering = Steering(loop, gate.ranks, trainer.out, self._file_name, self._receivers)
-        self._session, self._in_loop = (loop, steering), gate.in_loop
+        steering = Steering(loop, adapter.ranks, trainer.out, self._file_name, self._receivers)
+        self._session, self._in_loop = (loop, steering), adapter.in_loop
         self._hand_over()
         if self._in_loop:
             # It begins at the first safe point, as a later initializer may yet load a snapshot.
-            gate.join(steering)
+            adapter.attach(self, trainer.out)
+            adapter.engine.join(steering)
             # An unbroken run would leave a due schedule until the trigger, so a resumed one does.
             steering.listen(schedules=self._always)
         else:
-            gate.hold(trainer.out)
+            adapter.attach(self, trainer.out)
             steering.begin()
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: training.Trainer) -> None:
         """Has the due commands run: at the end of this iteration, or at once outside a run."""
         if self._session is None:
             self.initialize(trainer)
@@ -98,16 +101,16 @@ class CommandsExtension(training.Extension):  # type: ignore[misc]
     def finalize(self) -> None:
         """Marks the job as stopped."""
         if self._session is not None:
-            gate = self._session[0].gate
+            adapter = self._session[0].adapter
             error = sys.exc_info()[1]
-            if gate.outcome == "interrupted":
+            if adapter.engine.outcome == INTERRUPTED:
                 error = InterruptedError()
-            elif gate.outcome is not None or not self._in_loop:
+            elif adapter.engine.outcome is not None or not self._in_loop:
                 error = None  # A run inside an `except` block sees that block's exception here.
             try:
                 self._close_steering(error)
             finally:
-                gate.close()
+                adapter.detach(self)
 
     def serialize(self, serializer: Any) -> None:
         """Saves or loads which changes of hyperparameters and length the state holds."""

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Mapping
 
 import chainer
 
-from chainer_ext._chainer import hyperparams, layout, stop_triggers
+from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._run.engine import PlannedSave
 from chainer_ext._steering.loop import Origin, Progress
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 
 class TrainerLoop:
     """Implements ``Loop`` for a Trainer, or for a stand-in with a mock updater."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: chainer.training.Trainer) -> None:
         self.subject = trainer
-        self.gate = TrainerAdapter.of(trainer)
+        self.adapter = TrainerAdapter.of(trainer)
         self.was_loaded = False
         self._real = isinstance(trainer, chainer.training.Trainer)
 
     def origin(self) -> Origin:
-        restored = self.gate.restored
-        if restored is not None and restored.reason != "stock":
+        restored = self.adapter.engine.restored
+        if restored is not None and restored.record.reason != "stock":
             return Origin.RESTORED
         if restored is not None or self.was_loaded or self.progress().iteration > 0:
             return Origin.LOADED
-        return Origin.NOTHING_FOUND if self.gate.resume_asked else Origin.FRESH
+        return Origin.NOTHING_FOUND if self.adapter.engine.resume_asked else Origin.FRESH
 
     def progress(self) -> Progress:
         trainer, updater = self.subject, self.subject.updater
@@ -42,23 +43,26 @@ class TrainerLoop:
         found = getattr(updater, "get_all_optimizers", lambda: None)()
         if not isinstance(found, Mapping):
             found = {"main": updater.get_optimizer("main")}
-        return {name: hyperparams.unwrap(optimizer) for name, optimizer in found.items()}
+        return {name: layout.unwrap(optimizer) for name, optimizer in found.items()}
 
     def shifters(self, optimizer: Any) -> Mapping[str, str]:
-        return hyperparams.shifters(self.subject, optimizer)
+        return layout.shifters(self.subject, optimizer)
 
     def metrics(self) -> Mapping[str, Any]:
         return getattr(self.subject, "observation", {})
 
     def length(self) -> tuple[float, str] | None:
-        return stop_triggers.length_of(self.subject.stop_trigger) or self.gate.length
+        return (
+            stop_triggers.length_of(self.subject.stop_trigger) or self.adapter.stop_condition.length
+        )
 
     def set_length(self, length: int, unit: str) -> str | None:
-        return self.gate.set_length(length, unit)
+        return self.adapter.stop_condition.set_length(length, unit)
 
     def stop(self) -> None:
-        self.gate.stop()
+        self.adapter.engine.stopping = True
 
     def snapshot(self) -> None:
         name = f"snapshot_iter_{self.progress().iteration}"
-        self.gate.save(os.path.join(self.subject.out, name), "command")
+        plan = PlannedSave(SnapshotStore(self.subject.out), SaveOptions(name), "command")
+        self.adapter.engine.save(self.adapter.state, plan)

@@ -6,10 +6,9 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, ClassVar, Mapping
 
-from chainer_ext._run import snapshots
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.receivers import Receiver
-from chainer_ext.hooked._session import SafePointHook, Session
+from chainer_ext.hooked._adapter import HookedAdapter, SafePointHook
 from chainer_ext.hooked._steered_loop import SteeredLoop, loop_of, unwrapped
 
 if TYPE_CHECKING:
@@ -62,10 +61,10 @@ class CommandsHook(SafePointHook):
         """
         our_receivers.register(self._receivers, command_name, function)
 
-    def _attend(self, session: Session, stack: contextlib.ExitStack) -> None:
-        if sum(isinstance(hook, CommandsHook) for hook in session.hooks) > 1:
+    def _attach(self, adapter: HookedAdapter, stack: contextlib.ExitStack) -> None:
+        if sum(isinstance(hook, CommandsHook) for hook in adapter.hooks) > 1:
             raise ValueError("A loop takes one CommandsHook, and this one has several.")
-        stack.enter_context(snapshots.holding(session.ranks, self._directory))
+        adapter.engine.hold(self, self._directory)
         stack.enter_context(
-            SteeredLoop(session, self._directory, self._optimizers, self._receivers)
+            SteeredLoop(adapter, self._directory, self._optimizers, self._receivers)
         )

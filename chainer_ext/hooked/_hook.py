@@ -10,7 +10,7 @@ _TOLD = "_chainer_ext_told"
 
 
 class ShutdownRequest(Exception):
-    """Handed to ``at_exception`` after a signal. It comes between steps, so it is safe to save."""
+    """Handed to ``at_exception`` on a signal or time limit. Between steps, it is safe to save."""
 
 
 class Hook:
@@ -35,7 +35,7 @@ class Hook:
         """Called with the exception that is ending the loop, or with a ``ShutdownRequest``."""
 
 
-def tell(hooks: Iterable[Hook], exception: BaseException) -> None:
+def call_at_exception(hooks: Iterable[Hook], exception: BaseException) -> None:
     """Call ``at_exception`` of each hook that has not heard of it yet, whatever the others do."""
     # Kept on the exception, which is all that a hook with children passes on.
     outermost = _TOLD not in vars(exception)

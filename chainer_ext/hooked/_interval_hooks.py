@@ -6,8 +6,8 @@ import math
 from typing import Any, Callable, Iterable, Iterator
 
 from chainer_ext._run.clocks import is_positive
-from chainer_ext.hooked._hook import Hook, tell
-from chainer_ext.hooked._nesting import retrieve
+from chainer_ext._run.nesting import retrieve
+from chainer_ext.hooked._hook import Hook, call_at_exception
 
 
 class ExpandHook(Hook):
@@ -93,7 +93,7 @@ class IntervalHook(Hook):
             hook.after_epoch(epoch)
 
     def at_exception(self, exception: BaseException) -> None:
-        tell(self.hooks, exception)
+        call_at_exception(self.hooks, exception)
 
     def _fires(self, step: int) -> bool:
         if self.get_step is not None:

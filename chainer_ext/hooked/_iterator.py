@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 from chainer_ext._log import logger
-from chainer_ext.hooked import _session
+from chainer_ext._run.nesting import walk
+from chainer_ext._run.ranks import Communicator
+from chainer_ext.hooked import _adapter
 from chainer_ext.hooked._hook import Hook
 from chainer_ext.hooked._interval_hooks import require_positive
-from chainer_ext.hooked._nesting import walk
 from chainer_ext.hooked._splits import require_splits
-
-if TYPE_CHECKING:
-    from chainer_ext.hooked._snapshot_hook import Resumption
 
 
 class PyHookedModelIterator:
@@ -50,7 +48,7 @@ class PyHookedModelIterator:
         nogpu: bool = False,
         desc: str = "",
         *,
-        comm: Any = None,
+        comm: Communicator | None = None,
     ) -> None:
         require_splits("datasets", datasets, ["train", "validation"])
         require_positive("hook_freq", hook_freq)
@@ -69,10 +67,8 @@ class PyHookedModelIterator:
         self.logger = logger.getChild(type(self).__name__)
         self._global_step = self._batch_step = self._epoch_step = 0
         self._split: str | None = None
-        # A subclass may well have a `_comm` of its own.
-        self._chainer_ext_comm = comm
-        self._chainer_ext_resumption: Resumption | None = None
-        self._chainer_ext_hook_kinds: set[type] = set()
+        # The name is long, so that no subclass has it.
+        self._chainer_ext_setup = _adapter.LoopSetup(comm)
 
     def step_ops(self) -> Any:
         """Return what a step runs: a callable, or nested dicts and lists of them."""
@@ -89,9 +85,10 @@ class PyHookedModelIterator:
                 Chainer iterator, or has ``len``, ``next``, ``reset()`` and ``is_new_epoch``.
 
         Raises:
-            SystemExit: After SIGINT, SIGTERM or SIGUSR1, with ``config["exit_code"]`` or 0.
+            SystemExit: After SIGINT, SIGTERM or SIGUSR1, or near a ``SnapshotHook``'s time limit.
+                Its status is ``config["exit_code"]``, or 0.
         """
-        _session.iterate(self, batches)
+        _adapter.iterate(self, self._chainer_ext_setup, batches)
 
     def make_feeds(self, batch: Any) -> Any:
         """Return the ops' arguments: a copy of the batch's nesting, which hooks may change."""

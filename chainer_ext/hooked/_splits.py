@@ -1,4 +1,4 @@
-"""One face for the three kinds of split: Chainer's iterators, lists, and edflow's kind."""
+"""One interface for the three kinds of split: Chainer's iterators, lists, and edflow's kind."""
 
 from __future__ import annotations
 
@@ -178,9 +178,9 @@ def _open(name: str, source: Any) -> Split:
         if has_length:
             return (ChainerSplit if is_chainers else Split)(name, source, len(source))
         if is_chainers and hasattr(source, "dataset") and hasattr(source, "batch_size"):
-            # An order sampler may make an epoch of more or fewer examples than the dataset has.
-            size = getattr(source, "_epoch_size", None) or len(source.dataset)
-            return ChainerSplit(name, source, math.ceil(size / source.batch_size))
+            from chainer_ext._chainer.layout import epoch_size
+
+            return ChainerSplit(name, source, math.ceil(epoch_size(source) / source.batch_size))
     elif has_length and hasattr(source, "__getitem__") and not isinstance(source, (Mapping, str)):
         return ListSplit(name, source, len(source))
     if is_chainers:

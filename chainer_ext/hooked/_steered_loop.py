@@ -6,14 +6,15 @@ import math
 from typing import Any, Mapping
 
 from chainer_ext._chainer.metrics import scalars
+from chainer_ext._run.checkpointer import PERIODIC
+from chainer_ext._run.nesting import walk
 from chainer_ext._steering import adjust, replay
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress
 from chainer_ext._steering.receivers import Receiver
+from chainer_ext.hooked._adapter import HookedAdapter
 from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
-from chainer_ext.hooked._nesting import walk
-from chainer_ext.hooked._session import Session
 from chainer_ext.hooked._snapshot_hook import SnapshotHook
 
 _ATTRIBUTE = "_chainer_ext_loop"
@@ -27,18 +28,19 @@ class SteeredLoop:
 
     def __init__(
         self,
-        session: Session,
+        adapter: HookedAdapter,
         directory: str,
         optimizers: Mapping[str, Any] | None,
         receivers: Mapping[str, Receiver],
     ) -> None:
-        self.subject = session.iterator
-        self._session = session
-        self._course = session.course
-        self._snapshotters = [hook for hook in session.hooks if isinstance(hook, SnapshotHook)]
+        self.subject = adapter.iterator
+        self._adapter = adapter
+        self._loop = adapter.loop
+        self._snapshot_hooks = [hook for hook in adapter.hooks if isinstance(hook, SnapshotHook)]
         saved: dict[str, Any] = {}
-        for hook in self._snapshotters:
-            saved.update(hook._objects.chainers.optimizers if hook._objects.chainers else {})
+        for hook in self._snapshot_hooks:
+            if hook._objects.chainer_objects is not None:
+                saved.update(hook._objects.chainer_objects.optimizers)
         saved = unwrapped(saved)
         self._optimizers = saved if optimizers is None else optimizers
         # A SnapshotHook carries the hyperparameters of its own optimizers, and we the others'.
@@ -47,15 +49,15 @@ class SteeredLoop:
             for name, optimizer in self._optimizers.items()
             if not any(optimizer is other for other in saved.values())
         }
-        self._scripted_limits = self._course.limits()
+        self._scripted_limits = self._loop.limits()
         self._metrics: Mapping[str, Any] = {}
-        self._steering = Steering(self, session.ranks, directory, "commands", receivers)
+        self._steering = Steering(self, adapter.ranks, directory, "commands", receivers)
 
     def __enter__(self) -> SteeredLoop:
         setattr(self.subject, _ATTRIBUTE, self)
-        self._session.point.join(self)
-        self._session.extras[_EXTRA] = self._capture
-        self._session.on_begin.append(self._restore)
+        self._adapter.engine.join(self)
+        self._adapter.extras[_EXTRA] = self._capture
+        self._adapter.engine.on_begin.append(self._restore)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -63,36 +65,37 @@ class SteeredLoop:
         delattr(self.subject, _ATTRIBUTE)
 
     def poll(self) -> int:
-        course = self._course
-        if course.place.split is None:
+        loop = self._loop
+        if loop.position.split is None:
             self._steering.listen()
-            if course.place.batch == course.per_epoch or course.is_at_limit():
+            if loop.position.batch == loop.per_epoch or loop.is_at_limit():
                 self.metrics()  # These may be the last, which `status` goes on showing.
         return self._steering.poll()
 
     def handle(self, request: int) -> None:
-        session, place = self._session, self._course.place
-        between_epochs = not (place.begun and place.split is None)
+        adapter, position = self._adapter, self._loop.position
+        between_epochs = not (position.begun and position.split is None)
         before = replay.settings(self) if between_epochs else None
         self._steering.handle(request)
         # After a kill, a change is made again as soon as its step is done. That would be before
         # the epoch's last hooks, where this one came after them, so it goes into a snapshot.
         if between_epochs and self.subject.get_global_step():
-            (changed,) = session.ranks.allreduce_max([before != replay.settings(self)])
-            for keeper in session.keepers if changed else ():
-                keeper.save("periodic")
+            (changed,) = adapter.ranks.allreduce_max([before != replay.settings(self)])
+            if changed:
+                for checkpointer in adapter.checkpointers:
+                    checkpointer.save(PERIODIC)
 
     def origin(self) -> Origin:
-        if self._session.resumption is not None:
+        if self._adapter.resumption is not None:
             return Origin.RESTORED
         if self.subject.get_global_step() > 0:
             return Origin.LOADED
-        asked = any(hook._found_nothing for hook in self._snapshotters)
+        asked = any(hook._found_nothing for hook in self._snapshot_hooks)
         return Origin.NOTHING_FOUND if asked else Origin.FRESH
 
     def progress(self) -> Progress:
-        epochs, step = self._course.epochs_done, int(self.subject.get_global_step())
-        return Progress(step, int(epochs), float(epochs), self._session.elapsed_time)
+        epochs, step = self._loop.epochs_done, int(self.subject.get_global_step())
+        return Progress(step, int(epochs), float(epochs), self._adapter.elapsed_time)
 
     def optimizers(self) -> Mapping[str, Any]:
         return self._optimizers
@@ -102,31 +105,31 @@ class SteeredLoop:
 
     def metrics(self) -> Mapping[str, Any]:
         leaves: dict[str, Any] = {}
-        walk(self._course.results or {}, leaves.__setitem__, pass_key=True)
+        walk(self._loop.results or {}, leaves.__setitem__, pass_key=True)
         leaves.pop("global_step", None)
         self._metrics = {**self._metrics, **scalars(leaves)}
         return self._metrics
 
     def length(self) -> tuple[float, str] | None:
-        epochs, steps = self._course.limits()
-        if steps < epochs * self._course.per_epoch:
+        epochs, steps = self._loop.limits()
+        if steps < epochs * self._loop.per_epoch:
             return steps, "iteration"
         return None if math.isinf(epochs) else (epochs, "epoch")
 
     def set_length(self, length: int, unit: str) -> str | None:
-        self._course.length = length, unit
+        self._loop.length = length, unit
         return None
 
     def stop(self) -> None:
-        self._session.stopping = True
+        self._adapter.engine.stopping = True
 
     def snapshot(self) -> None:
-        session = self._session
-        others = [hook for hook in session.hooks if isinstance(hook, LambdaCheckpointHook)]
-        if not (session.keepers or others):
+        adapter = self._adapter
+        others = [hook for hook in adapter.hooks if isinstance(hook, LambdaCheckpointHook)]
+        if not (adapter.checkpointers or others):
             raise CommandError("the loop has no SnapshotHook or LambdaCheckpointHook to save with")
-        for keeper in session.keepers:
-            keeper.save("command")
+        for checkpointer in adapter.checkpointers:
+            checkpointer.save("command")
         for hook in others:
             hook.save(force_active=True)
 
@@ -142,22 +145,22 @@ class SteeredLoop:
         }
         return {
             "steering": self._steering.state(),
-            "length": self._course.length,
+            "length": self._loop.length,
             "scripted_limits": self._scripted_limits,
             "hyperparams": changed,
         }
 
     def _restore(self) -> None:
-        resumption = self._session.resumption
-        state = resumption and resumption.state["extras"].get(_EXTRA)
+        resumption = self._adapter.resumption
+        state = resumption and resumption.snapshot.document["extras"].get(_EXTRA)
         if not state:
             return
         self._steering.saved = state["steering"]
         if state["scripted_limits"] == self._scripted_limits:
-            self._course.length = state["length"]
+            self._loop.length = state["length"]
         elif state["length"]:
             count, unit = state["length"]
-            self._session.say("The script's new length replaces `until %s %s`.", unit, count)
+            self._adapter.engine.say("The script's new length replaces `until %s %s`.", unit, count)
         for name in self._scripted.keys() & state["hyperparams"].keys():
             settings = self._optimizers[name].hyperparam
             for key, value in state["hyperparams"][name].items():

@@ -8,18 +8,22 @@ import os
 import pickle
 from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
-from typing import Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._run import snapshots
 from chainer_ext._run.clocks import find_deadline
-from chainer_ext._run.ranks import mark_collective
+from chainer_ext._run.ranks import Communicator, mark_collective
 from chainer_ext._run.signals import SignalWatch
-from chainer_ext._store import catalog
+from chainer_ext._run.stateful import Value
 from chainer_ext.manager import _result
+from chainer_ext.manager._names import INTERIM_RESULT, NEWEST
 from chainer_ext.manager._schedule import make_trigger
+
+if TYPE_CHECKING:
+    from chainer.training import Trainer
 
 
 class Manager:
@@ -49,11 +53,11 @@ class Manager:
     def __init__(
         self,
         tag: Any,
-        trainer: Any,
+        trainer: Trainer,
         result: dict[str, Any] | None = None,
         is_snapshot: bool = True,
         *,
-        comm: Any = None,
+        comm: Communicator | None = None,
         signals: Iterable[int] = (SIGINT, SIGTERM, SIGUSR1),
         trigger: Any = (10, "minute"),
         exit_code: int | None = None,
@@ -63,7 +67,8 @@ class Manager:
         import chainer
 
         from chainer_ext._chainer.adapter import TrainerAdapter
-        from chainer_ext.manager._keeper import Keeper
+        from chainer_ext._chainer.state.trainer import TrainerState
+        from chainer_ext.manager._policy import ManagerPolicy
 
         if not isinstance(trainer, chainer.training.Trainer):
             raise TypeError(f"Manager takes a tag and then a Chainer Trainer, not {trainer!r}.")
@@ -75,10 +80,15 @@ class Manager:
         self._result = _result.completed(result)
         self._exit_code = exit_code
         self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
-        self._gate = TrainerAdapter.of(trainer, comm)
-        self._gate.tag, self._gate.result = str(tag), self._result
-        self._keeper = Keeper(self._gate, self._watch, periodic, deadline, is_snapshot)
-        self._gate.on_begin.append(self._warn_if_not_entered)
+        adapter = self._adapter = TrainerAdapter.of(trainer, comm)
+        assert isinstance(adapter.state, TrainerState)
+        adapter.state.tag = str(tag)
+        # `resume` merges the saved result, as that depends on how the saved run had ended.
+        adapter.state.more_parts["run/result"] = Value(lambda: self._result, lambda saved: None)
+        adapter.engine.on_begin.append(self._warn_if_not_entered)
+        self._policy = ManagerPolicy(
+            adapter, self._watch, periodic, deadline, is_snapshot, self._result
+        )
         self._allow_to_run = True
         self._recorded = False
         self._entered: contextlib.ExitStack | None = None
@@ -96,7 +106,7 @@ class Manager:
     def resume(
         self, path: str | os.PathLike[str] | None = None, *, allow_pickle: bool = False
     ) -> bool:
-        """Restore the newest whole snapshot in ``trainer.out``, or the file at ``path``.
+        """Restore the newest undamaged snapshot in ``trainer.out``, or the file at ``path``.
 
         Args:
             path: One of our snapshots, one of stock Chainer's, or a folder of them.
@@ -110,23 +120,24 @@ class Manager:
                 which is then unchanged.
             FileNotFoundError: If there is nothing at ``path``.
         """
-        from chainer_ext.manager._keeper import NEWEST
-
-        out = self._trainer.out
-        found = self._gate.resume(lambda: _candidates(out, path), allow_pickle=allow_pickle)
-        if found is None:
+        policy, ranks = self._policy, self._adapter.ranks
+        snapshot = self._adapter.resume(
+            lambda: policy.store.resume_candidates(path), allow_pickle=allow_pickle
+        )
+        if snapshot is None:
             return False
-        snapshot, saved = found
-        self._keeper.newest_is_damaged = NEWEST in map(os.path.basename, snapshot.damaged)
-        if snapshot.record.tag not in (None, self._gate.tag) and self._gate.ranks.rank == 0:
+        policy.newest_is_damaged = NEWEST in map(os.path.basename, snapshot.damaged)
+        if snapshot.record.tag not in (None, str(self._tag)) and ranks.rank == 0:
             logger.warning(
                 "%s was saved under the tag %r, not %r. Give each training a folder of its own.",
                 snapshot.path,
                 snapshot.record.tag,
-                self._gate.tag,
+                str(self._tag),
             )
         if snapshot.record.reason == "stock":
-            saved = self._gate.ranks.on_root(lambda: _hdnnp_result(snapshot.path, allow_pickle))
+            saved = ranks.on_root(lambda: _hdnnp_result(snapshot.path, allow_pickle))
+        else:
+            saved = snapshot.document.get("run", {}).get("result")
         if saved is not None:
             if snapshot.record.reason in ("finished", "stopped"):
                 seconds = snapshot.record.notes["elapsed_time"]
@@ -144,7 +155,7 @@ class Manager:
         """
         out = self._trainer.out
         if resume_tag != self._tag:
-            self._allow_to_run = self._gate.ranks.on_root(lambda: not catalog.scan(out))
+            self._allow_to_run = not self._adapter.ranks.on_root(self._has_snapshot)
             return
         if not self.resume(allow_pickle=allow_pickle):
             raise mark_collective(
@@ -155,8 +166,11 @@ class Manager:
             )
         self._allow_to_run = True
 
+    def _has_snapshot(self) -> bool:
+        return bool(self._policy.store.newest_first())
+
     def _warn_if_not_entered(self) -> None:
-        if not self._gate.is_managed and self._gate.ranks.rank == 0:
+        if self._adapter.interrupted_error is None and self._adapter.ranks.rank == 0:
             logger.warning(
                 "The Manager takes no signal and saves nothing, as trainer.run() was called "
                 "outside its `with` block."
@@ -165,20 +179,15 @@ class Manager:
     def __enter__(self) -> Manager:
         if self._entered is not None:
             raise RuntimeError("This Manager has been entered already.")
-        gate, keeper = self._gate, self._keeper
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watch)  # First, as starting MPI takes a while.
-            stack.enter_context(snapshots.holding(gate.ranks, self._trainer.out))
+            ranks = self._adapter.ranks
+            stack.enter_context(snapshots.holding(ranks, self._trainer.out))
             stack.callback(background.release)
-            self._watch.ready(gate.ranks)
-            gate.point.join(keeper)
-            gate.is_managed = True
-            stack.callback(setattr, gate, "is_managed", False)
-            gate.on_begin.append(keeper.begin)
-            gate.on_end.append(keeper.end)
-            stack.callback(gate.point.leave, keeper)
-            stack.callback(gate.on_begin.remove, keeper.begin)
-            stack.callback(gate.on_end.remove, keeper.end)
+            self._watch.ready(ranks)
+            self._adapter.install()
+            self._policy.attach()
+            stack.callback(self._policy.detach)
             self._entered = stack.pop_all()
         return self
 
@@ -191,39 +200,24 @@ class Manager:
         from chainer_ext._chainer.layout import has_finished
 
         stack, self._entered = self._entered or contextlib.ExitStack(), None
-        trainer, keeper, late = self._trainer, self._keeper, None
+        trainer, policy, late = self._trainer, self._policy, None
         with stack:
             if has_finished(trainer) and not self._recorded:
                 self._recorded = True
                 _result.record(self._result, self._tag, trainer.elapsed_time, trainer.observation)
             if error is not None:
-                self._gate.ranks.fail(error)
-            elif keeper.interruption is None:
-                late = keeper.take_late_signal()
-        interrupted = keeper.interruption is not None and error in (None, keeper.interruption)
+                self._adapter.ranks.fail(error)
+            elif policy.interruption is None:
+                late = policy.take_late_signal()
+        interrupted = policy.interruption is not None and error in (None, policy.interruption)
         if interrupted and self._exit_code is not None:
             raise SystemExit(self._exit_code) from None
         if late is not None:
             raise mark_collective(late)
 
 
-def _candidates(
-    out: str, path: str | os.PathLike[str] | None
-) -> str | os.PathLike[str] | list[catalog.Entry]:
-    if not path:  # Chainer's examples give `--resume` the default "".
-        return catalog.scan(out)
-    if not os.path.isdir(path):
-        return path
-    entries = catalog.scan(path)
-    if not entries:
-        raise FileNotFoundError(f"{os.fspath(path)} has no snapshot to resume from.")
-    return entries
-
-
 def _hdnnp_result(snapshot: str, allow_pickle: bool) -> Any:
     """Return the result that HDNNP's own Manager left beside its snapshot, if it may be read."""
-    from chainer_ext.manager._keeper import INTERIM_RESULT
-
     path = os.path.join(os.path.dirname(snapshot), INTERIM_RESULT)
     if not os.path.isfile(path):
         return None

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import datetime
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 
-from chainer_ext._run.clocks import SECONDS_IN, Timer, is_positive
+from chainer_ext._run.clocks import Timer, count_and_unit, timer_for
+
+if TYPE_CHECKING:
+    from chainer.training import Trainer
+
+Trigger = Callable[["Trainer"], bool]
 
 
-def make_trigger(trigger: Any) -> Callable[[Any], bool] | None:
+def make_trigger(trigger: object) -> Trigger | Timer | None:
     if trigger is None or callable(trigger):
-        return trigger  # type: ignore[no-any-return]
-    if isinstance(trigger, datetime.timedelta):
-        trigger = trigger.total_seconds(), "second"
-    if isinstance(trigger, (tuple, list)) and len(trigger) == 2 and is_positive(trigger[0]):
-        period, unit = trigger[0], str(trigger[1])
-        unit = unit[:-1] if unit.endswith("s") else unit
-        if unit in SECONDS_IN:
-            return Timer(period * SECONDS_IN[unit])
-        if unit in ("epoch", "iteration"):
-            from chainer.training.triggers import IntervalTrigger
+        return trigger
+    timer = timer_for(trigger)
+    if timer is not None:
+        return timer
+    period, unit = count_and_unit(trigger)
+    if unit in ("epoch", "iteration"):
+        from chainer.training.triggers import IntervalTrigger
 
-            return IntervalTrigger(period, unit)  # type: ignore[no-any-return]
+        return IntervalTrigger(period, unit)
     raise ValueError(
         "trigger must be a Chainer trigger, None, or a positive period with the unit 'iteration', "
         f"'epoch', 'second', 'minute' or 'hour', such as (10, 'minute'); not {trigger!r}."

@@ -9,7 +9,7 @@ import os
 import re
 from typing import Any, Callable, Mapping
 
-from chainer_ext._chainer import states
+from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
@@ -123,13 +123,13 @@ class Checker:
         if self._allow_pickle:
             require_chainer()
         model = self._read("model") if "model" in files else self._build()
-        if not states.is_link(model):
+        if not conversion.is_link(model):
             raise SnapshotError(f"The model in {self._path} is a {type(model)}, not a link.")
         with Archive(self._file(weights)) as archive:
             # A class that builds only the predictor of the Classifier that was trained.
             wrapped = all(key.startswith(("predictor/", "_")) for key in archive.members)
             prefix = "predictor/" if wrapped and not hasattr(model, "predictor") else ""
-            states.load_into(archive, {prefix: model}, self._allow_pickle)
+            conversion.load_into(archive, {prefix: model}, self._allow_pickle)
         if weights == "init_state" and "describe" in files:
             logger.warning(
                 "The run in %s has not finished, so this model has its initial weights. "
@@ -141,7 +141,7 @@ class Checker:
 
     @model.setter
     def model(self, model: Any) -> None:
-        if not states.is_link(model):
+        if not conversion.is_link(model):
             raise TypeError(f"The model must be a chainer.Link, not {type(model).__name__}.")
         from chainer_ext._chainer import blueprint
 
@@ -242,7 +242,7 @@ def claim(path: str, announce: Callable[[str], object] = lambda folder: None) ->
 
 
 def _require_state(value: Any) -> Any:
-    state = states.at_root(value)
+    state = conversion.at_root(value)
     if state is None:
         raise TypeError(f"A state is a link, or a dict of arrays by key; not {value!r:.80}.")
     return state

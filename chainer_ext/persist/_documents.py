@@ -7,10 +7,11 @@ import math
 import os
 from typing import Any, Mapping
 
-from chainer_ext._chainer import states
+from chainer_ext._chainer import conversion
 from chainer_ext._fs import atomic
 from chainer_ext._npz import arrays
-from chainer_ext._npz.errors import DamagedError, SnapshotError
+from chainer_ext._npz.errors import DamagedError
+from chainer_ext._store.formats import require_known_format
 
 FORMAT = 1
 MARKER = ".chainer_ext.persist"
@@ -24,7 +25,7 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
-    held = states.array_of(value)
+    held = conversion.array_of(value)
     if hasattr(held, "tolist"):
         items = (arrays.to_host(held) if arrays.is_array(held) else held).tolist()
         return str(value) if type(items) is type(held) else plain(items)
@@ -57,11 +58,7 @@ def read_note(path: str) -> dict[str, Any]:
         return {}
     if not isinstance(note, dict) or not isinstance(note.get("format"), int):
         raise DamagedError(f"{path} is damaged (it names no format). Delete it.")
-    if note["format"] > FORMAT:
-        raise SnapshotError(
-            f"{os.path.dirname(path)} has Persist format {note['format']}, and this chainer_ext "
-            f"reads up to {FORMAT}. Upgrade chainer_ext to open it."
-        )
+    require_known_format(os.path.dirname(path), "Persist", note["format"], FORMAT, "open")
     return note
 
 

@@ -11,7 +11,7 @@ import contextlib
 import os
 from typing import Iterable
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import run_archive
@@ -24,7 +24,9 @@ _OF_THE_RUN = *_OF_THE_MODEL, "model_class", "model_params"
 
 
 class EarlierRuns:
-    """Those of a folder that the caller holds. Each method returns the number of the new run.
+    """The earlier runs in one Persist folder. The caller must hold the folder's lock.
+
+    Each public method returns the number of the run that is about to start.
 
     Args:
         stores_model: Whether the new run writes the model's files, over whatever has their names.
@@ -34,89 +36,93 @@ class EarlierRuns:
         self._folder = checker.path
         self._checkpoints = checker.checkpoints.path
         self._marker = checker._marker
-        self._attic = run_archive.RunArchive(os.path.join(checker.path, "earlier_runs"))
+        self._archive = run_archive.RunArchive(os.path.join(checker.path, "earlier_runs"))
         self._stores_model = stores_model
 
     def start_afresh(self) -> int:
         current = _documents.read_note(self._marker).get("run", 0)
         if number := self._clear():
-            self._attic.prune(number, _length_if_unfinished)
+            self._archive.prune(number, _length_if_unfinished)
             logger.warning(
                 "Starting afresh in %s. The run that it held is now in %s, and a resume from that "
                 "run's snapshot brings it back. %s",
                 self._folder,
-                self._attic.room(number),
-                self._attic.summary(),
+                self._archive.folder_of(number),
+                self._archive.summary(),
             )
-        return self._attic.next_number(current)
+        return self._archive.next_number(current)
 
     def resume(self, number: int | None, iteration: int) -> int:
         """Make the folder that of the run with this number, if the snapshot has one."""
         current = _documents.read_note(self._marker).get("run")
-        number = number or current or self._attic.next_number()
-        room = self._attic.room(number)
-        if current != number and (current or os.path.isdir(room)) and (other := self._clear()):
+        number = number or current or self._archive.next_number()
+        archived = self._archive.folder_of(number)
+        if current != number and (current or os.path.isdir(archived)) and (other := self._clear()):
             logger.warning(
                 "%s held another run than the snapshot's. That one is now in %s.",
                 self._folder,
-                self._attic.room(other),
+                self._archive.folder_of(other),
             )
-        self._bring_back(room)
+        self._bring_back(archived)
         if iteration < (_documents.read_note(self._marker).get("finished_at") or 0):
-            self._keep_copy(self._attic.next_number(number), iteration)
+            self._keep_copy(self._archive.next_number(number), iteration)
         return number
 
     def _clear(self) -> int | None:
         """Take the run out of the folder. Return its number, unless it had nothing to keep."""
         note = _documents.read_note(self._marker)
-        number: int = note.get("run") or self._attic.next_number()
-        room, files, checkpoints = self._attic.room(number), self._files(), self._checkpoint_files()
+        number: int = note.get("run") or self._archive.next_number()
+        archived, own, checkpoints = (
+            self._archive.folder_of(number),
+            self._files(),
+            self._checkpoint_files(),
+        )
         if "run" not in note:
-            if not files:
+            if not own:
                 return None
             _documents.write_note(self._marker, finished_at=note.get("finished_at"), run=number)
-        elif not (checkpoints or os.path.isdir(room) or any(map(_is_irreplaceable, files))):
-            for path in files:
+        elif not (checkpoints or os.path.isdir(archived) or any(map(_is_irreplaceable, own))):
+            for path in own:
                 os.remove(path)
             return None
         # They stay too, as a script may have stored them just now, for the new run.
         for path in self._own_values():
-            run_archive.link(path, self._in(room, path))
-        for path in files + checkpoints:
-            run_archive.move(path, self._in(room, path))
-        run_archive.move(self._marker, os.path.join(room, MARKER))
-        self._attic.sync(number)
+            files.link(path, self._in(archived, path))
+        for path in own + checkpoints:
+            files.move(path, self._in(archived, path))
+        files.move(self._marker, os.path.join(archived, MARKER))
+        self._archive.sync(number)
         return number
 
-    def _bring_back(self, room: str) -> None:
-        if not os.path.isdir(room):
+    def _bring_back(self, archived: str) -> None:
+        if not os.path.isdir(archived):
             return
-        if os.path.exists(os.path.join(room, MARKER)):
-            run_archive.move(os.path.join(room, MARKER), self._marker)
-        for folder, _, names in os.walk(room, topdown=False):
-            home = os.path.normpath(os.path.join(self._folder, os.path.relpath(folder, room)))
+        if os.path.exists(os.path.join(archived, MARKER)):
+            files.move(os.path.join(archived, MARKER), self._marker)
+        for folder, _, names in os.walk(archived, topdown=False):
+            home = os.path.normpath(os.path.join(self._folder, os.path.relpath(folder, archived)))
             for name in names:
-                run_archive.move(os.path.join(folder, name), os.path.join(home, name))
+                files.move(os.path.join(folder, name), os.path.join(home, name))
             if names:
                 atomic.sync_folder(home)
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
     def _keep_copy(self, number: int, iteration: int) -> None:
-        room = self._attic.room(number)
+        archived = self._archive.folder_of(number)
         for path in self._own_values() + self._files() + self._checkpoint_files():
-            keep = run_archive.copy if path.endswith(_history.FILE_NAME) else run_archive.link
-            keep(path, self._in(room, path))
+            keep = files.copy if path.endswith(_history.FILE_NAME) else files.link
+            keep(path, self._in(archived, path))
         finished_at = _documents.read_note(self._marker)["finished_at"]
-        _documents.write_note(os.path.join(room, MARKER), finished_at=finished_at, run=number)
-        self._attic.sync(number)
+        _documents.write_note(os.path.join(archived, MARKER), finished_at=finished_at, run=number)
+        self._archive.sync(number)
         logger.warning(
             "The run in %s had finished, and now goes back to iteration %d. It is kept as it was "
             "in %s. %s",
             self._folder,
             iteration,
-            room,
-            self._attic.summary(),
+            archived,
+            self._archive.summary(),
         )
 
     def _files(self) -> list[str]:
@@ -133,8 +139,8 @@ class EarlierRuns:
     def _own_values(self) -> list[str]:
         return _ours(self._folder, set(_values.names_in(self._folder)) - set(_OF_THE_RUN))
 
-    def _in(self, room: str, path: str) -> str:
-        return os.path.join(room, os.path.relpath(path, self._folder))
+    def _in(self, archived: str, path: str) -> str:
+        return os.path.join(archived, os.path.relpath(path, self._folder))
 
 
 def _ours(folder: str, names: Iterable[str]) -> list[str]:
@@ -150,9 +156,9 @@ def _is_irreplaceable(path: str) -> bool:
     return is_foreign or name == "final_state" + _values.SUFFIX
 
 
-def _length_if_unfinished(room: str) -> int | None:
+def _length_if_unfinished(archived: str) -> int | None:
     with contextlib.suppress(OSError, SnapshotError):
-        is_open = _documents.read_note(os.path.join(room, MARKER)).get("finished_at", 0) is None
-        if is_open and "final_state" not in _values.names_in(room):
-            return _history.length(os.path.join(room, _history.FILE_NAME))
+        is_open = _documents.read_note(os.path.join(archived, MARKER)).get("finished_at", 0) is None
+        if is_open and "final_state" not in _values.names_in(archived):
+            return _history.length(os.path.join(archived, _history.FILE_NAME))
     return None

@@ -8,18 +8,19 @@ import json
 import os
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
-from chainer_ext._chainer import metrics, states
+from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
-from chainer_ext._run.ranks import Ranks, own_rank
+from chainer_ext._run.engine import INTERRUPTED
+from chainer_ext._run.ranks import Communicator, Ranks, own_rank
 from chainer_ext._store.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of
-from chainer_ext.persist._pace import Pace
-from chainer_ext.persist._place import Place
+from chainer_ext.persist._epoch_counter import EpochCounter
+from chainer_ext.persist._run_dirs import RunDirAllocator
 
 if TYPE_CHECKING:
     from chainer_ext._chainer.adapter import TrainerAdapter
-    from chainer_ext.persist._run import Run
+    from chainer_ext.persist._recorder import Recorder
 
 
 class Checkpoint(NamedTuple):
@@ -64,12 +65,12 @@ class Persist:
         sync_training_step: bool = False,
         only_best_states: bool = False,
         no_model_saving: bool = False,
-        comm: Any = None,
+        comm: Communicator | None = None,
         **describe: Any,
     ) -> None:
         self.sync_training_step = sync_training_step
         self.only_best_states = only_best_states
-        self._head = {
+        self._header = {
             "model_class": model_class,
             "model_params": model_params,
             "describe": describe,
@@ -79,14 +80,14 @@ class Persist:
         self._comm = comm
         self._tracked: dict[str, Best] = {}
         self._trainer: Any = None
-        self._gate: TrainerAdapter | None = None
+        self._adapter: TrainerAdapter | None = None
         self._checker: Checker | None = None
-        self._run: Run | None = None
-        self._place: Place | None = None
-        self._pace = Pace(Ranks())
+        self._recorder: Recorder | None = None
+        self._run_dirs: RunDirAllocator | None = None
+        self._epochs = EpochCounter(Ranks())
         self._loaded: dict[str, Any] = {}
         self._own: dict[str, tuple[int, int]] = {}
-        self._awaited = self._writes = self._is_live = False
+        self._start_is_pending = self._writes = self._is_live = False
         self._last_epoch: Any = None
         self._last_step = 0
         self.path = path  # type: ignore[assignment]
@@ -143,7 +144,7 @@ class Persist:
         if id is None and self.only_best_states:
             return  # At iteration 1 its id would pass for a ranked one.
         iteration = models.iteration_of(self._trainer) or self._last_step
-        state = None if self._no_model_saving else states.at_root(models.of(self._trainer))
+        state = None if self._no_model_saving else conversion.at_root(models.of(self._trainer))
         id = f"cp_{iteration}" if id is None else id
         self.on_checkpoint(Checkpoint(id, iteration, state and dict(state.arrays)))
 
@@ -156,51 +157,55 @@ class Persist:
         """Take the folder, and store the model and its description."""
         require_chainer()
         from chainer_ext._chainer import models
-        from chainer_ext.persist._run import Run
+        from chainer_ext.persist._recorder import Recorder
 
         self._close()
-        gate, saved, self._loaded = self._gate, self._loaded, {}
-        self._trainer, self._awaited, self._last_epoch = trainer, False, None
-        self._run, self._last_step = None, 0
-        self._pace.start(getattr(trainer, "updater", None), saved.get("pace"))
-        self._writes = (own_rank(self._comm) if gate is None else gate.ranks.rank) == 0
+        adapter, saved, self._loaded = self._adapter, self._loaded, {}
+        self._trainer, self._start_is_pending, self._last_epoch = trainer, False, None
+        self._recorder, self._last_step = None, 0
+        self._epochs.start(getattr(trainer, "updater", None), saved.get("pace"))
+        self._writes = (own_rank(self._comm) if adapter is None else adapter.ranks.rank) == 0
         if not self._writes:
             self._checker = Checker(self._path)
             return
         model = None if self._no_model_saving else models.of(trainer)
         if self._increment:
-            out = trainer.out if gate is not None and gate.resume_asked else None
-            self._place = Place(folder_of(self._path), out)
-        checker = self._place.take(saved.get("folder")) if self._place else Checker(self._path)
-        self._run = Run(checker, trainer, model, self._head, saved)
+            out = trainer.out if adapter is not None and adapter.engine.resume_asked else None
+            self._run_dirs = RunDirAllocator(folder_of(self._path), out)
+        checker = (
+            self._run_dirs.take(saved.get("folder")) if self._run_dirs else Checker(self._path)
+        )
+        self._recorder = Recorder(checker, trainer, model, self._header, saved)
         self._checker, self._is_live = checker, True
-        if self._run.is_open:
-            self._rankings(self._run)
+        if self._recorder.is_open:
+            self._rankings(self._recorder)
 
     def step_forward(self, step_info: Mapping[str, Any], trainer: Any) -> None:
         """Add a row to ``training_info``, and rank the model by the metrics in it."""
         from chainer_ext._chainer import models
 
         self._begun("step_forward", RuntimeError)
-        run = self._run
-        if run is None or not self._is_live:
+        recorder = self._recorder
+        if recorder is None or not self._is_live:
             return
-        run.step()
+        recorder.step()
         # Numbers are copied now, since a loop may go on to change its arrays.
         seen = metrics.scalars(step_info)
         # A loop of the user's own may have no updater, and rows that do not count themselves.
         counted = models.iteration_of(trainer) or self._last_step + 1
         iteration = self._last_step = int(seen.get("total_iters", counted))
-        run.history.add({str(key): seen.get(str(key), value) for key, value in step_info.items()})
+        recorder.history.add(
+            {str(key): seen.get(str(key), value) for key, value in step_info.items()}
+        )
         epoch = step_info.get("i_epoch", 0)
-        if self._gate is None:
+        if self._adapter is None:
             due, self._last_epoch = epoch != self._last_epoch, epoch
         else:
-            due = self._pace.ends_epoch()
+            due = self._epochs.ends_epoch()
         if due or self.sync_training_step:
-            run.history.write()
-        for ranking in self._rankings(run):
-            ranking.offer(seen, iteration, epoch, lambda: states.at_root(models.of(trainer)))
+            recorder.history.write()
+        for ranking in self._rankings(recorder):
+            ranking.offer(seen, iteration, epoch, lambda: conversion.at_root(models.of(trainer)))
 
     def on_checkpoint(self, checkpoint: Any) -> None:
         """Store a named tuple ``(id, iterations, model_state)`` under its id."""
@@ -222,11 +227,11 @@ class Persist:
     def after_proc(self, trainer: Any) -> None:
         """Store the final weights and the last rows, and describe the run as finished."""
         self._begun("after_proc", RuntimeError)
-        if self._run is not None and self._is_live:
-            self._run.finish()
-            if self._place is not None:
-                self._place.forget()
-        if self._gate is None:
+        if self._recorder is not None and self._is_live:
+            self._recorder.finish()
+            if self._run_dirs is not None:
+                self._run_dirs.forget()
+        if self._adapter is None:
             self._close()
 
     def __call__(self, /, handle: Any = None, **named: Any) -> None:
@@ -257,13 +262,14 @@ class Persist:
         if not layout.is_running(trainer):
             self.before_proc(trainer)
             return
-        gate = self._gate = TrainerAdapter.of(trainer, self._comm)
-        self._trainer, self._awaited = trainer, True
-        self._pace = Pace(gate.ranks)
-        gate.point.join(self._pace)
+        adapter = self._adapter = TrainerAdapter.of(trainer, self._comm)
+        self._trainer, self._start_is_pending = trainer, True
+        self._epochs = EpochCounter(adapter.ranks)
+        adapter.engine.join(self._epochs)
+        adapter.attach(self)
         # It begins at the first safe point, as a later initializer may yet load a snapshot.
-        gate.on_begin.append(functools.partial(self._begin, gate))
-        gate.on_end.append(lambda outcome: gate.ranks.run_on_all(lambda: self.after_proc(trainer)))
+        adapter.engine.on_begin.append(functools.partial(self._begin, adapter))
+        adapter.engine.on_end.append(functools.partial(self._end, adapter))
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
@@ -274,25 +280,29 @@ class Persist:
                 self._loaded = json.loads(str(serializer("state", "{}")))
             return
         state = self._loaded
-        if not state and self._run is not None:
-            state = {**self._run.capture(), "pace": self._pace.mark}
+        if not state and self._recorder is not None:
+            state = {**self._recorder.capture(), "pace": self._epochs.mark}
         serializer("state", json.dumps(state))
 
     def finalize(self) -> None:
         """Store the last rows, and let go of the folder. The trainer calls this."""
-        gate, self._gate, self._awaited = self._gate, None, False
+        adapter, self._adapter, self._start_is_pending = self._adapter, None, False
         self._close()
-        if gate is not None:
-            gate.close()
+        if adapter is not None:
+            adapter.detach(self)
 
-    def _begin(self, gate: TrainerAdapter) -> None:
-        path = gate.ranks.broadcast(gate.ranks.run_on_all(lambda: self.path))
+    def _begin(self, adapter: TrainerAdapter) -> None:
+        path = adapter.ranks.broadcast(adapter.ranks.run_on_all(lambda: self.path))
         if not self._writes:
             self._checker = Checker(path)
 
+    def _end(self, adapter: TrainerAdapter, outcome: str) -> None:
+        if outcome != INTERRUPTED:
+            adapter.ranks.run_on_all(lambda: self.after_proc(adapter.trainer))
+
     def _begun(self, what: str, error: type[Exception] = ValueError) -> Checker:
-        if self._awaited:
-            self._awaited = False
+        if self._start_is_pending:
+            self._start_is_pending = False
             self.before_proc(self._trainer)
         if self._checker is None:
             raise error(f"{what} is not available before training has begun.")
@@ -301,27 +311,27 @@ class Persist:
     def _record(self, trainer: Any) -> None:
         self._begun("Recording an iteration", RuntimeError)
         # With call_before_training there has been no update yet.
-        if self._run is None or trainer.updater.iteration == self._run.start:
+        if self._recorder is None or trainer.updater.iteration == self._recorder.start:
             return
-        position = self._pace.position()
+        position = self._epochs.position()
         try:
             self.step_forward(
                 {**position, **metrics.scalars(trainer.observation), **position}, trainer
             )
         except Exception as error:
-            if self._gate is None or self._gate.ranks.size == 1:
+            if self._adapter is None or self._adapter.ranks.size == 1:
                 raise
-            self._pace.error = error
-        if self._gate is None:
-            self._pace.poll()
+            self._epochs.error = error
+        if self._adapter is None:
+            self._epochs.poll()
 
-    def _rankings(self, run: Run) -> list[_ranking.Ranking]:
-        return run.rank({} if self._no_model_saving else self._tracked, self.only_best_states)
+    def _rankings(self, recorder: Recorder) -> list[_ranking.Ranking]:
+        return recorder.rank({} if self._no_model_saving else self._tracked, self.only_best_states)
 
     def _close(self) -> None:
-        if self._run is not None and self._is_live:
+        if self._recorder is not None and self._is_live:
             self._is_live = False
-            self._run.close()
+            self._recorder.close()
 
 
 def _identity(path: str) -> tuple[int, int]:

@@ -7,19 +7,17 @@ out would have been pushed out anyway, so the run ends with the files of the unb
 
 from __future__ import annotations
 
-import bisect
-import contextlib
 import os
 import re
 from typing import Any, Callable, Mapping
 
 from chainer_ext._chainer import metrics
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store.record import Record, read_record
-from chainer_ext._store.retention import Best
+from chainer_ext._store.retention import Best, Leaderboard, Standing
 from chainer_ext.persist import _values
 
 _ARRIVING = ".arriving"
@@ -35,14 +33,16 @@ class Ranking:
     """
 
     def __init__(self, folder: str, name: str, best: Best, only_best: bool, start: int) -> None:
-        self.watch = metrics.Watch(best.metric, "in the observation, so there is no best model")
+        self.watch = metrics.MissingMetricWarning(
+            best.metric, "in the observation, so there is no best model"
+        )
         self._folder = folder
         self._name = name
         self._best = best
         self._notes = {"ranking": name, "metric": best.metric, "mode": best.mode}
         names = [name] if only_best else [f"{name}_{rank + 1}" for rank in range(best.keep)]
         self._slots = [_values.path_of(folder, slot) for slot in names]
-        self._places: list[tuple[float, int]] = []
+        self._board = Leaderboard(len(names))
         self._rewind(start)
 
     def offer(
@@ -53,17 +53,17 @@ class Ranking:
         if self._best.metric not in seen:
             return
         score = float(seen[self._best.metric])
-        place = self._best.place(score, iteration)
-        if place is None or place in self._places:
+        standing = self._best.standing(score, iteration)
+        if standing is None or standing in self._board.standings:
             return
-        rank = bisect.bisect(self._places, place)
-        if rank >= len(self._slots):
+        rank = self._board.position_for(standing)
+        if rank is None:
             return
         arriving = os.path.join(self._folder, _ARRIVING)
         checkpoint = {"id": self._name, "iterations": iteration, "model_state": state()}
         _values.write(arriving, checkpoint, iteration, score=score, **self._notes)
-        self._places = sorted([*self._places, place])[: len(self._slots)]
-        for lower in range(len(self._places) - 1, rank, -1):
+        self._board.add(standing)
+        for lower in range(len(self._board.standings) - 1, rank, -1):
             self._also_name(self._slots[lower - 1], self._slots[lower])
         os.replace(arriving, self._slots[rank])
         atomic.sync_folder(self._folder)
@@ -74,32 +74,31 @@ class Ranking:
         try:
             os.link(path, link)
         except FileNotFoundError:
-            _remove(other)  # The user has taken that checkpoint away.
+            files.remove(other)  # The user has taken that checkpoint away.
         except OSError:
             os.replace(path, other)
         else:
             os.replace(link, other)
 
     def _rewind(self, start: int) -> None:
-        """Drop what is from beyond ``start`` or is doubled by a crash, and close the gaps."""
+        """Delete files from after ``start`` and duplicates left by a crash. Renumber the rest."""
         for leftover in _ARRIVING, _MOVING:
-            _remove(os.path.join(self._folder, leftover))
-        kept: dict[tuple[float, int], str] = {}
+            files.remove(os.path.join(self._folder, leftover))
+        kept: dict[Standing, str] = {}
         for path, record in self._files():
-            place = self._best.place(record.notes["score"], record.iteration)
+            standing = self._best.standing(record.notes["score"], record.iteration)
             fits = self._notes.items() <= record.notes.items() and record.iteration <= start
-            if place is not None and fits and place not in kept:
-                kept[place] = path
+            if standing is not None and fits and standing not in kept:
+                kept[standing] = path
             else:
-                _remove(path)
-        self._places = sorted(kept)[: len(self._slots)]
-        for place in kept.keys() - set(self._places):
-            _remove(kept[place])
+                files.remove(path)
+        for standing in self._board.add(*kept):
+            files.remove(kept[standing])
         # The files are in order already, so each moves up into a name that is free.
-        for place, slot in zip(self._places, self._slots):
-            if kept[place] != slot:
-                os.replace(kept[place], slot)
-        self.watch.settled = bool(self._places)
+        for standing, slot in zip(self._board.standings, self._slots):
+            if kept[standing] != slot:
+                os.replace(kept[standing], slot)
+        self.watch.settled = bool(self._board.standings)
 
     def _files(self) -> list[tuple[str, Record]]:
         found = []
@@ -108,7 +107,7 @@ class Ranking:
             path = _values.path_of(self._folder, name)
             try:
                 with Archive(path) as archive:
-                    record = read_record(archive)
+                    record = read_record(archive.container)
             except DamagedError as error:
                 logger.warning("%s It has lost its rank.", error)
                 continue
@@ -120,8 +119,3 @@ class Ranking:
 def claims(ranking: str, name: str) -> bool:
     """Say whether a ranking may store a checkpoint under this name."""
     return re.fullmatch(re.escape(ranking) + r"(_[1-9][0-9]*)?", name) is not None
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(path)

@@ -8,11 +8,12 @@ import tempfile
 import time
 from typing import Any, Mapping
 
-from chainer_ext._chainer import states
+from chainer_ext._chainer import conversion
+from chainer_ext._fs import files
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
-from chainer_ext._store import params, run_archive
+from chainer_ext._store import params, tree
 from chainer_ext._store.record import PREFIX, RECORD_KEY, Record, read_record
 
 SUFFIX = ".npz"
@@ -45,16 +46,16 @@ def path_of(folder: str, name: str) -> str:
 
 
 def names_in(folder: str) -> list[str]:
-    files = os.listdir(folder) if os.path.isdir(folder) else []
-    stems = [file[: -len(SUFFIX)] for file in files if file.endswith(SUFFIX)]
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    stems = [file[: -len(SUFFIX)] for file in names if file.endswith(SUFFIX)]
     return [stem for stem in stems if is_name(stem)]
 
 
 def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
-    arrays = params.pack(value, states.state_of)
+    arrays = params.pack(value, conversion.state_of)
     label = Record("params", iteration, reason=_REASON, time=time.time(), notes=notes)
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    write_npz(path, {**arrays, RECORD_KEY: label.to_member()})
+    write_npz(path, {**arrays, RECORD_KEY: tree.to_member(label.to_json())})
 
 
 def our_files(path: str) -> list[str]:
@@ -62,12 +63,12 @@ def our_files(path: str) -> list[str]:
     record = None
     unreadable = FileNotFoundError, IsADirectoryError, DamagedError
     with contextlib.suppress(*unreadable), Archive(path) as archive:
-        record = read_record(archive)
+        record = read_record(archive.container)
     if record is None or record.reason != _REASON:
         return []
     beside = record.notes.get("file", "")
-    files = [os.path.join(os.path.dirname(path), beside), path] if is_name(beside) else [path]
-    return list(filter(os.path.exists, files))
+    paths = [os.path.join(os.path.dirname(path), beside), path] if is_name(beside) else [path]
+    return list(filter(os.path.exists, paths))
 
 
 def remove_ours(path: str) -> None:
@@ -78,8 +79,11 @@ def remove_ours(path: str) -> None:
 def as_checkpoint(value: Any) -> Any:
     """Lay a checkpoint's ``model_state``, or a bare state, where stock ``load_npz`` looks."""
     if not (isinstance(value, Mapping) and "model_state" in value):
-        return states.at_root(value) or value
-    return {**value, "model_state": states.at_root(value["model_state"]) or value["model_state"]}
+        return conversion.at_root(value) or value
+    return {
+        **value,
+        "model_state": conversion.at_root(value["model_state"]) or value["model_state"],
+    }
 
 
 def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
@@ -98,7 +102,7 @@ def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         made = os.path.join(scratch, file)
         writer.dump(value, made)
-        run_archive.copy(made, os.path.join(folder, file))
+        files.copy(made, os.path.join(folder, file))
     write(path_of(folder, name), writer.load, file=file)
 
 
@@ -110,7 +114,7 @@ def read(path: str, allow_pickle: bool) -> Any:
         return None
     with archive:
         archive.verify()
-        record = read_record(archive)
+        record = read_record(archive.container)
         if record is None or record.kind != "params":
             keys = [key for key in archive.members if not key.startswith(PREFIX)]
             return params.read_state(archive, "", keys, allow_pickle)

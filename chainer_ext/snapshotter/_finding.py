@@ -6,13 +6,14 @@ import errno
 import math
 import numbers
 import os
-import re
 from typing import Any
 
 from chainer_ext._store import catalog
+from chainer_ext._store.catalog import NUMBERED_NAME, SnapshotFile
+from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import SnapshotStore
 
 LAST = "params.npz"
-_NUMBERED = re.compile(r"itr_(0|-?[1-9]\d*)\.(npz|pkl)")
 _GARAGE_LAST = "params.pkl"
 
 
@@ -30,35 +31,31 @@ def parse(itr: Any) -> int | str:
     raise ValueError("itr should be an integer or 'last' or 'first'")
 
 
-def itr_of(entry: catalog.Entry) -> int | None:
-    """Return the number that a Snapshotter wrote into the file, if one did."""
-    return None if entry.record is None else entry.record.notes.get("itr")
-
-
-def candidates(folder: str, itr: int | str) -> list[catalog.Entry]:
-    """List the files that can answer ``itr``, the wanted one first. Garage's have no record.
+def candidates(folder: str, itr: int | str) -> list[SnapshotFile]:
+    """List the files that can answer ``itr``, the wanted one first.
 
     Raises:
         FileNotFoundError: If ``itr`` is a number that no file has.
     """
     if isinstance(itr, int):
         return [_by_number(folder, itr)]
-    # Of two files with one number, the catalog's newer one stays ahead: the sort is stable.
-    found = [(_number(entry), entry) for entry in catalog.scan(folder) if _is_ours(entry.path)]
-    found += _garage_files(folder)
-    found.sort(key=lambda item: -item[0] if itr == "last" else item[0])
-    return [entry for _, entry in found]
+    ours = [file for file in SnapshotStore(folder).newest_first() if _is_ours(file.path)]
+    garage = _garage_files(folder)
+    files = catalog.highest_number_first(ours + garage)
+    if itr == "first":
+        files.sort(key=lambda file: file.number)
+    return files
 
 
-def _by_number(folder: str, itr: int) -> catalog.Entry:
+def _by_number(folder: str, itr: int) -> SnapshotFile:
     for name in name_of(itr), f"itr_{itr}.pkl":
         if os.path.lexists(os.path.join(folder, name)):
-            return catalog.Entry(os.path.join(folder, name))
+            return SnapshotFile(os.path.join(folder, name))
     there = candidates(folder, "first")
-    for entry in there:
-        if os.path.basename(entry.path) == LAST and itr_of(entry) == itr:
-            return entry
-    names = [os.path.basename(entry.path) for entry in there]
+    for file in there:
+        if os.path.basename(file.path) == LAST and file.itr == itr:
+            return file
+    names = [os.path.basename(file.path) for file in there]
     held = ", ".join(names if len(names) < 8 else [*names[:3], "...", *names[-3:]]) or "none"
     message = f"No snapshot of iteration {itr} (the folder has {held})"
     raise FileNotFoundError(errno.ENOENT, message, os.path.join(folder, name_of(itr)))
@@ -66,20 +63,16 @@ def _by_number(folder: str, itr: int) -> catalog.Entry:
 
 def _is_ours(path: str) -> bool:
     name = os.path.basename(path)
-    return name == LAST or _NUMBERED.fullmatch(name) is not None
+    return name == LAST or NUMBERED_NAME.fullmatch(name) is not None
 
 
-def _number(entry: catalog.Entry) -> float:
-    match = _NUMBERED.fullmatch(os.path.basename(entry.path))
-    number = int(match[1]) if match else itr_of(entry)
-    return math.inf if number is None else number  # An unreadable params.npz was likely the last.
-
-
-def _garage_files(folder: str) -> list[tuple[float, catalog.Entry]]:
+def _garage_files(folder: str) -> list[SnapshotFile]:
     names = os.listdir(folder) if os.path.isdir(folder) else []
-    matches = [_NUMBERED.fullmatch(name) for name in names if name.endswith(".pkl")]
-    found: list[tuple[float, str]] = [(int(match[1]), match[0]) for match in matches if match]
+    pickles = [name for name in names if name.endswith(".pkl") and NUMBERED_NAME.fullmatch(name)]
+    files = [SnapshotFile(os.path.join(folder, name)) for name in pickles]
     if _GARAGE_LAST in names:
         # It does not say its number. It is garage's latest, and older than what we wrote since.
-        found.append((max((number for number, _ in found), default=-math.inf) + 0.5, _GARAGE_LAST))
-    return [(number, catalog.Entry(os.path.join(folder, name))) for number, name in found]
+        number = max((file.number for file in files), default=-math.inf) + 0.5
+        record = Record("pickle", 0, notes={"itr": number})
+        files.append(SnapshotFile(os.path.join(folder, _GARAGE_LAST), record))
+    return files

@@ -1,4 +1,4 @@
-"""Gives back what was saved: from the first whole file, and into the user's own objects."""
+"""Loads the first undamaged file, as plain values or into the user's own objects."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import pickle
 import zlib
 from typing import Any, Iterator, Mapping
 
-from chainer_ext._chainer import states
+from chainer_ext._chainer import conversion
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._npz.errors import DamagedError, SnapshotError
 from chainer_ext._npz.reader import Archive
-from chainer_ext._store import catalog, params
+from chainer_ext._store import opening, params
 from chainer_ext._store.record import PREFIX
 from chainer_ext.snapshotter import _finding
 
@@ -37,8 +37,10 @@ def load(folder: str, itr: int | str, into: Any, allow_pickle: bool) -> Any:
                     raise
                 logger.warning("%s It is passed over.", error)
         if isinstance(itr, int):
-            choice = catalog.Choice(*catalog.open_whole(entries[0].path), [])
-        elif (found := catalog.choose(entries)) is not None:
+            choice = opening.open_verified(entries[0].path)
+        elif (
+            found := opening.open_first_undamaged(e for e in entries if not e.path.endswith(".pkl"))
+        ) is not None:
             choice = found
         else:
             raise FileNotFoundError(
@@ -56,48 +58,50 @@ def load(folder: str, itr: int | str, into: Any, allow_pickle: bool) -> Any:
         return _read(archive, choice.record.kind, objects, allow_pickle)
 
 
-def _targets(into: Any, place: str) -> Iterator[tuple[str, Any]]:
+def _targets(into: Any, key_path: str) -> Iterator[tuple[str, Any]]:
     if hasattr(into, "serialize"):
-        yield place, into
+        yield key_path, into
     elif isinstance(into, (Mapping, list, tuple)):
         for key, item in into.items() if isinstance(into, Mapping) else enumerate(into):
-            yield from _targets(item, f"{place}/{key}" if place else str(key))
+            yield from _targets(item, f"{key_path}/{key}" if key_path else str(key))
     else:
         raise TypeError(
             "into takes links, optimizers and trainers under their keys in params, such as "
-            f"{{'model': model}}; {place or 'it'} is a {type(into).__name__}."
+            f"{{'model': model}}; {key_path or 'it'} is a {type(into).__name__}."
         )
 
 
 def _read(archive: Archive, kind: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:
     if kind == "params":
-        homes = _homes(archive, objects, params.prefixes(archive))
-        value = params.unpack(archive, allow_pickle=allow_pickle, restored=homes)
+        targets = _by_prefix(archive, objects, params.prefixes(archive))
+        value = params.unpack(archive, allow_pickle=allow_pickle, restored=targets)
     else:
-        homes = _homes(archive, objects, {**_parts(archive), **_IN_A_TRAINER})
-        keys = [key for key in archive.members if not key.startswith((PREFIX, *homes))]
+        targets = _by_prefix(archive, objects, {**_parts(archive), **_IN_A_TRAINER})
+        keys = [key for key in archive.members if not key.startswith((PREFIX, *targets))]
         value = params.read_state(archive, "", keys, allow_pickle)
-    if homes:
-        states.load_into(archive, homes, allow_pickle)
+    if targets:
+        conversion.load_into(archive, targets, allow_pickle)
     return value
 
 
 def _parts(archive: Archive) -> dict[str, str]:
     keys = [key for key in archive.members if key.startswith(("updater/model:", "updater/optim"))]
-    return {place: f"{place}/" for place in ("/".join(key.split("/")[:2]) for key in keys)}
+    return {key_path: f"{key_path}/" for key_path in ("/".join(key.split("/")[:2]) for key in keys)}
 
 
-def _homes(archive: Archive, objects: Mapping[str, Any], held: Mapping[str, str]) -> dict[str, Any]:
-    for place in objects:
-        if place not in held:
-            where = f"under {place!r}" if place else "at its root"
+def _by_prefix(
+    archive: Archive, objects: Mapping[str, Any], held: Mapping[str, str]
+) -> dict[str, Any]:
+    for key_path in objects:
+        if key_path not in held:
+            where = f"under {key_path!r}" if key_path else "at its root"
+            is_trainer = "updater/iteration" in archive.members
+            advice = " To resume a trainer, call restore(trainer)." if is_trainer else ""
             raise SnapshotError(
                 f"{archive.name} holds no link, optimizer or trainer {where}. It has "
-                f"{sorted(held) or 'none'} for `into`, which takes {{key: object}}."
-                + " To resume a trainer, call restore(trainer)."
-                * ("updater/iteration" in archive.members)
+                f"{sorted(held) or 'none'} for `into`, which takes {{key: object}}.{advice}"
             )
-    return {held[place]: obj for place, obj in objects.items()}
+    return {held[key_path]: obj for key_path, obj in objects.items()}
 
 
 def _read_garage(path: str, objects: Mapping[str, Any], allow_pickle: bool) -> Any:

@@ -8,22 +8,23 @@ import math
 import os
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
-from chainer_ext._chainer import metrics, states
+from chainer_ext._chainer import conversion, metrics
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run import snapshots
-from chainer_ext._run.ranks import Ranks, own_rank
+from chainer_ext._run.ranks import Communicator, Ranks, own_rank
 from chainer_ext._store import catalog
 from chainer_ext._store.params import pack
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import Best, require_count
+from chainer_ext._store.snapshot_store import SnapshotStore
 from chainer_ext.snapshotter import _finding, _loading
-from chainer_ext.snapshotter._saver import Saver
-from chainer_ext.snapshotter._shelf import Shelf
+from chainer_ext.snapshotter._numbered import NumberedSnapshots
+from chainer_ext.snapshotter._trainer_policy import TrainerPolicy
 
 if TYPE_CHECKING:
-    from chainer_ext._chainer.adapter import TrainerAdapter
+    from chainer.training import Trainer
 
 
 class SnapshotConfig(NamedTuple):
@@ -64,7 +65,7 @@ class Snapshotter:
         keep_best: tuple[str, str, int] | None = None,
         unit: str = "epoch",
         background: bool = False,
-        comm: Any = None,
+        comm: Communicator | None = None,
     ) -> None:
         if snapshot_mode in ("gap", "gap_and_last", "gap_overwrite"):
             least = 2 if snapshot_mode == "gap_overwrite" else 1
@@ -88,13 +89,15 @@ class Snapshotter:
         self.trigger = 1, unit
         self._config = SnapshotConfig(snapshot_dir, snapshot_mode, snapshot_gap)
         folder = os.path.abspath(snapshot_dir)
-        self._shelf = Shelf(folder, snapshot_mode, snapshot_gap, keep_last, best)
-        self._saver = Saver(self._shelf, unit, background)
+        self._series = NumberedSnapshots(
+            SnapshotStore(folder), snapshot_mode, snapshot_gap, keep_last, best
+        )
+        self._unit = unit
         consequence = "in params, so keep_best has nothing to rank"
-        self._watch = metrics.Watch(best.metric, consequence) if best else None
+        self._warning = metrics.MissingMetricWarning(best.metric, consequence) if best else None
         self._background = background
         self._comm = comm
-        self._gate: TrainerAdapter | None = None
+        self._policy: TrainerPolicy | None = None
         self._has_saved = False
         if own_rank(comm) == 0:
             os.makedirs(folder, exist_ok=True)
@@ -121,13 +124,13 @@ class Snapshotter:
             itr: The number to save under.
             params: Any value. ``keep_best`` looks for its metric here, by key or by a path of keys.
         """
-        itr, shelf = _whole(itr), self._shelf
-        paths = shelf.paths(itr)
-        if not paths:
+        itr, series = _whole(itr), self._series
+        names = series.names(itr)
+        if not names:
             return
         rank, is_first, self._has_saved = own_rank(self._comm), not self._has_saved, True
         if is_first and rank == 0:
-            atomic.sweep(shelf.folder)
+            atomic.sweep(series.store.directory)
         if is_first and rank == 1 and self._comm is None:
             logger.info(
                 "Only rank 0's params are saved. For each rank's own, give each a folder and "
@@ -138,11 +141,10 @@ class Snapshotter:
         scores = self._scores(params)
         snapshots.save(
             Ranks(),
-            paths[0],
-            lambda: pack(params, states.state_of),
+            series.store,
+            lambda: pack(params, conversion.state_of),
             Record("params", itr, reason=f"itr {itr}", notes={"itr": itr, "metrics": scores}),
-            in_background=self._background,
-            on_saved=functools.partial(shelf.landed, itr, paths, scores),
+            series.options(itr, names, scores)._replace(in_background=self._background),
         )
 
     def load(
@@ -169,7 +171,9 @@ class Snapshotter:
         """
         return _loading.load(os.fspath(load_dir), _finding.parse(itr), into, allow_pickle)
 
-    def restore(self, trainer: Any, itr: int | str = "last", *, allow_pickle: bool = False) -> bool:
+    def restore(
+        self, trainer: Trainer, itr: int | str = "last", *, allow_pickle: bool = False
+    ) -> bool:
         """Resume a trainer exactly. Call it on every rank, after attaching the other extensions.
 
         Returns:
@@ -183,36 +187,34 @@ class Snapshotter:
             is not None
         )
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         """Join the trainer's safe point. The trainer calls this."""
         from chainer_ext._chainer import layout
         from chainer_ext._chainer.adapter import TrainerAdapter
 
-        gate = self._gate = self._saver.gate = TrainerAdapter.of(trainer, self._comm)
+        adapter = TrainerAdapter.of(trainer, self._comm)
+        if self._policy is None or self._policy.adapter is not adapter:
+            self._policy = TrainerPolicy(adapter, self._series, self._unit, self._background)
         # An invalid mode is refused here, and not after the first epoch.
-        if gate.ranks.run_on_all(lambda: self._shelf.paths(0)) and gate.in_loop:
+        if adapter.ranks.run_on_all(lambda: self._series.names(0)) and adapter.in_loop:
             entries = layout.extension_entries(trainer).values()
-            trigger = next((entry.trigger for entry in entries if entry.extension is self), None)
-            gate.join(self._saver, self._shelf.folder)
-            gate.on_begin.append(functools.partial(self._saver.begin, trigger))
-            gate.on_end.append(self._saver.end)
+            adapter.attach(self, self._series.store.directory)
+            self._policy.attach(next((e.trigger for e in entries if e.extension is self), None))
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         """Save the trainer once this iteration's extensions have run, or now if it is idle."""
-        if self._gate is None or self._gate.trainer is not trainer:
+        if self._policy is None or self._policy.adapter.trainer is not trainer:
             self.initialize(trainer)
-        saver = self._saver
-        saver.call()
-        if not saver.gate.in_loop:
-            saver.handle(1)
+        assert self._policy is not None
+        self._policy.request_save()
 
     def finalize(self) -> None:
         """Wait for the write in flight, and let go of the folder. The trainer calls this."""
-        if self._gate is not None:
-            self._gate.close()
+        if self._policy is not None:
+            self._policy.adapter.detach(self)
 
-    def _find_trainer(self, itr: int | str) -> str | list[catalog.Entry]:
-        entries = _finding.candidates(self._shelf.folder, itr)
+    def _find_trainer(self, itr: int | str) -> str | list[catalog.SnapshotFile]:
+        entries = _finding.candidates(self._series.store.directory, itr)
         usable = [e for e in entries if e.problem or (e.record and e.record.kind == "trainer")]
         if isinstance(itr, int) and not entries[0].path.endswith(".pkl"):
             return entries[0].path
@@ -224,23 +226,23 @@ class Snapshotter:
         return usable
 
     def _scores(self, params: Any) -> dict[str, float]:
-        best = self._shelf.best
-        if best is None or self._watch is None:
+        best = self._series.best
+        if best is None or self._warning is None:
             return {}
         seen = metrics.scalars(dict(_leaves(params, "", best.metric.count("/") + 3)))
-        if not self._shelf.has_scores:
-            self._watch.see(seen)
-            self._watch.conclude()
+        if not self._series.has_scores:
+            self._warning.see(seen)
+            self._warning.conclude()
         score = float(seen.get(best.metric, math.nan))
         return {} if math.isnan(score) else {best.metric: score}
 
 
-def _leaves(value: Any, place: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, Mapping):
-        yield place, value
+        yield path, value
     elif depth:
         for key, item in value.items():
-            yield from _leaves(item, f"{place}/{key}" if place else str(key), depth - 1)
+            yield from _leaves(item, f"{path}/{key}" if path else str(key), depth - 1)
 
 
 def _whole(itr: Any) -> int:

@@ -8,7 +8,7 @@ from chainer.training import extensions, triggers
 from commands.rig import Run, Weight, run_with
 
 import chainer_ext
-from chainer_ext._run import snapshots
+from chainer_ext._store import snapshot_store
 
 
 def failure(run):
@@ -190,7 +190,7 @@ def test_a_snapshot_is_answered_only_after_it_is_written(tmp_path, monkeypatch):
         assert run.answers() == []
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(snapshots, "write_npz", full)
+    monkeypatch.setattr(snapshot_store, "write_npz", full)
     run = Run(tmp_path)
     assert "No space left" in failure(run.at(5, run.write, "snapshot").go())
 

@@ -16,8 +16,8 @@ import chainer_ext
 import harness
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
+from chainer_ext._chainer.state import objects
 from chainer_ext._run.generators import CudaSeeds
-from chainer_ext.hooked import _chainer_objects
 
 DATA = chainer.datasets.TupleDataset(
     numpy.random.RandomState(0).rand(11, 3).astype("f4"), numpy.arange(11, dtype="i4") % 2
@@ -249,7 +249,7 @@ def test_a_generator_that_can_only_be_seeded_resumes_bit_for_bit(tmp_path, monke
         network.noise = lambda: drawn.append(device.rand()) or drawn[-1]
         return network
 
-    monkeypatch.setattr(_chainer_objects, "CudaRandom", Seeded)
+    monkeypatch.setattr(objects, "CudaRandom", Seeded)
     expected = noisy("unbroken").go()
     assert len(set(drawn[:6])) == 6
     for at in range(1, 7):

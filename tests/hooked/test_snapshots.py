@@ -23,9 +23,8 @@ from hooked.rig import (
 import harness
 from chainer_ext import ShutdownRequest, SnapshotError, SnapshotHook
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots
-from chainer_ext._store import catalog
-from chainer_ext.hooked import _snapshot_hook
+from chainer_ext._store import catalog, snapshot_store
+from chainer_ext.hooked import _state
 
 KINDS = {
     "lists": lambda: lists(4, 3),
@@ -335,7 +334,7 @@ def test_a_full_disk_warns_at_an_interval_and_is_an_error_on_a_signal(
     training.hooks.append(recorder)
     training.actions[5] = lambda: (
         background.wait(),
-        monkeypatch.setattr(snapshots, "write_npz", full),
+        monkeypatch.setattr(snapshot_store, "write_npz", full),
     )
     training.actions[12] = send
     with pytest.raises(OSError, match="No space"):
@@ -347,7 +346,7 @@ def test_a_full_disk_warns_at_an_interval_and_is_an_error_on_a_signal(
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_snapshot_hook, "VERSION", 2)
+        patch.setattr(_state, "VERSION", 2)
         Training(tmp_path).interrupt(0)
     with pytest.raises(SnapshotError, match=r"loop format 2.*Upgrade"):
         Training(tmp_path).snapshots.resume()

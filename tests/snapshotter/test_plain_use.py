@@ -15,7 +15,7 @@ import pytest
 import harness
 from chainer_ext import SnapshotConfig, SnapshotError, Snapshotter, save_npz
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots
+from chainer_ext._store import snapshot_store
 
 
 def saved(folder, mode="all", gap=1, itrs=range(5), **options):
@@ -202,8 +202,8 @@ def test_garages_own_files_load_only_with_allow_pickle(tmp_path):
 
 
 def test_a_background_save_holds_the_values_of_its_moment(tmp_path, monkeypatch):
-    go, write = threading.Event(), snapshots.write_npz
-    monkeypatch.setattr(snapshots, "write_npz", lambda *a, **k: go.wait(60) and write(*a, **k))
+    go, write = threading.Event(), snapshot_store.write_npz
+    monkeypatch.setattr(snapshot_store, "write_npz", lambda *a, **k: go.wait(60) and write(*a, **k))
     params = {"w": numpy.zeros(100_000), "log": [1]}
     snapshotter = Snapshotter(tmp_path, background=True)
     snapshotter.save_itr_params(0, params)

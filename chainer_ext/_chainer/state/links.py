@@ -7,8 +7,32 @@ from typing import Any, Iterator, Mapping
 import chainer
 from chainer.link_hooks import SpectralNormalization
 
+from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._store import tree
 
-def capture(model: Any) -> dict[str, Any]:
+
+class LinkState(Stateful):
+    """Restore it after the links' own keys, and before the generators, as it draws numbers."""
+
+    def __init__(self, models: Mapping[str, chainer.Link]) -> None:
+        self._models = models
+
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        return {name: _capture(model) for name, model in self._models.items()}
+
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is not None:
+            before = self.capture({})
+            loading.undo.push(lambda kind, *_: self.apply(before) if kind else None)
+            self.apply(saved)
+
+    def apply(self, saved: Mapping[str, Any]) -> None:
+        """Give the links the state that `capture` returned."""
+        for name, model in self._models.items():
+            _restore(model, saved.get(name, {}))
+
+
+def _capture(model: Any) -> dict[str, Any]:
     """Return the state of the links inside ``model`` that have any, by path."""
     states = {}
     for path, link in model.namedlinks():
@@ -18,8 +42,7 @@ def capture(model: Any) -> dict[str, Any]:
     return states
 
 
-def restore(model: Any, states: Mapping[str, Any]) -> None:
-    """Call this after the load, and before the generators are restored: it draws numbers."""
+def _restore(model: Any, states: Mapping[str, Any]) -> None:
     for path, link in model.namedlinks():
         state = states.get(path, {"recurrent": {}, "spectral": {}})
         if hasattr(link, "reset_state"):

@@ -1,4 +1,4 @@
-"""Persist's part at the safe point: it counts the batches of an epoch, and shares an error."""
+"""Persist's participant at the safe point. It numbers the batches of each epoch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from chainer_ext._run import safe_point
 from chainer_ext._run.ranks import Ranks
 
 
-class Pace:
+class EpochCounter:
     """Follows the updater at every iteration, whatever the extension's trigger.
 
     Attributes:

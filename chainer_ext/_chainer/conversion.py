@@ -1,8 +1,7 @@
-"""Chainer's objects among plain values. Chainer is imported only where one of them turns up."""
+"""Converts Chainer's objects to and from named arrays. It imports Chainer only if it meets one."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from numbers import Number
 from typing import Any, Mapping
@@ -12,6 +11,9 @@ import numpy
 from chainer_ext._compat import require_chainer
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.reader import Archive
+from chainer_ext._run import stateful
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._run.stateful import Loading
 from chainer_ext._store.params import State
 
 
@@ -60,14 +62,6 @@ def array_of(value: Any) -> Any:
 def load_into(archive: Archive, objects: Mapping[str, Any], allow_pickle: bool) -> None:
     """Load each object from the keys with its prefix. If one does not fit, none is changed."""
     require_chainer()
-    from chainer_ext._chainer.loading import Loader
+    from chainer_ext._chainer.state.serialized import Serialized
 
-    # A link gives its parameters their shapes, which its optimizer's state then needs.
-    ordered = sorted(objects.items(), key=lambda item: not is_link(item[1]))
-    loaders = [(Loader(archive, at, allow_pickle=allow_pickle), obj) for at, obj in ordered]
-    with contextlib.ExitStack() as stack:
-        rollbacks = [stack.enter_context(loader.checked(obj)) for loader, obj in loaders]
-        for rollback in rollbacks[:-1]:  # A later object may yet turn out not to fit.
-            rollback.keep_arrays(needed=True)
-        for loader, obj in loaders:
-            loader.apply(obj)
+    stateful.restore(Ranks(), {"objects": Serialized(objects)}, {}, Loading(archive, allow_pickle))

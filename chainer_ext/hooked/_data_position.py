@@ -6,60 +6,75 @@ import collections
 import sys
 from typing import Any, Mapping
 
+from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.generators import Generators
+from chainer_ext.hooked._hook import Hook
+from chainer_ext.hooked._interface import HookedIterator
 from chainer_ext.hooked._interval_hooks import IntervalHook
-from chainer_ext.hooked._objects import Objects
 from chainer_ext.hooked._splits import ChainerSplit, ListSplit, Split
 
 
-class Position:
+class DataPosition:
     """Captures and restores these for one rank.
 
-    A split that cannot say where it is gets there again the way it first did: by a reset with
-    the generators as they were then, and as many draws.
+    A split with no state to save is restored by replay: it is reset with the generators as they
+    were at its last reset, and then as many batches are drawn again.
     """
 
     def __init__(
-        self, iterator: Any, hooks: list[Any], objects: Objects, splits: Mapping[str, Split]
+        self,
+        iterator: HookedIterator,
+        hooks: list[Hook],
+        objects: TrackedObjects,
+        splits: Mapping[str, Split],
     ) -> None:
         self._objects = objects
         self._splits = splits
         self._intervals = [hook for hook in hooks if isinstance(hook, IntervalHook)]
-        holders = {"loop": iterator, "model": iterator.model}
+        holders: dict[str, object] = {"loop": iterator, "model": iterator.model}
         seen: collections.Counter[str] = collections.Counter()
         for hook in hooks:
             kind = type(hook).__name__
             holders[f"hook:{kind}:{seen[kind]}"] = hook
             seen[kind] += 1
-        for name, link in objects.chainers.links.items() if objects.chainers else ():
+        links = objects.chainer_objects.links if objects.chainer_objects else {}
+        for name, link in links.items():
             holders.update((f"link:{name}{at}", part) for at, part in link.namedlinks())
-        self._chainers = {n: s.source for n, s in splits.items() if isinstance(s, ChainerSplit)}
-        searched = {f"split:{n}": s.source for n, s in splits.items() if n not in self._chainers}
+        self._chainer_iterators = {
+            n: s.source for n, s in splits.items() if isinstance(s, ChainerSplit)
+        }
+        searched = {
+            f"split:{n}": s.source for n, s in splits.items() if n not in self._chainer_iterators
+        }
         self._subsets = None
         if sys.modules.get("chainer") is None:
             self._generators = Generators(holders, searched)
         else:
-            from chainer_ext._chainer import data_state, layout
+            from chainer_ext._chainer import layout
+            from chainer_ext._chainer.state import data
 
-            own = {f"split:{n}": layout.unwrap_iterator(it) for n, it in self._chainers.items()}
-            searched.update(data_state.drawn_from(own))
+            own = {
+                f"split:{n}": layout.unwrap_iterator(it)
+                for n, it in self._chainer_iterators.items()
+            }
+            searched.update(data.drawn_from(own))
             self._generators = Generators({**holders, **own}, searched)
-            self._subsets = data_state.RandomSplits(self._generators.parts)
+            self._subsets = data.RandomSplits(self._generators.parts)
         self._at_reset: dict[str, Any] = {}
         self._at_training: dict[str, Any] | None = None
 
     def warn_of_prefetching(self) -> None:
-        if self._chainers:
-            from chainer_ext._chainer.data_state import warn_of_prefetching
+        if self._chainer_iterators:
+            from chainer_ext._chainer.state.data import warn_of_prefetching
 
-            warn_of_prefetching(self._chainers)
+            warn_of_prefetching(self._chainer_iterators)
 
     def note_reset(self, split: Split) -> None:
-        self._at_reset[split.name] = self._capture_chance()
+        self._at_reset[split.name] = self._capture_rng_state()
 
     def note_training(self) -> None:
-        self._at_training = self._capture_chance()
+        self._at_training = self._capture_rng_state()
 
     def capture(self) -> dict[str, Any]:
         splits = {
@@ -76,7 +91,7 @@ class Position:
         }
         subsets = {} if self._subsets is None else self._subsets.capture()
         return {
-            "chance": self._capture_chance(),
+            "chance": self._capture_rng_state(),
             "at_training": self._at_training,
             "splits": splits,
             "subsets": subsets,
@@ -104,9 +119,11 @@ class Position:
 
     def restore_start_of_pass(self, state: Mapping[str, Any], split: str | None) -> None:
         """Set the generators as they were ahead of this split's evaluation, or of the training."""
-        chance = state.get("at_training") if split is None else state["splits"][split]["at_reset"]
-        if chance:
-            self.restore_chance(chance)
+        rng_state = (
+            state.get("at_training") if split is None else state["splits"][split]["at_reset"]
+        )
+        if rng_state:
+            self.restore_rng_state(rng_state)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._at_training = state.get("at_training")
@@ -120,22 +137,22 @@ class Position:
                 continue
             self._at_reset[name] = saved["at_reset"]
             if saved["own"] and isinstance(split, ChainerSplit):
-                from chainer_ext.hooked._chainer_objects import restore_iterator
+                from chainer_ext._chainer.state.objects import restore_iterator
 
                 restore_iterator(split.source, saved["own"])
             elif not isinstance(split, ListSplit):
                 if saved["at_reset"] is not None:
-                    self.restore_chance(saved["at_reset"])
+                    self.restore_rng_state(saved["at_reset"])
                     split.reset(saved["epoch"])
                 split.skip(saved["draws"])
             split.epoch, split.draws = saved["epoch"], saved["draws"]
-        self.restore_chance(state["chance"])
+        self.restore_rng_state(state["chance"])
 
-    def restore_chance(self, chance: Mapping[str, Any]) -> None:
+    def restore_rng_state(self, rng_state: Mapping[str, Any]) -> None:
         """Restore the generators and the intervals."""
-        self._generators.restore(chance, objects=self._objects.generators())
-        if len(chance["intervals"]) == len(self._intervals):
-            for hook, saved in zip(self._intervals, chance["intervals"]):
+        self._generators.restore(rng_state, objects=self._objects.generators())
+        if len(rng_state["intervals"]) == len(self._intervals):
+            for hook, saved in zip(self._intervals, rng_state["intervals"]):
                 hook._restore(saved)
 
     def _restore_orders(self, state: Mapping[str, Any]) -> None:
@@ -144,7 +161,7 @@ class Position:
             if order is not None and isinstance(split, ListSplit):
                 split.reorder(order)
 
-    def _capture_chance(self) -> dict[str, Any]:
+    def _capture_rng_state(self) -> dict[str, Any]:
         return {
             **self._generators.capture(objects=self._objects.generators()),
             "intervals": [hook._capture() for hook in self._intervals],

@@ -1,6 +1,6 @@
 """The order of a loop: epochs of lazy steps, each followed by an evaluation pass over every split.
 
-It knows nothing of signals or files. Wherever its state is whole it calls ``cross``.
+It knows nothing of signals or files. At each safe point it calls ``sync``.
 """
 
 from __future__ import annotations
@@ -9,23 +9,21 @@ import dataclasses
 import math
 import numbers
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from chainer_ext._log import logger
+from chainer_ext._run.nesting import walk
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.safe_point import require_same
 from chainer_ext._store.retention import require_count
 from chainer_ext.hooked._bars import BATCHES, EPOCHS, Bars
-from chainer_ext.hooked._nesting import walk
+from chainer_ext.hooked._interface import HookedIterator
 from chainer_ext.hooked._splits import Split, open_splits, share_lengths
-
-if TYPE_CHECKING:
-    from chainer_ext.hooked._iterator import PyHookedModelIterator
 
 
 @dataclasses.dataclass
-class Place:
-    """Where a loop is. All ranks are always at the same place.
+class LoopPosition:
+    """Where a loop is. All ranks are always at the same position.
 
     Attributes:
         split: The split being evaluated, or ``None`` in training.
@@ -39,23 +37,23 @@ class Place:
     begun: bool = False
 
 
-class Course:
+class EpochLoop:
     """One call of ``iterate``. All ranks make it together.
 
     Attributes:
-        length: What a command put in the place of ``num_epochs`` and ``num_steps``.
+        length: The length that a command set. It overrides ``num_epochs`` and ``num_steps``.
         cut_short: Set it to skip the rest of the training. The epoch still ends as usual.
-        results: The training step's, until the safe point after it has been crossed.
+        results: The training step's, until the safe point after it has been passed.
         before_reset: Each is called with a split that is about to be reset.
         before_training: Each is called just ahead of a training pass's ``before_epoch``.
     """
 
     def __init__(
-        self, iterator: PyHookedModelIterator, batches: Any, ranks: Ranks, cross: Callable[[], None]
+        self, iterator: HookedIterator, batches: Any, ranks: Ranks, sync: Callable[[], None]
     ) -> None:
         self._iterator = iterator
         self._ranks = ranks
-        self._cross = cross
+        self._sync = sync
         self._ops = ranks.run_on_all(lambda: _checked_ops(iterator.step_ops()))
         self.splits = ranks.run_on_all(lambda: open_splits(batches))
         require_same(ranks, [f"the split {name}" for name in self.splits])
@@ -64,9 +62,9 @@ class Course:
         # The ranks step together, so a shorter shard starts over.
         (self.per_epoch,) = ranks.allreduce_max([ranks.run_on_all(self._steps_per_epoch)])
         step = 0 if self.test_mode else int(iterator.get_global_step())
-        self.place = Place(step // self.per_epoch, batch=step % self.per_epoch)
+        self.position = LoopPosition(step // self.per_epoch, batch=step % self.per_epoch)
         self.length: tuple[int, str] | None = None
-        self._require_one_course(step)
+        self._require_same_length(step)
         self.cut_short = False
         self.results: dict[str, Any] | None = None
         self.before_reset: list[Callable[[Split], object]] = []
@@ -78,8 +76,10 @@ class Course:
     @property
     def epochs_done(self) -> float:
         """Epochs of training, with the part of the current one."""
-        place = self.place
-        return place.epoch + (min(place.batch / self.per_epoch, 1) if place.split is None else 1)
+        position = self.position
+        return position.epoch + (
+            min(position.batch / self.per_epoch, 1) if position.split is None else 1
+        )
 
     def limits(self) -> tuple[float, float]:
         """Return the numbers of epochs and of steps at which the training ends."""
@@ -93,41 +93,57 @@ class Course:
 
     def is_at_limit(self) -> bool:
         epochs, steps = self.limits()
-        return self.place.epoch >= epochs or self._iterator.get_global_step() >= steps
+        return self.position.epoch >= epochs or self._iterator.get_global_step() >= steps
 
-    def follow(self) -> None:
-        """Go from ``place`` to the end."""
-        place, names = self.place, list(self.splits)
+    def is_finished(self) -> bool:
+        """Say whether the training has reached its limit, with a step of this epoch still to go.
+
+        At the end of an epoch, its evaluation comes first.
+        """
+        position = self.position
+        return position.split is None and position.batch < self.per_epoch and self.is_at_limit()
+
+    def run(self) -> None:
+        """Go from ``position`` to the end."""
+        position, names = self.position, list(self.splits)
         epochs, steps = self.limits()
         total = min(epochs, steps / self.per_epoch)
         self.bars.start(
-            EPOCHS, "Epoch", place.epoch, None if total == math.inf else math.ceil(total)
+            EPOCHS, "Epoch", position.epoch, None if total == math.inf else math.ceil(total)
         )
-        self._cross()
-        while place.begun or place.split is not None or not (self.cut_short or self.is_at_limit()):
-            self._iterator._epoch_step = place.epoch
-            if place.split is None:
+        self._sync()
+        while (
+            position.begun
+            or position.split is not None
+            or not (self.cut_short or self.is_at_limit())
+        ):
+            self._iterator._epoch_step = position.epoch
+            if position.split is None:
                 self._train()
                 following = names
             else:
-                self._evaluate(self.splits[place.split])
-                following = names[names.index(place.split) + 1 :]
-            place.split, place.batch, place.begun = following[0] if following else None, 0, False
+                self._evaluate(self.splits[position.split])
+                following = names[names.index(position.split) + 1 :]
+            position.split, position.batch, position.begun = (
+                following[0] if following else None,
+                0,
+                False,
+            )
             if not following:
-                place.epoch += 1
+                position.epoch += 1
                 self.bars.advance(EPOCHS)
                 self._end_evaluation()
-            self._cross()
+            self._sync()
 
-    def retrace(self, between_steps: Callable[[], None]) -> None:
-        """Show new hooks the pass that ``place`` is within: its start, and its evaluation steps."""
-        place = self.place
-        if place.split is None:
-            self._iterator.run_hooks(place.epoch, before=True)
+    def replay_pass(self, between_steps: Callable[[], None]) -> None:
+        """Repeat, for new hooks, the current pass's start and its evaluation steps so far."""
+        position = self.position
+        if position.split is None:
+            self._iterator.run_hooks(position.epoch, before=True)
             return
-        split = self.splits[place.split]
+        split = self.splits[position.split]
         self._begin_evaluation(split)
-        for index in range(place.batch):
+        for index in range(position.batch):
             if not self._evaluate_one(split, index):
                 break
             between_steps()
@@ -144,7 +160,7 @@ class Course:
         require_count("config['max_batches_per_epoch']", most, 1)
         return int(most)
 
-    def _require_one_course(self, step: int) -> None:
+    def _require_same_length(self, step: int) -> None:
         """Raise on every rank, where they would hang, if they would not end together."""
         epochs, steps = self.limits()
         self._ranks.require_equal(
@@ -156,22 +172,22 @@ class Course:
         )
 
     def _train(self) -> None:
-        iterator, place, was_run = self._iterator, self.place, self._was_run
-        if not place.begun:
+        iterator, position, was_run = self._iterator, self.position, self._was_run
+        if not position.begun:
             self._reset(self.splits["train"])
             # Only a step at which the hooks fired can have drawn a batch.
             step = int(iterator.get_global_step())
-            fired = sum(n % iterator.hook_freq == 0 for n in range(step - place.batch, step))
+            fired = sum(n % iterator.hook_freq == 0 for n in range(step - position.batch, step))
             self.splits["train"].skip(fired)
-            place.begun = True
+            position.begun = True
             for callback in self.before_training:
                 callback()
-            iterator.run_hooks(place.epoch, before=True)
+            iterator.run_hooks(position.epoch, before=True)
         steps = 0 if self.test_mode else self.per_epoch
-        self.bars.start(BATCHES, "Batch", place.batch, steps)
+        self.bars.start(BATCHES, "Batch", position.batch, steps)
         run_step, splits = self._run_step, list(self.splits.items())
-        while place.batch < steps and not self.cut_short:
-            index = iterator._batch_step = place.batch
+        while position.batch < steps and not self.cut_short:
+            index = iterator._batch_step = position.batch
             results: dict[str, Any] = {"global_step": iterator.get_global_step()}
             self.results = results
             for name, split in splits:
@@ -181,31 +197,31 @@ class Course:
             if "train" not in was_run and not self._warned:
                 self._warn_of_idling(f"Training step {iterator.get_global_step()}", "hooks")
             iterator.increment_global_step()
-            place.batch += 1
+            position.batch += 1
             if self.bars.shown:
                 self.bars.advance(BATCHES)
-            self._cross()
+            self._sync()
             # The results may hold a whole computational graph.
             del results
             self.results = None
-        iterator.run_hooks(place.epoch, before=False)
+        iterator.run_hooks(position.epoch, before=False)
 
     def _evaluate(self, split: Split) -> None:
-        place = self.place
-        if not place.begun:
+        position = self.position
+        if not position.begun:
             self._begin_evaluation(split)
-            place.begun = True
-        self.bars.start(BATCHES, split.name, place.batch, split.length)
-        while self._evaluate_one(split, place.batch):
-            place.batch += 1
+            position.begun = True
+        self.bars.start(BATCHES, split.name, position.batch, split.length)
+        while self._evaluate_one(split, position.batch):
+            position.batch += 1
             self.bars.advance(BATCHES)
-            self._cross()
-        self._iterator.run_hooks(place.epoch, before=False, epoch_hooks=True)
+            self._sync()
+        self._iterator.run_hooks(position.epoch, before=False, epoch_hooks=True)
 
     def _begin_evaluation(self, split: Split) -> None:
         self._reset(split)
         self._pass_goes_on = True
-        self._iterator.run_hooks(self.place.epoch, before=True, epoch_hooks=True)
+        self._iterator.run_hooks(self.position.epoch, before=True, epoch_hooks=True)
 
     def _evaluate_one(self, split: Split, index: int) -> bool:
         """Take a step unless this rank's pass is over. Returns whether any rank's goes on."""
@@ -240,7 +256,7 @@ class Course:
     def _reset(self, split: Split) -> None:
         for callback in self.before_reset:
             callback(split)
-        split.reset(self.place.epoch)
+        split.reset(self.position.epoch)
 
     def _warn_of_idling(self, what: str, hooks: str) -> None:
         self._warned = True

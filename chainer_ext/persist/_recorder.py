@@ -1,4 +1,4 @@
-"""One launch's hold on a model's folder, on the rank that writes."""
+"""Writes one launch's record into a model's folder, on rank 0."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ from chainer_ext.persist._ranking import Ranking
 _NOT_YET = "N/A"
 
 
-class Run:
-    """Brings the folder to where the run starts, and keeps it up to date until ``close``.
+class Recorder:
+    """Locks the folder, rewinds it to the run's first iteration, and updates it until `close`.
 
     A folder that was finished at this very iteration is left alone unless the run goes further.
 
     Args:
         model: ``None`` stores neither the model nor its states.
-        head: Values to store by name when the run opens, ``describe`` among them.
+        header: Values to store by name when the run opens, ``describe`` among them.
         saved: What ``capture`` gave in the snapshot that the run starts from.
     """
 
@@ -43,7 +43,7 @@ class Run:
         checker: Checker,
         trainer: Any,
         model: Any,
-        head: Mapping[str, Any],
+        header: Mapping[str, Any],
         saved: Mapping[str, Any],
     ) -> None:
         self.start = models.iteration_of(trainer)
@@ -54,7 +54,7 @@ class Run:
         self._began = time.monotonic()
         self._trainer = trainer
         self._model = model
-        self._head = head
+        self._header = header
         self._rankings: dict[str, Ranking] = {}
         self._first_update: models.FirstUpdate | None = None
         with contextlib.ExitStack() as stack:
@@ -74,17 +74,17 @@ class Run:
         return {"folder": folder, "run": self._number, "history": self.history.capture()}
 
     def open(self) -> None:
-        """Describe the run as unfinished, and drop what lies beyond its start."""
+        """Describe the run as unfinished, and delete the rows from after its first iteration."""
         if self.is_open:
             return
         checker = self._checker
         earlier = checker.describe
         _documents.write_note(checker._marker, finished_at=None, run=self._number)
         started = {"start": earlier["start"]} if earlier and "start" in earlier else {}
-        describe = {**(earlier or {}), **self._facts(), **started, **self._head["describe"]}
+        describe = {**(earlier or {}), **self._facts(), **started, **self._header["describe"]}
         checker(describe=describe)
         _values.remove_ours(checker._file("final_state"))
-        checker(**{k: v for k, v in self._head.items() if k != "describe" and v is not None})
+        checker(**{k: v for k, v in self._header.items() if k != "describe" and v is not None})
         self.history.rewind()
         atomic.sweep(checker.checkpoints.path)
         if self._model is not None:
@@ -117,7 +117,7 @@ class Run:
         seconds = models.seconds_of(self._trainer) or time.monotonic() - self._began
         elapsed = datetime.timedelta(seconds=seconds)
         times = {"finish": _now(), "time_elapsed": str(elapsed)}
-        times = {key: text for key, text in times.items() if key not in self._head["describe"]}
+        times = {key: text for key, text in times.items() if key not in self._header["describe"]}
         self._checker(describe={**(self._checker.describe or {}), **times})
         _documents.write_note(self._checker._marker, finished_at=iteration, run=self._number)
         for ranking in self._rankings.values():
@@ -174,7 +174,7 @@ class Run:
             pickled = blueprint.of(self._model)
         except Exception as error:  # A pickle can raise anything.
             _values.remove_ours(self._checker._file("model"))
-            if self._head["model_class"] is None and not self.is_open:
+            if self._header["model_class"] is None and not self.is_open:
                 logger.warning(
                     "The model cannot be pickled (%s), so only its states are stored. For "
                     "Checker.model, give Persist a model_class and model_params.",

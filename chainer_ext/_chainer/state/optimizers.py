@@ -8,9 +8,49 @@ import chainer
 
 from chainer_ext._chainer import layout
 from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run.stateful import Loading, Stateful, missing_object
+from chainer_ext._store import tree
 
 
-def capture(optimizer: Any) -> dict[str, Any]:
+class OptimizerState(Stateful):
+    """Restore it after the optimizers' own keys.
+
+    Args:
+        needs_all: Refuse a snapshot that has more optimizers than these.
+    """
+
+    def __init__(self, optimizers: Mapping[str, chainer.Optimizer], *, needs_all: bool) -> None:
+        self._optimizers = optimizers
+        self._needs_all = needs_all
+
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        return {name: _capture(optimizer) for name, optimizer in self._optimizers.items()}
+
+    def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is None:
+            return
+        file = loading.source.name
+        if self._needs_all and saved.keys() != self._optimizers.keys():
+            raise SnapshotError(
+                f"{file} does not fit: it has the optimizers {sorted(saved)}, and this trainer "
+                f"{sorted(self._optimizers)}."
+            )
+        for name, optimizer in self._optimizers.items():
+            if name not in saved:
+                raise missing_object(file, name)
+            was, now = saved[name]["class"], type(layout.unwrap(optimizer)).__name__
+            if was != now:
+                raise SnapshotError(
+                    f"{file} does not fit: optimizer {name!r} is {was} in the file and {now} "
+                    "here. To change it, start a new run and load only the model with load_npz."
+                )
+
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        for name, optimizer in self._optimizers.items():
+            _restore(optimizer, saved[name] if saved else {})
+
+
+def _capture(optimizer: Any) -> dict[str, Any]:
     actual = layout.unwrap(optimizer)
     state: dict[str, Any] = {"class": type(actual).__name__}
     if getattr(actual, "_loss_scaling_is_dynamic", False):
@@ -33,17 +73,8 @@ def capture(optimizer: Any) -> dict[str, Any]:
     return state
 
 
-def check(optimizer: Any, state: Mapping[str, Any], name: str, file: str) -> None:
-    now = type(layout.unwrap(optimizer)).__name__
-    if state["class"] != now:
-        raise SnapshotError(
-            f"{file} does not fit: optimizer {name!r} is {state['class']} in the file and {now} "
-            "here. To change it, start a new run and load only the model with load_npz."
-        )
-
-
-def restore(optimizer: Any, state: Mapping[str, Any]) -> None:
-    """Call this after the load. An empty ``state`` stands for a stock snapshot."""
+def _restore(optimizer: Any, state: Mapping[str, Any]) -> None:
+    """An empty ``state`` stands for a snapshot of stock Chainer's."""
     actual = layout.unwrap(optimizer)
     if "loss_scale" in state and actual._loss_scaling_is_dynamic:
         actual._loss_scale, actual._loss_scaling_isnan_ever = state["loss_scale"]

@@ -6,34 +6,21 @@ an edit between runs wins. The same goes for a parameter's own overrides and for
 
 from __future__ import annotations
 
-from typing import Any, Container, Iterator, Mapping
+from typing import Any, Callable, Container, Iterator, Mapping
 
 import numpy
+from chainer.training import Trainer
 
 from chainer_ext._chainer import layout
-from chainer_ext._chainer.layout import unwrap
-
-__all__ = ["Hyperparams", "shifters", "unwrap"]
+from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._store import tree
 
 _PLAIN = (bool, int, float, str, numpy.generic, type(None))
 _UNSET = object()
 
 
-def shifters(trainer: Any, optimizer: Any) -> dict[str, str]:
-    """Return, by hyperparameter, the name of the shift extension that keeps setting it."""
-    found = {}
-    for name, entry in layout.extension_entries(trainer).items():
-        # Chainer's shifts share no class, only these two attributes.
-        attributes = getattr(entry.extension, "__dict__", {})
-        if "_attr" in attributes and "_optimizer" in attributes:
-            target = attributes["_optimizer"] or trainer.updater.get_all_optimizers().get("main")
-            if unwrap(target) is unwrap(optimizer):
-                found[attributes["_attr"]] = name
-    return found
-
-
-class Hyperparams:
-    """The settings of some optimizers, told apart from what the script gave them.
+class Hyperparams(Stateful):
+    """The settings of some optimizers. It remembers the values that the script gave them.
 
     Make it before anything changes them. A setting is named ``main.lr``, or for one parameter
     ``main/l1/W.enabled``.
@@ -47,7 +34,7 @@ class Hyperparams:
         self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
         self._restored: dict[str, Any] = {}
 
-    def capture(self) -> dict[str, dict[str, Any]]:
+    def capture(self, arrays: tree.Arrays) -> dict[str, dict[str, Any]]:
         changed, unchanged = {}, {}
         for name, value in self._read().items():
             if not _same(value, self._scripted.get(name, _UNSET)):
@@ -62,7 +49,11 @@ class Hyperparams:
         unchanged = state["unchanged"].items()
         return {n: saved for n, saved in unchanged if self._scripted.get(n, saved) != saved}
 
-    def restore(self, state: Mapping[str, Any], leave: Container[str] = ()) -> list[str]:
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is not None:
+            loading.messages.extend(self.apply(saved))
+
+    def apply(self, state: Mapping[str, Any], leave: Container[str] = ()) -> list[str]:
         """Set the saved values but for those to ``leave``. Returns lines to tell the user."""
         lines = []
         wanted = {n: v for n, v in self._scripted.items() if self._is_optimizers(n)}
@@ -80,18 +71,6 @@ class Hyperparams:
         self._restored = {name: value for name, value in wanted.items() if name not in leave}
         self._write(self._restored)
         return lines
-
-    def before_initializers(self) -> None:
-        """Show the script's values again: a shift takes what it finds for its starting value."""
-        now = self._read()
-        untouched = [n for n, v in self._restored.items() if now.get(n, _UNSET) is v]
-        # What the user set after the resume is what the run goes on with.
-        self._restored = {n: now[n] for n in self._restored if n in now}
-        self._write({n: self._scripted[n] for n in untouched if n in self._scripted})
-
-    def after_initializers(self) -> None:
-        self._write(self._restored)
-        self._restored = {}
 
     def _is_optimizers(self, name: str) -> bool:
         return name.rpartition(".")[0] in self._optimizers
@@ -120,6 +99,55 @@ class Hyperparams:
             if scope in scopes:
                 hyperparam, rule = scopes[scope]
                 setattr(rule if rule is not None and key == "enabled" else hyperparam, key, value)
+
+
+class TrainerHyperparams(Hyperparams):
+    """A trainer's settings, which extensions such as ``ExponentialShift`` also set.
+
+    Args:
+        new_extensions: Returns the extensions that the snapshot knows nothing of. What such a
+            shift sets is not restored.
+
+    Attributes:
+        restarted_shifts: After a restore, the shifts whose starting value the script has changed.
+    """
+
+    def __init__(self, trainer: Trainer, new_extensions: Callable[[], Container[str]]) -> None:
+        self.restarted_shifts: set[str] = set()
+        self._trainer = trainer
+        self._new_extensions = new_extensions
+        # Once the run has started, a shift's initializer may have hidden the script's value.
+        unknown = self._shifts() if layout.is_running(trainer) else {}
+        super().__init__(trainer.updater.get_all_optimizers(), unknown)
+
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is None:
+            return
+        shifts, new, edited = self._shifts(), self._new_extensions(), self.edited(saved)
+        leave = {setting for setting, shift in shifts.items() if shift in new}
+        loading.messages.extend(self.apply(saved, leave))
+        self.restarted_shifts = {shift for setting, shift in shifts.items() if setting in edited}
+
+    def before_initializers(self) -> None:
+        """Put the script's values back, as a shift's ``initialize`` reads its start from them."""
+        now = self._read()
+        untouched = [n for n, v in self._restored.items() if now.get(n, _UNSET) is v]
+        # What the user set after the resume is what the run goes on with.
+        self._restored = {n: now[n] for n in self._restored if n in now}
+        self._write({n: self._scripted[n] for n in untouched if n in self._scripted})
+
+    def after_initializers(self) -> None:
+        """Put the restored values in place again."""
+        self._write(self._restored)
+        self._restored = {}
+
+    def _shifts(self) -> dict[str, str]:
+        """Return, by setting, the name of the extension that keeps changing it."""
+        return {
+            f"{name}.{key}": extension
+            for name, optimizer in self._trainer.updater.get_all_optimizers().items()
+            for key, extension in layout.shifters(self._trainer, optimizer).items()
+        }
 
 
 def _same(one: Any, other: Any) -> bool:

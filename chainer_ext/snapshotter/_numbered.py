@@ -1,37 +1,33 @@
-"""The writing side of a folder: which names a number is saved under, and what goes afterwards."""
+"""Which names a Snapshotter saves a number under, and which files it deletes afterwards."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
-import shutil
 from typing import Any, Mapping
 
-from chainer_ext._fs import atomic
-from chainer_ext._log import logger
+from chainer_ext._fs import files
 from chainer_ext._npz import background
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._store import catalog
+from chainer_ext._store import opening
 from chainer_ext._store.retention import Best, Retention
-from chainer_ext.snapshotter._finding import LAST, itr_of, name_of
-
-_COPY_BYTES = 4 << 20
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
+from chainer_ext.snapshotter._finding import LAST, name_of
 
 
 @dataclasses.dataclass
-class Shelf:
+class NumberedSnapshots:
     """One Snapshotter's files. The folder is listed once, however many saves follow."""
 
-    folder: str
+    store: SnapshotStore
     mode: str
     gap: int
     keep_last: int | None
     best: Best | None
 
-    def paths(self, itr: int) -> list[str]:
-        """Return the files that the mode asks for, the numbered one first."""
+    def names(self, itr: int) -> list[str]:
+        """Return the file names that the mode asks for, the numbered one first."""
         if self.mode in ("all", "last", "none"):
             numbered, last = self.mode == "all", self.mode == "last"
         elif self.mode in ("gap", "gap_and_last"):
@@ -40,33 +36,30 @@ class Shelf:
             numbered, last = False, itr % self.gap == 0
         else:
             raise ValueError(f"Invalid snapshot mode {self.mode}")
-        names = [name_of(itr)] * numbered + [LAST] * last
-        return [os.path.join(self.folder, name) for name in names]
+        names = [name_of(itr)] if numbered else []
+        return [*names, LAST] if last else names
 
-    def landed(self, itr: int, paths: list[str], metrics: Mapping[str, float]) -> None:
-        """Finish a save whose first file is durable. This may run on the writer thread."""
-        for path in paths[1:]:
-            with open(paths[0], "rb") as source, atomic.commit(path) as copy:
-                shutil.copyfileobj(source, copy, _COPY_BYTES)
-        self.prune(itr, metrics)
+    def options(self, itr: int, names: list[str], metrics: Mapping[str, float]) -> SaveOptions:
+        """Return the options to save under the first name, copy to the others, and then prune."""
+
+        def on_saved() -> None:
+            for name in names[1:]:
+                files.copy(self.store.path(names[0]), self.store.path(name))
+            self.prune(itr, metrics)
+
+        return SaveOptions(names[0], on_saved=on_saved)
 
     def prune(self, itr: int, metrics: Mapping[str, float]) -> None:
         """Delete what is no longer wanted, now that the files of ``itr`` are durable."""
-        numbered = os.path.join(self.folder, name_of(itr)) in self.paths(itr)
-        if not numbered or (self.keep_last is None and self.best is None):
-            return
-        for number in self._retention.admit(itr, self._score(metrics)):
-            path = os.path.join(self.folder, name_of(number))
-            try:
-                with contextlib.suppress(FileNotFoundError):
-                    os.remove(path)
-            except OSError as error:
-                logger.warning("%s could not be pruned (%s).", path, error.strerror)
+        has_limit = self.keep_last is not None or self.best is not None
+        if has_limit and name_of(itr) in self.names(itr):
+            for number in self._retention.admit(itr, self._score(metrics)):
+                self.store.prune(name_of(number))
 
     def missing(self, itr: int, iteration: int) -> list[str]:
         """Return those files of ``itr`` that a run resumed at this iteration has yet to write."""
         background.wait()
-        return [path for path in self.paths(itr) if _iteration_in(path) < iteration]
+        return [n for n in self.names(itr) if _iteration_in(self.store.path(n)) < iteration]
 
     @functools.cached_property
     def has_scores(self) -> bool:
@@ -80,8 +73,8 @@ class Shelf:
     @functools.cached_property
     def _found(self) -> dict[int, float | None]:
         found = {}
-        for entry in catalog.scan(self.folder):
-            itr = itr_of(entry)
+        for entry in self.store.newest_first():
+            itr = entry.itr
             # A copy that the user made under another number is the user's.
             if entry.record and itr is not None and os.path.basename(entry.path) == name_of(itr):
                 found[itr] = self._score(entry.record.notes.get("metrics", {}))
@@ -93,7 +86,7 @@ class Shelf:
 
 def _iteration_in(path: str) -> int:
     try:
-        archive, record = catalog.open_whole(path)
+        archive, record, _ = opening.open_verified(path)
     except (SnapshotError, OSError):
         return -1
     archive.close()

@@ -11,8 +11,10 @@ from chainer_ext.persist import _documents
 from chainer_ext.persist._checker import Checker, claim
 
 
-class Place:
-    """Finds the folder again by a snapshot, or, if the run died before its first, by a note.
+class RunDirAllocator:
+    """Gives a resumed run its old folder, as named by its snapshot or by a note in ``trainer.out``.
+
+    The note is for a run that died before its first snapshot.
 
     Args:
         out: The trainer's folder, where the note lies until the run has finished. ``None`` for a

@@ -1,9 +1,9 @@
-"""The ``objects`` of a ``SnapshotHook``, as members of a snapshot."""
+"""A script's own dict of objects, as parts of a snapshot. Chainer is imported only if needed."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Iterator
 
 import numpy
 
@@ -11,20 +11,24 @@ from chainer_ext._compat import require_chainer
 from chainer_ext._npz.arrays import copy_into, is_array, to_host
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run import generators
-from chainer_ext._run.ranks import Ranks
+from chainer_ext._run.nesting import walk
+from chainer_ext._run.shards import ArraySource
+from chainer_ext._run.stateful import Loading, Stateful, missing_object
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
-from chainer_ext.hooked._nesting import walk
 
 if TYPE_CHECKING:
-    from chainer_ext.hooked._chainer_objects import ChainerObjects
+    from chainer_ext._chainer.state.objects import ChainerObjects
 
 
-class Objects:
-    """Reads the user's dict anew at each use, as a step may replace an array in it.
+class TrackedObjects(Stateful):
+    """The user's dict, which is read again at each use, as a step may replace an array in it.
+
+    It is itself the part for the plain arrays, and `parts` adds those for Chainer's objects.
 
     Attributes:
-        chainers: Those that have a ``serialize`` method, or ``None`` if there are none.
+        unclaimed: After a restore, the keys in the snapshot that belong to none of the objects.
+        chainer_objects: Those that have a ``serialize`` method, or ``None`` if there are none.
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
@@ -34,45 +38,44 @@ class Objects:
                 f"of type {type(objects).__name__}."
             )
         self._objects = objects
-        self.chainers: ChainerObjects | None = None
+        self.unclaimed: list[str] = []
+        self.chainer_objects: ChainerObjects | None = None
         self._serializable = self._sorted()[2]
         if self._serializable:
             require_chainer()
-            from chainer_ext.hooked import _chainer_objects
+            from chainer_ext._chainer.state.objects import ChainerObjects
 
-            self.chainers = _chainer_objects.ChainerObjects(self._serializable)
+            self.chainer_objects = ChainerObjects(self._serializable)
 
     def generators(self) -> dict[str, Any]:
         return self._sorted()[1]
 
-    def capture(self) -> tuple[tree.Arrays, dict[str, Any]]:
-        """Return the live arrays by key, and what else a resume needs."""
-        arrays = self.arrays()
-        if self.chainers is None:
-            return arrays, {}
-        more, state = self.chainers.capture()
-        return {**arrays, **more}, state
+    def parts(self, path: str) -> dict[str, Stateful]:
+        """Return all the parts, at and below ``path``."""
+        chainer_objects = self.chainer_objects.parts() if self.chainer_objects else {}
+        # The plain arrays come last, as no copy is kept to put them back from.
+        return {**{f"{path}/{name}": part for name, part in chainer_objects.items()}, path: self}
 
-    def restore(self, ranks: Ranks, source: Any, state: Mapping[str, Any]) -> list[str]:
-        """Load into every object of every rank, or into none. Returns lines to tell the user."""
-        arrays = ranks.run_on_all(self.arrays)
-        ranks.run_on_all(lambda: _check(source, arrays))
-        lines = [] if self.chainers is None else self.chainers.restore(ranks, source, state)
-        ranks.run_on_all(lambda: source.read_many(arrays))
-        return lines
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        arrays.update(self.arrays())
+        return {}
 
-    def unclaimed(self, source: Any) -> list[str]:
-        """Return the keys in a snapshot that belong to none of the objects."""
+    def check(self, saved: object, loading: Loading) -> None:
+        _check(loading.source, self.arrays())
+
+    def restore(self, saved: object, loading: Loading) -> None:
         arrays, taken = self.arrays(), (PREFIX, *(f"{name}/" for name in self._serializable))
-        return [key for key in source.members if key not in arrays and not key.startswith(taken)]
+        loading.source.read_many(arrays)
+        members = loading.source.members
+        self.unclaimed = [key for key in members if key not in arrays and not key.startswith(taken)]
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Undo, when the block ends, whatever it did to the objects."""
         copies = {key: numpy.array(to_host(array)) for key, array in self.arrays().items()}
         with contextlib.ExitStack() as stack:
-            if self.chainers is not None:
-                stack.enter_context(self.chainers.undoing())
+            if self.chainer_objects is not None:
+                stack.enter_context(self.chainer_objects.undoing())
             try:
                 yield
             finally:
@@ -115,14 +118,11 @@ class Objects:
         return kinds
 
 
-def _check(source: Any, arrays: tree.Arrays) -> None:
+def _check(source: ArraySource, arrays: tree.Arrays) -> None:
     for key, array in arrays.items():
         member = source.members.get(key)
         if member is None:
-            raise SnapshotError(
-                f"{source.name} does not fit: it has no array {key!r}. Resume with the objects "
-                "that it was saved with."
-            )
+            raise missing_object(source.name, key, "array ")
         for what in ("shape", "dtype"):
             if getattr(member, what) != getattr(array, what):
                 raise SnapshotError(

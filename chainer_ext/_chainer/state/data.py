@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Container, Mapping
 
 import chainer
 import numpy
@@ -11,38 +11,50 @@ from chainer_ext._chainer import layout
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.generators import Generators
+from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._store import tree
 
 _PREFETCHING = (chainer.iterators.MultiprocessIterator, chainer.iterators.MultithreadIterator)
 
 
-class DataState:
+class DataState(Stateful):
     """The generators and splits that some iterators and other objects hold.
 
     Args:
         iterators: Their order samplers and datasets are searched in depth.
         holders: Only their own attributes are searched, like the iterators' and the script's.
+        fixed_size: The names of the iterators whose datasets must keep their size.
     """
 
-    def __init__(self, iterators: Mapping[str, Any], holders: Mapping[str, Any]) -> None:
+    def __init__(
+        self, iterators: Mapping[str, Any], holders: Mapping[str, Any], fixed_size: Container[str]
+    ) -> None:
+        self._fixed_size = fixed_size
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
         self._generators = Generators({**holders, **self._iterators}, drawn_from(self._iterators))
         self._splits = RandomSplits(self._generators.parts)
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         splits = self._splits.capture()
         return {"sizes": self._sizes(), "splits": splits, **self._generators.capture()}
 
-    def check(self, state: Mapping[str, Any], file: str, names: Mapping[str, Any]) -> None:
-        """Refuse the snapshot if the dataset of an iterator in ``names`` has changed its size."""
+    def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is None:
+            return
         for name, size in self._sizes().items():
-            if name in names and state["sizes"].get(name, size) != size:
+            if name in self._fixed_size and saved["sizes"].get(name, size) != size:
                 raise SnapshotError(
-                    f"{file} does not fit: the dataset size of iterator {name!r} is "
-                    f"{state['sizes'][name]} in the file and {size} here. Resume with the same "
+                    f"{loading.source.name} does not fit: the dataset size of iterator {name!r} is "
+                    f"{saved['sizes'][name]} in the file and {size} here. Resume with the same "
                     "data, or start a new run and load only the model with load_npz."
                 )
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is not None:
+            self.apply(saved)
+
+    def apply(self, state: Mapping[str, Any]) -> None:
+        """Give the splits and generators the state that `capture` returned."""
         self._splits.restore(state["splits"])
         self._generators.restore(state)
 

@@ -1,0 +1,55 @@
+"""Objects with a ``serialize`` method, stored under Chainer's own keys."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import chainer
+
+from chainer_ext._chainer import saving
+from chainer_ext._chainer.loading import Loader, scalar_types
+from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._store import tree
+
+
+class Serialized(Stateful):
+    """Saves and loads the objects. Its entry in the document is the types of their scalars.
+
+    Args:
+        objects: By the prefix of their keys, such as ``"model/"``.
+        may_fail_later: Whether a later part can still refuse the file. The objects' arrays are
+            then copied first, to be put back.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], *, may_fail_later: bool = False) -> None:
+        # A link gives its parameters their shapes, which its optimizer's state then needs.
+        links = {at: obj for at, obj in objects.items() if isinstance(obj, chainer.Link)}
+        self._objects = {**links, **objects}
+        self._may_fail_later = may_fail_later
+        self._loaders: list[Loader] = []
+
+    def capture(self, arrays: tree.Arrays) -> dict[str, str]:
+        values = self._collect()
+        arrays.update(saving.as_arrays(values))
+        return scalar_types(values)
+
+    def check(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
+        self._loaders = [
+            Loader(loading.source, at, allow_pickle=loading.allow_pickle, scalar_types=saved)
+            for at in self._objects
+        ]
+        for loader in self._loaders:
+            undo = loading.undo.enter_context(loader.checked(self._objects[loader.path]))
+            if self._may_fail_later or loader is not self._loaders[-1]:
+                undo.keep_arrays(needed=True)
+
+    def restore(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
+        loaders, self._loaders = self._loaders, []
+        for loader in loaders:
+            loader.apply(self._objects[loader.path])
+
+    def _collect(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for prefix, obj in self._objects.items():
+            values.update(saving.collect(obj, prefix))
+        return values

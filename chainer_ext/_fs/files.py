@@ -1,0 +1,50 @@
+"""Copying, linking, moving and removing files, such that a crash never leaves half of one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+
+from chainer_ext._fs import atomic
+
+_COPY_BYTES = 4 << 20
+
+
+def copy(path: str, target: str) -> None:
+    """Copy a file, so that ``target`` is whole or as it was."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with open(path, "rb") as source, atomic.commit(target) as file:
+        shutil.copyfileobj(source, file, _COPY_BYTES)
+
+
+def link(path: str, target: str) -> None:
+    """Give a second name to a file that is never changed in place, unless that name is taken."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        os.link(os.path.realpath(path), target)
+    except FileExistsError:
+        pass
+    except OSError:
+        if not os.path.exists(target):
+            copy(path, target)
+
+
+def move(path: str, target: str) -> None:
+    """Rename a file, or copy and remove it if ``target`` is on another file system."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        os.replace(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy(path, target)
+    # Renaming onto another name of the same file leaves both names.
+    remove(path)
+
+
+def remove(path: str) -> None:
+    """Delete a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(path)

@@ -1,0 +1,172 @@
+"""The parts that a snapshot is made of, and the one driver that saves and restores them.
+
+A loop lists its parts by path, such as ``"optimizers"`` or ``"run/length"``. What a part returns
+from ``capture`` is stored at that path of one nested document, so a path can never change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any, Callable, Iterator, Mapping, Protocol
+
+from chainer_ext._log import logger
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._run.ranks import Ranks
+from chainer_ext._run.shards import ArraySource
+from chainer_ext._store import tree
+from chainer_ext._store.record import PREFIX
+
+_DOCUMENT = PREFIX + "state"
+_BASE_TYPES: tuple[type, ...] = (dict, list, tuple, float, int)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """One restore in progress, on one rank.
+
+    Attributes:
+        source: The snapshot's arrays for this rank.
+        allow_pickle: Whether the user allows pickled objects to be loaded.
+        undo: Unwound with the error if any part fails on any rank. A part that changes something
+            enters a context here that puts it back.
+        messages: Lines for rank 0 to show the user, once all is restored.
+    """
+
+    source: ArraySource
+    allow_pickle: bool = False
+    undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    messages: list[str] = dataclasses.field(default_factory=list)
+
+
+class Stateful(Protocol):
+    """Something that a snapshot holds. Its methods are local to the rank.
+
+    ``saved`` is what ``capture`` returned, or ``None`` if the file has nothing for this part, as
+    when stock Chainer or an earlier release wrote it.
+    """
+
+    def capture(self, arrays: tree.Arrays) -> Any:
+        """Return the state as nested values. Arrays under keys of their own go into ``arrays``."""
+
+    def check(self, saved: Any, loading: Loading) -> None:
+        """Raise ``SnapshotError`` if the saved state does not fit. Change nothing."""
+        return
+
+    def restore(self, saved: Any, loading: Loading) -> None:
+        """Put the saved state in place."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Value(Stateful):
+    """A part that is one plain value. ``write`` is not called if the file has none."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+    @classmethod
+    def attribute(cls, owner: object, name: str) -> Value:
+        """Return the part for an attribute of ``owner``."""
+        return cls(lambda: getattr(owner, name), lambda saved: setattr(owner, name, saved))
+
+    def capture(self, arrays: tree.Arrays) -> Any:
+        return self.read()
+
+    def restore(self, saved: Any, loading: Loading) -> None:
+        if saved is not None:
+            self.write(saved)
+
+
+def capture(parts: Mapping[str, Stateful]) -> tree.Arrays:
+    """Return this rank's members of a snapshot. Its arrays are live, not copies."""
+    arrays: tree.Arrays = {}
+    document: dict[str, Any] = {}
+    captured = {path: part.capture(arrays) for path, part in parts.items()}
+    for path in sorted(captured, key=lambda path: path.count("/")):
+        *parents, name = path.split("/")
+        node = document
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = captured[path]
+
+    def simplify(value: Any, key: str) -> Any:
+        """Store a subclass as its base type, and an object of an unknown type as its text."""
+        for kind in _BASE_TYPES:
+            if isinstance(value, kind):
+                return tree.pack(kind(value), key, arrays, simplify)
+        return str(value)
+
+    arrays[_DOCUMENT] = tree.to_member(tree.pack(document, _DOCUMENT, arrays, simplify))
+    return arrays
+
+
+def read_document(source: ArraySource) -> dict[str, Any]:
+    """Return what the parts captured, which is nothing for a file of stock Chainer's."""
+    if _DOCUMENT not in source.members:
+        return {}
+    return tree.unpack(tree.from_member(source.read(_DOCUMENT)), source.read)
+
+
+def restore(
+    ranks: Ranks, parts: Mapping[str, Stateful], document: Mapping[str, Any], loading: Loading
+) -> None:
+    """Restore every part on every rank, or none.
+
+    Nothing changes until every check has passed on every rank. Parts are restored from the first
+    to the last, and checked from the last to the first. So the arrays, which come first, are in
+    place for the later parts, and a later part can name the cause of a misfit: "the dataset has
+    another size" says more than "an array has another shape".
+    """
+    saved = {path: _at(document, path) for path in parts}
+
+    def check_all() -> None:
+        for path in reversed(saved):
+            parts[path].check(saved[path], loading)
+
+    def restore_all() -> None:
+        for path, part in parts.items():
+            part.restore(saved[path], loading)
+
+    with loading.undo:
+        ranks.run_on_all(check_all)
+        ranks.run_on_all(restore_all)
+    for path in _unclaimed(document, "", parts):
+        warn_of_unclaimed(ranks, loading.source.name, path)
+
+
+def warn_of_unclaimed(ranks: Ranks, file: str, name: str) -> None:
+    """Say, on rank 0, that no part takes some of a snapshot's state."""
+    if ranks.rank == 0:
+        logger.warning(
+            "%s holds the state %r, which nothing in this run restores, so the training goes on "
+            "without it.",
+            file,
+            name,
+        )
+
+
+def missing_object(file: str, name: str, what: str = "") -> SnapshotError:
+    """Return the error for a snapshot that has nothing for one of the user's objects."""
+    return SnapshotError(
+        f"{file} does not fit: it has no {what}{name!r}. Resume with the objects that it was "
+        "saved with."
+    )
+
+
+def _at(document: Any, path: str) -> Any:
+    for name in path.split("/"):
+        document = document.get(name) if isinstance(document, dict) else None
+    return document
+
+
+def _unclaimed(
+    node: Mapping[str, Any], prefix: str, parts: Mapping[str, Stateful]
+) -> Iterator[str]:
+    for name, value in node.items():
+        path = prefix + name
+        if path in parts or value is None or (isinstance(value, dict) and not value):
+            continue
+        if isinstance(value, dict) and any(other.startswith(path + "/") for other in parts):
+            yield from _unclaimed(value, path + "/", parts)
+        else:
+            yield path
