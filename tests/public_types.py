@@ -2,7 +2,6 @@
 
 Each ``type: ignore`` marks a mistake that mypy must find, as an unused one is an error.
 """
-# mypy: warn-unused-ignores
 
 import chainer_ext
 import chainer_ext.commands

@@ -48,6 +48,30 @@ def test_imports_point_one_way():
     assert upward == []
 
 
+def test_no_file_imports_itself_by_way_of_others():
+    files = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).replace(
+            ".__init__", ""
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    needs = {path: set() for path in files.values()}
+    for part, path, module in imports():
+        target = files.get(module) or files.get(module.rpartition(".")[0])
+        if target is not None and part != "__init__":  # Its imports are for type checkers only.
+            needs[path].add(target)
+    # Drop each file that imports none of the rest, or that none of them imports. Cycles remain.
+    while True:
+        imported = set().union(*needs.values())
+        rest = {
+            path: need for path, need in needs.items() if path in imported and need & set(needs)
+        }
+        if rest == needs:
+            break
+        needs = rest
+    assert sorted(map(str, needs)) == []
+
+
 def test_the_core_and_the_command_line_never_import_chainer():
     found = [
         (str(path), module)

@@ -9,7 +9,7 @@ import chainer
 
 def extension_entries(trainer: Any) -> dict[str, Any]:
     """Return the live table of extensions; each entry has ``extension`` and ``trigger``."""
-    return vars(trainer).get("_extensions", {})  # type: ignore[no-any-return]
+    return vars(trainer).get("_extensions", {})
 
 
 def is_running(trainer: Any) -> bool:

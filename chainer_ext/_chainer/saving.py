@@ -11,7 +11,7 @@ from chainer_ext._chainer.patches import safe_to_serialize
 from chainer_ext._npz.arrays import is_array, to_host
 
 
-class Collector(chainer.Serializer):  # type: ignore[misc]
+class Collector(chainer.Serializer):
     """Notes each value as it is, in ``target``."""
 
     def __init__(self, target: dict[str, Any], path: str = "") -> None:

@@ -22,7 +22,7 @@ from chainer_ext._run import generators
 _MOST_GENERATORS = 100  # Each is seeded again for every example.
 
 
-class SeededIterator(chainer.iterators.SerialIterator):  # type: ignore[misc]
+class SeededIterator(chainer.iterators.SerialIterator):
     """Gives the same batches with any number of workers, and across a resume.
 
     Before each example is loaded, ``numpy.random``, ``random`` and the dataset's own generators

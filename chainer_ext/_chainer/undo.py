@@ -22,7 +22,7 @@ _ALWAYS_KEPT_BYTES = 4 << 20
 _KNOWN_PACKAGES = ("chainer", "chainermn", "chainer_ext")
 
 
-class Provider(chainer.Deserializer):  # type: ignore[misc]
+class Provider(chainer.Deserializer):
     """Answers a ``serialize`` method with ``fetch(key, present_value)``."""
 
     def __init__(self, fetch: Callable[[str, Any], Any], path: str) -> None:

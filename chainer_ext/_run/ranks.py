@@ -103,7 +103,7 @@ class Ranks:
     def on_root(self, function: Callable[[], T]) -> T:
         """Call ``function`` on rank 0 alone, and give its result or its exception to all."""
         value: Any = self.run_on_all(function if self.rank == 0 else lambda: None)
-        return self.broadcast(value)  # type: ignore[no-any-return]
+        return self.broadcast(value)
 
     def send(self, value: Any, rank: int) -> None:
         """Send a small value to a rank that calls ``receive``."""

@@ -64,7 +64,7 @@ def _curves(log: list[dict[str, Any]]) -> dict[str, dict[str, list[tuple[float, 
             if key not in _AXES and isinstance(value, (int, float)):
                 point = row["iteration"], value if math.isfinite(value) else math.nan
                 panels[key.rpartition("/")[2]][key].append(point)
-    return panels  # type: ignore[no-any-return]
+    return panels
 
 
 def _marks(folder: Any) -> dict[str, dict[int, list[str]]]:
@@ -87,7 +87,7 @@ def _marks(folder: Any) -> dict[str, dict[int, list[str]]]:
     for start in Journal(folder.journal).starts:
         if start["iteration"]:
             marks["resume"][start["iteration"]] = []
-    return marks  # type: ignore[no-any-return]
+    return marks
 
 
 def _draw(panels: dict[str, Any], marks: dict[str, dict[int, list[str]]]) -> Any:

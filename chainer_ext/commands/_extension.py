@@ -18,7 +18,7 @@ from chainer_ext._steering.receivers import Receiver
 from chainer_ext.commands._trainer_loop import TrainerLoop
 
 
-class CommandsExtension(training.Extension):  # type: ignore[misc]
+class CommandsExtension(training.Extension):
     """Lets an editor, a shell, ``chainer-ext`` or ChainerUI steer a run through a file.
 
     Each command in the file runs once, after the iteration's last extension, and its response is

@@ -170,7 +170,7 @@ class SteeredLoop:
 def loop_of(iterator: Any) -> SteeredLoop:
     if not hasattr(iterator, _ATTRIBUTE):
         raise RuntimeError("This receiver works only while a loop with a CommandsHook is running.")
-    return getattr(iterator, _ATTRIBUTE)  # type: ignore[no-any-return]
+    return getattr(iterator, _ATTRIBUTE)
 
 
 def unwrapped(optimizers: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,17 +73,17 @@ class Checker:
     @property
     def describe(self) -> dict[str, Any] | None:
         """Versions, device, times and the user's own entries."""
-        return self["describe"]  # type: ignore[no-any-return]
+        return self["describe"]
 
     @property
     def training_info(self) -> list[dict[str, Any]] | None:
         """A row for each iteration, for ``pandas.DataFrame``."""
-        return self["training_info"]  # type: ignore[no-any-return]
+        return self["training_info"]
 
     @property
     def model_structure(self) -> str | None:
         """The model as it prints."""
-        return self["model_structure"]  # type: ignore[no-any-return]
+        return self["model_structure"]
 
     @property
     def model_class(self) -> Any:

@@ -90,7 +90,7 @@ class Persist:
         self._start_is_pending = self._writes = self._is_live = False
         self._last_epoch: Any = None
         self._last_step = 0
-        self.path = path  # type: ignore[assignment]
+        self.path = path
 
     @property
     def path(self) -> str:
