@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._fs.files import local_path
 from chainer_ext._npz import background as writer_thread
 from chainer_ext._npz.errors import MissingKeyError
 from chainer_ext._npz.reader import Archive
@@ -39,6 +40,8 @@ def save_npz(
     require_chainer()
     from chainer_ext._chainer import saving
 
+    if isinstance(file, (str, os.PathLike)):
+        local_path(file)  # Refuses a URL.
     arrays = saving.as_arrays(
         _checked(obj) if isinstance(obj, Mapping) else saving.collect(_checked(obj))
     )
@@ -86,7 +89,7 @@ def load_npz(
     writer_thread.wait()  # The file may be the one in flight.
     with Archive(file) as archive:
         read_record(archive.container)  # Refuses a newer format.
-        loader = Loader(archive, path, strict, ignore, allow_pickle)
+        loader = Loader(archive, path, strict, ignore, allow_pickle, for_load_npz=True)
         if not isinstance(obj, MutableMapping):
             loader.load(obj)
         elif obj:

@@ -26,6 +26,11 @@ from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Rest
 from chainer_ext._run.ranks import Communicator, Ranks, find_ranks, mark_collective
 from chainer_ext._run.safe_point import require_same
 
+BUILD_A_NEW_TRAINER = (
+    "A trainer runs only once. Build a new one, and resume that. In a notebook, put the code that "
+    "builds the trainer in the same cell."
+)
+
 
 class _Escape(BaseException):
     """Carries an error out of Chainer's loop, which prints a traceback for any ``Exception``."""
@@ -61,7 +66,7 @@ class TrainerAdapter:
         self.trainer = trainer
         self.engine = Engine(self._find_ranks)
         self.stop_condition = StopCondition(trainer)
-        is_real = isinstance(trainer, Trainer)
+        is_real = layout.is_real(trainer)
         self.state = (
             TrainerState(trainer, self.stop_condition) if is_real else StandInState(trainer)
         )
@@ -101,7 +106,9 @@ class TrainerAdapter:
     def resume(self, find: snapshots.Find, *, allow_pickle: bool = False) -> Restored | None:
         """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
         if not isinstance(self.state, TrainerState) or self.has_run:
-            raise RuntimeError("Resume a Trainer before its run(), not during or after it.")
+            raise RuntimeError(
+                f"Resume a Trainer before its run(), not during or after it. {BUILD_A_NEW_TRAINER}"
+            )
         self.install()
         restored = self.engine.resume(self.state, find, allow_pickle)
         if restored is not None and not restored.document:

@@ -12,10 +12,14 @@ def extension_entries(trainer: Any) -> dict[str, Any]:
     return vars(trainer).get("_extensions", {})
 
 
+def is_real(trainer: object) -> bool:
+    """Tell a ``Trainer`` from a test's stand-in, even a subclass that skips ``__init__``."""
+    return isinstance(trainer, chainer.training.Trainer) and "_extensions" in vars(trainer)
+
+
 def is_running(trainer: Any) -> bool:
     """Say whether a real trainer's ``run`` has been called and has not returned."""
-    real = isinstance(trainer, chainer.training.Trainer)
-    return real and trainer._start_at is not None and not trainer._done
+    return is_real(trainer) and trainer._start_at is not None and not trainer._done
 
 
 def has_finished(trainer: Any) -> bool:

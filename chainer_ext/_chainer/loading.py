@@ -31,6 +31,7 @@ class Loader:
     Attributes:
         scalar_types: Given for an exact resume, as made by ``scalar_types``. Scalars then come
             back as the types that were saved, and arrays are never cast.
+        for_load_npz: Whether an error may advise the arguments ``path`` and ``strict``.
         used: The keys that were read.
         present: What the object serialized before the load, by key, once `checked` has begun.
     """
@@ -41,6 +42,7 @@ class Loader:
     ignore: Callable[[str], bool] | None = None
     allow_pickle: bool = False
     scalar_types: Mapping[str, str] | None = None
+    for_load_npz: bool = False
     used: set[str] = dataclasses.field(default_factory=set)
     _stateless: set[str] = dataclasses.field(default_factory=set)
     _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -260,6 +262,8 @@ class Loader:
         message = f"{self.source.name} does not fit: it has no {key}."
         if self.scalar_types is not None:
             return f"{message} Resume with the model and extensions that it was saved with."
+        if not self.for_load_npz:
+            return f"{message} Use the model and extensions that it was saved with."
         tail = "/" + key[len(self.path) :]
         elsewhere = [name for name in self.source.members if ("/" + name).endswith(tail)]
         if elsewhere:

@@ -37,7 +37,7 @@ def iteration_of(trainer: Any) -> int:
 
 
 def seconds_of(trainer: Any) -> float:
-    if isinstance(trainer, chainer.training.Trainer):
+    if layout.is_real(trainer):
         return layout.elapsed_time(trainer)
     return float(getattr(trainer, "elapsed_time", 0.0))
 

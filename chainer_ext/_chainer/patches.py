@@ -21,7 +21,7 @@ def safe_to_serialize(obj: Any) -> Iterator[None]:
     """Let ``obj`` be serialized at any time, without disturbing its iterators."""
     with contextlib.ExitStack() as stack:
         # Chainer refuses to save a trainer whose clock has not been started.
-        if isinstance(obj, chainer.training.Trainer) and obj._start_at is None:
+        if layout.is_real(obj) and obj._start_at is None:
             stack.enter_context(patch_attribute(obj, "_start_at", time.perf_counter()))
         for outer in layout.iterators(obj).values():
             inner = layout.unwrap_iterator(outer)

@@ -6,7 +6,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ext._chainer import stop_triggers
+from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
@@ -24,7 +24,7 @@ class StopCondition(Stateful):
         self.trigger: Any = trainer.stop_trigger
         self.length: tuple[float, str] | None = None
         self._trainer = trainer
-        self._is_real = isinstance(trainer, chainer.training.Trainer)
+        self._is_real = layout.is_real(trainer)
         self._scripted_length: tuple[float, str] | None = None
         self._before_last_answer: dict[str, Any] | None = None
 

@@ -95,7 +95,7 @@ def _has_only_known_methods(obj: Any) -> bool:
     parts = [obj, *layout.iterators(obj).values()]
     if isinstance(obj, chainer.Link):
         parts += obj.links()
-    if isinstance(obj, chainer.training.Trainer):
+    if layout.is_real(obj):
         parts += [obj.updater, obj.stop_trigger]
         for entry in layout.extension_entries(obj).values():
             parts += [entry.extension, entry.trigger]

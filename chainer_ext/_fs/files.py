@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import shutil
 
 from chainer_ext._fs import atomic
 
 _COPY_BYTES = 4 << 20
+
+# `pathlib` drops one of the two slashes.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://|(s3a?|gc?s|az|abfss?|hdfs|https?):/", re.IGNORECASE)
 
 
 def copy(path: str, target: str) -> None:
@@ -48,3 +52,14 @@ def remove(path: str) -> None:
     """Delete a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         os.remove(path)
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """Return the absolute path of a file or folder that the user named.
+
+    Raises:
+        ValueError: If it is a URL. ``s3://bucket`` would otherwise become a local folder ``s3:``.
+    """
+    if _URL.match(os.fsdecode(path)):
+        raise ValueError(f"{os.fsdecode(path)} is a URL. Give a path on this machine.")
+    return os.path.abspath(path)

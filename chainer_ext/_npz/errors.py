@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from chainer_ext._log import printable
+
 
 class SnapshotError(ValueError):
     """A file cannot be loaded: it is damaged, foreign, too new, or does not fit the object."""
+
+    def __str__(self) -> str:
+        # The message quotes keys from the file. A `KeyError` would also put it all in quotes.
+        return "\n".join(map(printable, ValueError.__str__(self).split("\n")))
 
 
 class DamagedError(SnapshotError):
@@ -13,6 +19,3 @@ class DamagedError(SnapshotError):
 
 class MissingKeyError(SnapshotError, KeyError):
     """The file lacks a key. ``serialize`` methods catch this as ``KeyError``."""
-
-    # KeyError would print the sentence in quotes.
-    __str__ = ValueError.__str__

@@ -28,6 +28,7 @@ class SignalWatch:
 
     Attributes:
         received: The number of the first signal that came, or 0.
+        will_save: Whether the answer to the first Ctrl-C may promise a snapshot.
     """
 
     def __init__(self, signals: Iterable[int] = STOP_SIGNALS) -> None:
@@ -35,6 +36,8 @@ class SignalWatch:
         if {signal.SIGKILL, signal.SIGSTOP} & set(self.signals):
             raise ValueError("SIGKILL and SIGSTOP cannot be caught; leave them out of signals.")
         self.received = 0
+        self.will_save = False
+        self._is_root = True
         self._first_ctrl_c: float | None = None
         self._earlier: dict[signal.Signals, Any] = {}
         self._announced = False
@@ -56,6 +59,7 @@ class SignalWatch:
 
     def ready(self, ranks: Ranks) -> None:
         """Wait until every rank holds its handlers, and tell the launcher so."""
+        self._is_root = ranks.rank == 0
         for number in self._earlier:
             signal.signal(number, self._note)  # Starting MPICH takes SIGUSR1 over.
         common = set.intersection(*map(set, ranks.allgather(list(self._earlier))))
@@ -89,10 +93,22 @@ class SignalWatch:
         now = time.monotonic()
         if self._first_ctrl_c is None:
             self._first_ctrl_c = now
+            self._answer_ctrl_c()
         elif now - self._first_ctrl_c >= _IMPATIENCE_SECONDS:
             # Commits are atomic, so dying here harms no snapshot.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGINT)
+
+    def _answer_ctrl_c(self) -> None:
+        action = "save and stop" if self.will_save else "stop"
+        line = (
+            f"\nchainer_ext: Ctrl-C: the run will {action} after this iteration. A second Ctrl-C "
+            "ends it at once, without saving.\n"
+        )
+        if self._is_root:
+            # The signal may have interrupted a write to `sys.stderr`, which is not reentrant.
+            with contextlib.suppress(OSError):
+                os.write(2, line.encode())
 
 
 def hide_traceback(error: BaseException, ranks: Ranks) -> None:

@@ -21,7 +21,9 @@ _FLOAT32_RANGE = 1.5e-45, 3.4e38
 
 def current(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
-    hyperparam = getattr(optimizer, "hyperparam", {})
+    hyperparam = getattr(optimizer, "hyperparam", None)
+    if hyperparam is None:
+        return {}
     return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
 
 
@@ -78,6 +80,8 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
         prefix, _, word = str(typed).strip().rpartition(".")
         target = _target(optimizers, prefix or fields.get("target"), fields.get("optimizer"))
         known = current(optimizers[target])
+        if getattr(optimizers[target], "hyperparam", {}) is None:
+            raise CommandError(f"{_kind(optimizers[target])} cannot be set: its hyperparam is None")
         key = _spelling(word, known)
         if key is not None:
             wanted = changes.setdefault(target, {})
@@ -86,6 +90,8 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
             if value is not None:
                 wanted[key] = _checked(key, value, known[key], optimizers[target])
         elif value is not None or not (changes or unknown):
+            # If `epoch=3` were only ignored, the other values would be set too early.
+            values.refuse_schedule_in({word: value})
             unknown[typed] = word, optimizers[target]
     ignored = [typed for typed in unknown if fields["hyperparam"][typed] is not None]
     if not changes or (ignored and not any(changes.values())):

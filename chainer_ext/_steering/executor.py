@@ -12,6 +12,7 @@ import copy
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
+from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._run import safe_point
 from chainer_ext._steering import job_status, replay
@@ -51,7 +52,7 @@ class Steering:
     ) -> None:
         self.saved = ""
         self._loop, self._ranks, self._receivers = loop, ranks, receivers
-        self._folder = Folder(os.path.abspath(directory), os.fspath(file_name))
+        self._folder = Folder(local_path(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
         self._begun = self._closed = self._was_saved = self._at_once = False
         self._asked = self._listening = self._schedules = True

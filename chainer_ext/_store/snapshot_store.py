@@ -45,6 +45,7 @@ class SnapshotStore:
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
+        files.local_path(directory)  # Refuses a URL.
         self.directory = os.fspath(directory)
 
     def path(self, name: str) -> str:

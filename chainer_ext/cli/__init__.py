@@ -10,21 +10,25 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import Sequence
 
 from chainer_ext import __version__
+from chainer_ext.cli._output import complain
 
 __all__ = ["main"]
 
 _GROUPS = ("_setup", "_demo", "_run", "_steer", "_status", "_plot", "_inspect")
+_TWO_WORD_POINT = re.compile(r"[^\W\d]+:? \d\S*|\d\S* (epoch|iter)\w*", re.IGNORECASE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs ``chainer-ext`` with the given arguments, or the process's, and returns its status."""
     parser = _build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args, unknown = parser.parse_known_args(_join_points(words))
     if unknown:
         # Left to itself, argparse would not show the usage of the subcommand.
         getattr(args, "parser", parser).error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (OSError, ValueError, ImportError) as error:
-        print(f"chainer-ext: {_describe(error)}", file=sys.stderr)
+        complain(error)
         return 1
     return status
 
@@ -62,7 +66,18 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
+def _join_points(words: list[str]) -> list[str]:
+    """Makes one argument of the two words in ``--at epoch 5`` or ``--to 500 iterations``.
+
+    With ``nargs="+"``, argparse would also take the words that follow ``--at epoch:5``.
+    """
+    if words[:1] in (["run"], ["check"]):  # The rest is another program's command line.
+        return words
+    joined: list[str] = []
+    for word in words:
+        follows_option = len(joined) > 1 and joined[-2] in ("--at", "--to")
+        if follows_option and _TWO_WORD_POINT.fullmatch(f"{joined[-1]} {word}"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined

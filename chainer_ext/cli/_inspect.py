@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 import time
 from typing import TYPE_CHECKING
+
+from chainer_ext.cli._output import complain, describe, say, table
 
 if TYPE_CHECKING:
     from chainer_ext._inspect.listing import Row
 
-_HEADINGS = ("", "FILE", "ITERATION", "EPOCH", "TIME", "SIZE", "RANKS", "WHY")
+_HEADINGS = ("FILE", "ITERATION", "EPOCH", "TIME", "SIZE", "RANKS", "WHY")
 _NUMBERS = ("ITERATION", "EPOCH", "SIZE", "RANKS")
 
 
@@ -62,19 +63,14 @@ def _ls(args: argparse.Namespace) -> int:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
         return 0
     if not rows:
-        print(f"{folder} holds no snapshot.")
+        say(f"{folder} holds no snapshot.")
         return 0
-    table = [_HEADINGS, *(_cells(row, folder) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table)]
-    for cells in table:
-        padded = [
-            cell.rjust(width) if heading in _NUMBERS else cell.ljust(width)
-            for heading, cell, width in zip(_HEADINGS, cells, widths)
-        ]
-        _print(f"{padded[0]:1} {'  '.join(padded[1:])}".rstrip())
+    marks = ["", *("!" if row.problem else "*" if row.resume else "" for row in rows)]
+    for mark, line in zip(marks, table(_HEADINGS, [_cells(row, folder) for row in rows], _NUMBERS)):
+        say(f"{mark:1} {line}")
     problems = [row.problem for row in rows if row.problem]
     for problem in problems:
-        _print(f"! {problem}")
+        say(f"! {problem}")
     if any(row.resume for row in rows):
         print("* A resume would pick this one.")
     elif problems:
@@ -82,9 +78,8 @@ def _ls(args: argparse.Namespace) -> int:
     return 0
 
 
-def _cells(row: Row, folder: str) -> tuple[str, ...]:
-    cells = (
-        "!" if row.problem else "*" * row.resume,
+def _cells(row: Row, folder: str) -> tuple[object, ...]:
+    return (
         os.path.relpath(row.path, folder),
         row.iteration,
         row.epoch,
@@ -93,7 +88,6 @@ def _cells(row: Row, folder: str) -> tuple[str, ...]:
         row.ranks,
         row.reason,
     )
-    return tuple("-" if cell is None else str(cell) for cell in cells)
 
 
 def _size(count: int) -> str:
@@ -107,7 +101,7 @@ def _verify(args: argparse.Namespace) -> int:
     good = bad = 0
     for path in args.paths:
         for file, problem in check(path):
-            _print(f"ok   {file}" if problem is None else f"BAD  {_explain(file, problem)}")
+            say(f"ok   {file}" if problem is None else f"BAD  {describe(problem)}")
             good, bad = good + (problem is None), bad + (problem is not None)
     print(f"{good} whole, {bad} not.")
     return 1 if bad else 0
@@ -120,14 +114,14 @@ def _diff(args: argparse.Namespace) -> int:
         first, second = _snapshot(args.first), _snapshot(args.second)
         found = list(differences(first, second))
     except (OSError, ValueError) as error:
-        print(f"chainer-ext: {_explain(getattr(error, 'filename', ''), error)}", file=sys.stderr)
+        complain(error)
         return 2
     if not found:
-        _print(f"{first} and {second} hold the same state.")
+        say(f"{first} and {second} hold the same state.")
         return 0
-    _print(f"{first} (A) and {second} (B) differ:")
+    say(f"{first} (A) and {second} (B) differ:")
     for key, how in found:
-        _print(f"  {key}: {how}")
+        say(f"  {key}: {how}")
     return 1
 
 
@@ -138,13 +132,3 @@ def _snapshot(path: str) -> str:
     if found is None:
         raise ValueError(f"{path} has no snapshot to resume. `chainer-ext ls` shows what it holds.")
     return found
-
-
-def _explain(path: str, error: Exception) -> str:
-    return f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error)
-
-
-def _print(line: str) -> None:
-    # A file's name need not be text that the terminal can take.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)

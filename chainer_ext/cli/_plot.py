@@ -1,18 +1,33 @@
-"""``chainer-ext plot``: a run's curves, with what was done to it marked."""
+"""``chainer-ext plot``: a run's curves with what was done to it marked, or several overlaid."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import sys
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any, Dict, Iterable, List, Tuple
 
-from chainer_ext.cli._status import add_log_argument
-from chainer_ext.cli._steer import add_folder_arguments, folder_of
+from chainer_ext._log import printable
+from chainer_ext.cli import _folders
+from chainer_ext.cli._output import say
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from chainer_ext._steering.folder import Folder
+
+# The points of one panel's curves, by the run's folder and the key in its log.
+Curves = Dict[Tuple[str, str], List[Tuple[float, float]]]
+# By kind and then by iteration, the labels of what happened.
+Marks = Dict[str, Dict[int, List[str]]]
 
 _AXES = ("iteration", "epoch", "elapsed_time")
 _MOST_LABELS = 25
+_MOST_PANELS = 24
+_LINE_STYLES = ("-", "--", ":", "-.")
 _STYLES: dict[str, dict[str, Any]] = {
     "command": {"color": "tab:purple", "linestyle": "--", "linewidth": 1},
     "snapshot": {"color": "tab:green", "linestyle": ":", "linewidth": 1.4},
@@ -20,60 +35,77 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     """Adds the subcommand."""
     parser = subparsers.add_parser(
         "plot",
-        help="draw a run's curves, with commands, snapshots and resumes marked",
+        help="draw a run's curves, or overlay those of several runs",
         description="Draw the curves of LogReport's file over the iterations, a panel for each "
-        "quantity, with commands, snapshots and resumes marked. It needs matplotlib (the extra "
-        "`plot`), and no display.",
+        "quantity, with commands, snapshots and resumes marked. Several folders, or a folder of "
+        "runs, are overlaid without the marks. It needs matplotlib (the extra `plot`), and no "
+        "display.",
         epilog="Example: chainer-ext plot result -o curves.svg",
     )
-    add_folder_arguments(parser)
+    _folders.add_folder_arguments(parser, several=True)
     parser.add_argument(
         "-o",
         "--output",
         metavar="FILE",
-        help="the image; its suffix sets the format: png, svg or pdf (default: DIR/plot.png)",
+        help="the image; its suffix sets the format: png, svg or pdf (default: DIR/plot.png, or "
+        "./plot.png for several DIRs)",
     )
-    add_log_argument(parser)
+    _folders.add_log_argument(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
     from chainer_ext._steering.status import read_log
 
-    folder = folder_of(args)
-    path = os.path.join(folder.directory, args.log)
-    panels = _curves(read_log(path))
+    folders = _folders.folders_of(args)
+    # `main/loss` and `validation/main/loss` share the panel `loss`.
+    panels: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
+    missing = []
+    for folder in folders:
+        path = os.path.join(folder.directory, args.log)
+        points = list(_points(read_log(path)))
+        for key, point in points:
+            panels[key.rpartition("/")[2]][folder.directory, key].append(point)
+        if not points:
+            missing.append(f"{path} has no curves. Chainer's LogReport extension writes it.")
     if not panels:
-        raise ValueError(f"{path} has no curves. Chainer's LogReport extension writes it.")
-    output = args.output or os.path.join(folder.directory, "plot.png")
-    figure = _draw(panels, _marks(folder))
+        raise ValueError("\n".join(missing))
+    for line in missing:
+        say(line, sys.stderr)
+    names = sorted(panels, key=lambda name: (name != "loss", name))
+    if len(names) > _MOST_PANELS:
+        say(f"Only the first {_MOST_PANELS} of {len(names)} quantities are drawn.", sys.stderr)
+    figure, column = _draw({name: panels[name] for name in names[:_MOST_PANELS]})
+    if len(folders) == 1:
+        _draw_marks(column, _marks(folders[0]))
+    parent = args.directories[0] if len(args.directories) == 1 else ""
+    output = args.output or os.path.join(parent, "plot.png")
     figure.savefig(output, dpi=110, format=os.path.splitext(output)[1][1:].lower() or "png")
-    print(output)
+    say(output)
     return 0
 
 
-def _curves(log: list[dict[str, Any]]) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    """By quantity and then by key: ``main/loss`` and ``validation/main/loss`` share a panel."""
-    panels: Any = defaultdict(lambda: defaultdict(list))
+def _points(log: list[dict[str, Any]]) -> Iterable[tuple[str, tuple[float, float]]]:
+    """Each number in the log, with its key. One that cannot be drawn leaves a gap."""
     for row in log:
-        for key, value in row.items() if isinstance(row.get("iteration"), int) else ():
+        iteration = row.get("iteration")
+        if not isinstance(iteration, int) or abs(iteration) > sys.maxsize:
+            continue
+        for key, value in row.items():
             if key not in _AXES and isinstance(value, (int, float)):
-                point = row["iteration"], value if math.isfinite(value) else math.nan
-                panels[key.rpartition("/")[2]][key].append(point)
-    return panels
+                yield key, (iteration, value if abs(value) < 1e300 else math.nan)
 
 
-def _marks(folder: Any) -> dict[str, dict[int, list[str]]]:
-    """By kind and then by iteration, the labels of what happened."""
+def _marks(folder: Folder) -> Marks:
     from chainer_ext._steering.command import SNAPSHOT, SUCCESS, shorten
     from chainer_ext._steering.journal import Journal
     from chainer_ext._steering.status import read_commands, snapshots
 
-    marks: Any = {kind: defaultdict(list) for kind in _STYLES}
+    marks: Marks = {kind: defaultdict(list) for kind in _STYLES}
     for command in read_commands(folder)[0]:
         response = command.response or {}
         if response.get("status") == SUCCESS and isinstance(response.get("iteration"), int):
@@ -90,27 +122,44 @@ def _marks(folder: Any) -> dict[str, dict[int, list[str]]]:
     return marks
 
 
-def _draw(panels: dict[str, Any], marks: dict[str, dict[int, list[str]]]) -> Any:
+def _draw(panels: dict[str, Curves]) -> tuple[Figure, list[Axes]]:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("Plotting needs matplotlib: pip install matplotlib") from error
 
     figure = Figure(figsize=(8, 0.8 + 2.3 * len(panels)), constrained_layout=True)
-    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    legend = {}
-    for axes, (quantity, curves) in zip(column, sorted(panels.items(), key=_loss_first)):
-        for key, points in sorted(curves.items()):
-            axes.plot(*zip(*points), label=_literal(key), marker="." if len(points) < 30 else "")
+    column = list(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0])
+    runs = sorted({run for curves in panels.values() for run, _ in curves})
+    for axes, (quantity, curves) in zip(column, panels.items()):
+        keys = sorted({key for _, key in curves})
+        lines, labels = [], []
+        for (run, key), points in sorted(curves.items()):
+            style = {"marker": "." if len(points) < 30 else ""}
+            if len(runs) > 1:  # A run has one colour in all panels.
+                style["color"] = f"C{runs.index(run) % 10}"
+                style["linestyle"] = _LINE_STYLES[keys.index(key) % len(_LINE_STYLES)]
+            lines += axes.plot(*zip(*points), **style)
+            labels.append(f"{run}: {key}" if len(runs) > 1 else key)
         axes.set_ylabel(_literal(quantity))
         axes.grid(alpha=0.2)
-        axes.legend(loc="best", fontsize="small")
+        # The text is set afterwards, as a legend drops a label that starts with an underscore.
+        legend = axes.legend(lines, "-" * len(lines), loc="best", fontsize="small")
+        for text, label in zip(legend.get_texts(), labels):
+            text.set_text(_literal(label))
+    column[-1].set_xlabel("iteration")
+    return figure, column
+
+
+def _draw_marks(column: list[Axes], marks: Marks) -> None:
+    legend = {}
+    for axes in column:
         for kind, iterations in marks.items():
             for iteration in iterations:
                 legend[kind] = axes.axvline(iteration, zorder=1, **_STYLES[kind])
     for iteration, labels in sorted(marks["command"].items())[-_MOST_LABELS:]:
         column[0].annotate(
-            _literal("\n".join(labels[:2] + ["..."] * (len(labels) > 2))),
+            "\n".join(map(_literal, labels if len(labels) < 3 else [*labels[:2], "..."])),
             (iteration, 0.97),
             xycoords=("data", "axes fraction"),
             xytext=(-2, 0),
@@ -121,20 +170,15 @@ def _draw(panels: dict[str, Any], marks: dict[str, dict[int, list[str]]]) -> Any
             fontsize="small",
             color=_STYLES["command"]["color"],
         )
-    column[-1].set_xlabel("iteration")
     if legend:
         # An axes has one legend, so the marks' goes on a twin with nothing else on it.
         twin = column[0].twinx()
         twin.set_axis_off()
         place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
         twin.legend(legend.values(), legend, ncol=len(legend), **place)
-    return figure
-
-
-def _loss_first(panel: tuple[str, Any]) -> tuple[bool, str]:
-    return panel[0] != "loss", panel[0]
 
 
 def _literal(text: str) -> str:
-    """Keeps matplotlib from reading a user's text as mathematics."""
-    return text.replace("$", r"\$")
+    """Keeps a user's text from being read as mathematics, or from breaking an SVG file."""
+    text = printable(text)
+    return (text if len(text) <= 70 else f"{text[:30]}...{text[-37:]}").replace("$", r"\$")

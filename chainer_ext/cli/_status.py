@@ -6,32 +6,31 @@ import argparse
 import time
 from typing import Any, Iterator
 
-from chainer_ext.cli._steer import add_folder_arguments, folder_of, say
+from chainer_ext.cli import _folders
+from chainer_ext.cli._output import complain, say, table
+from chainer_ext.cli._steer import ADD_EXTENSION
 
 _COMMANDS_SHOWN = 10
+_METRICS_SHOWN = 4
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     """Adds the subcommand."""
     parser = subparsers.add_parser(
         "status",
-        help="show a run's state, progress and commands",
+        help="show a run's state, progress and commands, or a table of several runs",
         description="Show whether a run is running, stopped or dead, its progress and time left, "
         "latest metrics, hyperparameters, newest snapshot and commands, and any problem with its "
-        "commands file. It only reads, so it is safe on a live run.",
+        "commands file. Several folders, or a folder of runs, give a table with a row for each "
+        "run. It only reads, so it is safe on a live run.",
         epilog="Example: chainer-ext status result --json",
     )
-    add_folder_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print all of it as one JSON object")
-    add_log_argument(parser)
-    parser.set_defaults(run=_run)
-
-
-def add_log_argument(parser: argparse.ArgumentParser) -> None:
-    """Adds the argument that names ``LogReport``'s file."""
+    _folders.add_folder_arguments(parser, several=True)
     parser.add_argument(
-        "--log", default="log", metavar="NAME", help="LogReport's file in DIR (default: log)"
+        "--json", action="store_true", help="print a JSON object; for several runs, a list of them"
     )
+    _folders.add_log_argument(parser)
+    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -39,15 +38,51 @@ def _run(args: argparse.Namespace) -> int:
 
     from chainer_ext._steering.status import overview
 
-    status = overview(folder_of(args), args.log)
+    folders = _folders.folders_of(args)
+    is_single = _folders.names_one_run(args, folders)
+    runs = []
+    for folder in folders:
+        try:
+            runs.append({"directory": folder.directory, **overview(folder, args.log)})
+        except (OSError, ValueError) as error:
+            if is_single:
+                raise
+            complain(error)  # One unreadable run must not hide the others.
     if args.json:
-        print(json.dumps(status, indent=2))
-        return 0
+        print(json.dumps(runs[0] if is_single else runs, indent=2))
+    else:
+        for line in _details(runs[0]) if is_single else _summary(runs):
+            say(line)
+    return 0 if len(runs) == len(folders) else 1
+
+
+def _summary(runs: list[dict[str, Any]]) -> Iterator[str]:
+    """The lines of a table with one row a run, and then each run's error or problem."""
+    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
+    names = sorted(names, key=lambda name: not name.endswith(("loss", "accuracy")))[:_METRICS_SHOWN]
+    rows = [
+        [
+            run["directory"],
+            run["state"],
+            run["iteration"],
+            run["epoch"],
+            None if run["seconds_left"] is None else _duration(run["seconds_left"]),
+            *(_number(run["metrics"].get(name)) for name in names),
+        ]
+        for run in runs
+    ]
+    numbers = ["ITERATION", "EPOCH", "LEFT", *names]
+    yield from table(["RUN", "STATE", *numbers], rows, numbers)
+    for run in runs:
+        for trouble in filter(None, (run["error"], run["problem"])):
+            yield f"! {run['directory']}: {trouble}"
+
+
+def _details(status: dict[str, Any]) -> Iterator[str]:
     previous = None
     for label, text in _rows(status):
-        say(f"{label if label != previous else '':<12} {text}")
+        yield f"{label if label != previous else '':<12} {text}"
         previous = label
-    return 0
 
 
 def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -87,7 +122,7 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _state(status: dict[str, Any]) -> str:
     state, age = status["state"], status["heartbeat_age"]
     if age is None:
-        return f"{state} (no run has taken commands in this folder)"
+        return f"{state} (no run has taken commands in this folder: add {ADD_EXTENSION})"
     if state == "stopped":
         return f"stopped {_duration(age)} ago" + (
             f" ({status['error']})" if status["error"] else ""
@@ -113,9 +148,11 @@ def _progress(status: dict[str, Any]) -> str:
 
 
 def _pairs(values: dict[str, Any]) -> str:
-    return "  ".join(
-        f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
-    )
+    return "  ".join(f"{key}={_number(value)}" for key, value in values.items())
+
+
+def _number(value: object) -> object:
+    return f"{value:.6g}" if isinstance(value, float) else value
 
 
 def _duration(seconds: float) -> str:

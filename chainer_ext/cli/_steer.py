@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from typing import TYPE_CHECKING
 
+from chainer_ext.cli._folders import add_folder_arguments, folder_of
+from chainer_ext.cli._output import say
 from chainer_ext.cli._run import seconds
 
 if TYPE_CHECKING:
     from chainer_ext._steering.command import Command
-    from chainer_ext._steering.folder import Folder
 
     Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
 
+ADD_EXTENSION = "trainer.extend(chainer_ext.CommandsExtension())"
 _DEFAULT_TIMEOUT = 60.0
 _EPILOG = (
     "Example: chainer-ext {}. Without --wait the status is 0 once the command is queued. With no "
@@ -41,39 +42,15 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument("body", nargs="?", metavar="JSON", help="the body, as relaxed JSON")
 
 
-def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds the arguments that say which run is meant."""
-    parser.add_argument("directory", metavar="DIR", help="the run's folder, trainer.out")
-    parser.add_argument(
-        "--file-name",
-        default="commands",
-        metavar="NAME",
-        help="the commands file in DIR, if the run was given another (default: commands)",
-    )
-
-
-def folder_of(args: argparse.Namespace) -> Folder:
-    """The ``Folder`` that those arguments name."""
-    from chainer_ext._steering.folder import Folder
-
-    if not os.path.isdir(args.directory):
-        raise ValueError(f"{args.directory} is not a folder. Give the trainer's `out` folder.")
-    return Folder(args.directory, args.file_name)
-
-
-def say(line: str) -> None:
-    """Prints what a user may have typed, also where the terminal's encoding lacks its letters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding))
-
-
 def _add(subparsers: Subparsers, name: str, summary: str, example: str) -> argparse.ArgumentParser:
     parser = subparsers.add_parser(
         name, help=summary, description=f"{summary.capitalize()}.", epilog=_EPILOG.format(example)
     )
     add_folder_arguments(parser)
     parser.add_argument(
-        "--at", metavar="UNIT:N", help="run it once epoch:N or iteration:N is reached or passed"
+        "--at",
+        metavar="UNIT:N",
+        help="run it once this is reached or passed, as in --at epoch 5 or --at iteration:900",
     )
     parser.add_argument(
         "--wait",
@@ -114,6 +91,7 @@ def _command(args: argparse.Namespace) -> Command:
 def _run(args: argparse.Namespace) -> int:
     import json
 
+    from chainer_ext._fs import lock
     from chainer_ext._steering import client, heartbeat
     from chainer_ext._steering.command import SUCCESS
 
@@ -127,7 +105,9 @@ def _run(args: argparse.Namespace) -> int:
     command = client.send(folder, command, live=state == heartbeat.RUNNING)
     if state != heartbeat.RUNNING:
         why = f"The run is {state}" if state else "No run has taken commands in this folder yet"
-        print(f"{why}: `{command}` is queued in {folder.commands}.", file=sys.stderr)
+        say(f"{why}: `{command}` is queued in {folder.commands}.", sys.stderr)
+        if state is None or lock.holder(folder.directory) is not None:
+            say(f"A run obeys that file only if its script has {ADD_EXTENSION}.", sys.stderr)
     elif not wait:
         say(f"Sent `{command}`.")
     if not wait:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from typing import Any, ClassVar, Mapping
 
@@ -50,6 +51,11 @@ class CommandsExtension(training.Extension):
         *,
         comm: Communicator | None = None,
     ) -> None:
+        if isinstance(trigger, (str, os.PathLike)):
+            raise TypeError(
+                f"The first argument is a trigger, such as (1, 'iteration'), not {trigger!r}. The "
+                "commands file is always in trainer.out. To give it another name, pass file_name=."
+            )
         self._trigger = training.trigger.get_trigger(trigger)
         self._always = isinstance(trigger, tuple) and trigger == (1, "iteration")
         self._receivers = dict(self.default_receivers)
@@ -92,11 +98,11 @@ class CommandsExtension(training.Extension):
         if self._session is None:
             self.initialize(trainer)
             assert self._session is not None
-        if self._always or self._trigger(trainer):
-            if self._in_loop:
+        if self._in_loop:
+            if self._always or self._trigger(trainer):
                 self._session[1].listen()
-            else:
-                self._session[1].run_now()
+        elif self._trigger(trainer):
+            self._session[1].run_now()
 
     def finalize(self) -> None:
         """Marks the job as stopped."""

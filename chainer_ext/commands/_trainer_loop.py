@@ -20,7 +20,7 @@ class TrainerLoop:
         self.subject = trainer
         self.adapter = TrainerAdapter.of(trainer)
         self.was_loaded = False
-        self._real = isinstance(trainer, chainer.training.Trainer)
+        self._real = layout.is_real(trainer)
 
     def origin(self) -> Origin:
         restored = self.adapter.engine.restored

@@ -88,6 +88,9 @@ class HookedAdapter:
         self.ranks = ranks
         self.engine = Engine(lambda: ranks)
         self.interrupter = Interrupter(self.engine, watch)
+        self.engine.on_begin.append(
+            lambda: setattr(watch, "will_save", bool(self.engine.last_saves))
+        )
         self.loop = EpochLoop(iterator, batches, ranks, self._sync)
         self.hooks = with_children([*iterator.hooks, *iterator.epoch_hooks])
         self.resumption, setup.resumption = setup.resumption, None

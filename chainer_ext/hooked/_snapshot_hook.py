@@ -9,6 +9,7 @@ import re
 from typing import TYPE_CHECKING, Any, Callable
 
 from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._run import stateful
@@ -78,7 +79,7 @@ class SnapshotHook(SafePointHook):
             require_count("keep", keep, 1)
         self._keep = keep
         self._deadline = find_deadline(time_limit)
-        self._store = SnapshotStore(os.path.abspath(directory))
+        self._store = SnapshotStore(local_path(directory))
         self._objects = TrackedObjects(objects)
         self._resume_asked = self._found_nothing = False
         self._commanded_step: int | None = None

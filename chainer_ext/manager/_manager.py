@@ -8,7 +8,7 @@ import os
 import pickle
 from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._log import logger
@@ -24,6 +24,8 @@ from chainer_ext.manager._schedule import make_trigger
 
 if TYPE_CHECKING:
     from chainer.training import Trainer
+
+_RUN_TWICE = "cannot run training loop multiple times"  # Chainer's message.
 
 
 class Manager:
@@ -67,6 +69,7 @@ class Manager:
         import chainer
 
         from chainer_ext._chainer.adapter import TrainerAdapter
+        from chainer_ext._chainer.layout import has_finished
         from chainer_ext._chainer.state.trainer import TrainerState
         from chainer_ext.manager._policy import ManagerPolicy
 
@@ -90,7 +93,7 @@ class Manager:
             adapter, self._watch, periodic, deadline, is_snapshot, self._result
         )
         self._allow_to_run = True
-        self._recorded = False
+        self._recorded = has_finished(trainer)
         self._entered: contextlib.ExitStack | None = None
 
     @property
@@ -176,6 +179,16 @@ class Manager:
                 "outside its `with` block."
             )
 
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in ("default_name", "priority"):  # `trainer.extend` asks for these.
+                raise TypeError(
+                    "A Manager is not an extension. Instead of trainer.extend(manager), write "
+                    "`with manager:` and call manager.resume() and trainer.run() inside it."
+                )
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def __enter__(self) -> Manager:
         if self._entered is not None:
             raise RuntimeError("This Manager has been entered already.")
@@ -197,11 +210,14 @@ class Manager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        from chainer_ext._chainer.adapter import BUILD_A_NEW_TRAINER
         from chainer_ext._chainer.layout import has_finished
 
         stack, self._entered = self._entered or contextlib.ExitStack(), None
         trainer, policy, late = self._trainer, self._policy, None
         with stack:
+            if kind is RuntimeError and str(error) == _RUN_TWICE and has_finished(trainer):
+                raise RuntimeError(f"{error}. {BUILD_A_NEW_TRAINER}") from None
             if has_finished(trainer) and not self._recorded:
                 self._recorded = True
                 _result.record(self._result, self._tag, trainer.elapsed_time, trainer.observation)

@@ -14,7 +14,7 @@ from chainer_ext._log import logger
 from chainer_ext._run import launcher_events
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import Deadline, Timer
-from chainer_ext._run.engine import INTERRUPTED, PlannedSave
+from chainer_ext._run.engine import FINISHED, INTERRUPTED, PlannedSave
 from chainer_ext._run.interrupter import Interrupter
 from chainer_ext._run.signals import SignalWatch, hide_traceback
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
@@ -46,6 +46,7 @@ class ManagerPolicy:
         self.interruption: InterruptedError | None = None
         self._adapter = adapter
         self._engine = adapter.engine
+        self._watch = watch
         self._interrupter = Interrupter(adapter.engine, watch)
         self._checkpointer: Checkpointer | None = None
         self._trigger = trigger
@@ -85,7 +86,7 @@ class ManagerPolicy:
     def _begin(self) -> None:
         engine, trainer = self._engine, self._adapter.trainer
         # Scripts pass is_snapshot=(rank == 0), but a save takes every rank.
-        self._saves = engine.ranks.broadcast(bool(self._saves))
+        self._saves = self._watch.will_save = engine.ranks.broadcast(bool(self._saves))
         weight_bytes = 0
         if self._saves:
             self._checkpointer = Checkpointer(
@@ -130,6 +131,13 @@ class ManagerPolicy:
         return PlannedSave(self.store, options, reason)
 
     def _end(self, outcome: str) -> None:
+        restored, iteration = self._engine.restored, self._adapter.trainer.updater.iteration
+        if outcome == FINISHED and restored is not None and restored.record.iteration == iteration:
+            self._engine.say(
+                "%s is already at its end, so nothing was trained. To train further, lengthen the "
+                "stop trigger. To start over, give the trainer another `out` folder.",
+                self._adapter.state.tag,
+            )
         saved = self._checkpointer is not None and self._checkpointer.last_path is not None
         if saved and outcome != INTERRUPTED and self._engine.ranks.rank == 0:
             tag = self._adapter.state.tag

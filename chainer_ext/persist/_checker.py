@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping
 
 from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
+from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
@@ -225,7 +226,7 @@ class Checker:
 
 
 def folder_of(path: str | os.PathLike[str] | None) -> str:
-    return os.path.abspath((os.path.basename(os.getcwd()) or "model") if path is None else path)
+    return local_path((os.path.basename(os.getcwd()) or "model") if path is None else path)
 
 
 def claim(path: str, announce: Callable[[str], object] = lambda folder: None) -> str:

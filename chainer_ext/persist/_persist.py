@@ -101,6 +101,7 @@ class Persist:
     def path(self, path: str | os.PathLike[str] | None) -> None:
         if self._checker is not None:
             raise ValueError(f"path cannot be set once training has begun in {self._checker.path}.")
+        folder_of(path)  # Refuses a URL.
         self._path = None if path is None else os.fspath(path)
 
     @property

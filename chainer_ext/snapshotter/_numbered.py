@@ -35,7 +35,10 @@ class NumberedSnapshots:
         elif self.mode == "gap_overwrite":
             numbered, last = False, itr % self.gap == 0
         else:
-            raise ValueError(f"Invalid snapshot mode {self.mode}")
+            raise ValueError(
+                f"Invalid snapshot mode {self.mode}. Use 'all', 'last', 'gap', 'gap_and_last', "
+                "'gap_overwrite' or 'none'."
+            )
         names = [name_of(itr)] if numbered else []
         return [*names, LAST] if last else names
 

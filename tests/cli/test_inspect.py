@@ -20,19 +20,8 @@ from commands.rig import Run
 import chainer_ext
 import harness
 import job
-from chainer_ext.cli import main
 
 SPOILERS = [damage.cut_short, damage.empty, damage.flip_weight, damage.huge_header]
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*words):
-        capsys.readouterr()
-        status = main([str(word) for word in words])
-        return status, "".join(capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture

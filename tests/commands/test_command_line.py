@@ -126,7 +126,7 @@ def test_a_slip_is_explained_and_sends_nothing(tmp_path, cli, words, message):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("words", ["--at epoch 5", "--timeout -1", "--timeout nan"])
+@pytest.mark.parametrize("words", ["--at epoch 5 6", "--timeout -1", "--timeout nan"])
 def test_a_bad_option_shows_the_commands_own_usage(tmp_path, capsys, words):
     with pytest.raises(SystemExit, match="2"):
         main(["stop", str(tmp_path), *words.split()])

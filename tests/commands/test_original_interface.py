@@ -29,6 +29,22 @@ class StandIn:
         serializer("weight", numpy.ones(2))
 
 
+class Unconstructed(chainer.training.Trainer):
+    """ChainerUI's own tests use such a subclass, which skips the constructor of ``Trainer``."""
+
+    elapsed_time = 0
+
+    def __init__(self, out, hyperparam):
+        self.out, self.stop_trigger = str(out), None
+        optimizer = mock.MagicMock(hyperparam=hyperparam)
+        optimizer.__class__.__name__ = "MomentumSGD"
+        self.updater = mock.MagicMock(epoch=0, iteration=0)
+        self.updater.get_optimizer.return_value = optimizer
+
+    def serialize(self, serializer):
+        pass
+
+
 def item(name, body=None, schedule=None):
     made = CommandItem(name=name)
     made.set_request(CommandItem.REQUEST_OPEN, body, schedule)
@@ -75,10 +91,38 @@ def test_a_direct_call_returns_with_the_responses_in_the_file(tmp_path, extensio
     assert stop.response is None
     assert not trainer.stop_trigger(trainer)
 
-    trainer.updater.epoch = 2
+    trainer.updater.epoch, trainer.updater.iteration = 2, 8
     extension(trainer)
     assert CommandItem.load_commands(tmp_path)[3].response["epoch"] == 2
     assert trainer.stop_trigger(trainer)
+
+
+def test_a_direct_call_on_a_subclass_of_trainer_waits_for_the_trigger(tmp_path, extension):
+    hyperparam = chainer.optimizer.Hyperparameter()
+    hyperparam.lr = 0.005
+    trainer = Unconstructed(tmp_path, hyperparam)
+    extension.initialize(trainer)
+    change = {"optimizer": "MomentumSGD", "hyperparam": {"lr": 0.01, "beta": None, "gamma": 1.0}}
+    items = [item("take_snapshot"), item("adjust_hyperparams", change), item("stop")]
+    CommandItem.dump_commands(items, tmp_path)
+    extension(trainer)
+    assert [c.response for c in CommandItem.load_commands(tmp_path)] == [None] * 3
+    trainer.updater.iteration = 1
+    extension(trainer)
+    assert [c.response["status"] for c in CommandItem.load_commands(tmp_path)] == ["SUCCESS"] * 3
+    assert (hyperparam.lr, trainer.stop_trigger(trainer)) == (0.01, True)
+    assert (tmp_path / "snapshot_iter_1").exists()
+
+
+def test_an_optimizer_whose_hyperparam_is_none_gets_a_failure_that_says_so(tmp_path, extension):
+    trainer = Unconstructed(tmp_path, None)
+    extension.initialize(trainer)
+    CommandItem.dump_commands([item("adjust_hyperparams", {"hyperparam": {"lr": 1}})], tmp_path)
+    trainer.updater.iteration = 1
+    extension(trainer)
+    (answered,) = CommandItem.load_commands(tmp_path)
+    assert answered.response["status"] == "FAILURE"
+    assert "its hyperparam is None" in answered.response_body["message"]
 
 
 def test_each_of_many_direct_calls_is_answered_on_return(tmp_path, extension):
@@ -87,6 +131,7 @@ def test_each_of_many_direct_calls_is_answered_on_return(tmp_path, extension):
     extension.initialize(trainer)
     for n in range(40):
         CommandItem.dump_commands([*CommandItem.load_commands(tmp_path), item("echo", n)], tmp_path)
+        trainer.updater.iteration += 1
         extension(trainer)
         assert [c.response_body for c in CommandItem.load_commands(tmp_path)] == list(range(n + 1))
 

@@ -66,7 +66,7 @@ def test_mode_none_writes_nothing(tmp_path):
 
 def test_an_invalid_mode_is_refused_on_saving(tmp_path):
     snapshotter = Snapshotter(tmp_path, "sometimes")
-    with pytest.raises(ValueError, match=r"^Invalid snapshot mode sometimes$"):
+    with pytest.raises(ValueError, match=r"^Invalid snapshot mode sometimes\. Use .*gap_and_last"):
         snapshotter.save_itr_params(0, {})
 
 

@@ -13,10 +13,12 @@ _UNITS = {
     "iteration": "iteration",
     "iterations": "iteration",
     "iter": "iteration",
+    "iters": "iteration",
 }
 _MEANS_SCHEDULE = {"schedule", "at", "when", "after", "key", "value", "trigger", *_UNITS}
 _NUMBER = re.compile(r"[+-]?(\d+(_\d{3})*(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_NUMBER_FIRST = re.compile(r"(\d\S*?)\s*([^\W\d_]{2,})")
 _POINT = re.compile(r"([^\W\d_]+)[\s:=]*(\S+)")
 
 
@@ -71,6 +73,8 @@ def refuse_schedule_in(body: Any) -> None:
 def point(value: Any, what: str = "schedule") -> Schedule:
     """Reads ``{"key": "epoch", "value": 3}``, ``{"epoch": 3}``, ``[3, "epoch"]`` or ``epoch 3``.
 
+    The number may also come first, as in ``3 epochs``.
+
     Raises:
         CommandError: It is none of these.
     """
@@ -86,6 +90,9 @@ def point(value: Any, what: str = "schedule") -> Schedule:
         match = _POINT.fullmatch(value.strip())
         if match and not value.strip().isalpha():
             return _point(match.group(1), match.group(2), what)
+        match = _NUMBER_FIRST.fullmatch(value.strip())
+        if match:
+            return _point(match.group(2), match.group(1), what)
     raise CommandError(
         f"cannot read the {what} {quote(value)}: give a unit and a number, as in 'epoch 3' "
         'or {"key": "iteration", "value": 500}'
