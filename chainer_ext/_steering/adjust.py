@@ -60,6 +60,21 @@ def adjust(loop: Loop, body: object) -> dict[str, Any]:
     return answer
 
 
+def resolve(loop: Loop, body: object) -> dict[str, object]:
+    """The values that a request would set now, as in ``{"lr": 0.05, "gen.alpha": 0.001}``.
+
+    Raises:
+        CommandError: It cannot be carried out.
+    """
+    names = list(loop.optimizers())
+    default = names[0] if len(names) == 1 else "main"
+    return {
+        key if target == default else f"{target}.{key}": value
+        for target, wanted in plan(loop, body)[0].items()
+        for key, value in wanted.items()
+    }
+
+
 def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Checks a request, and changes nothing.
 
@@ -82,12 +97,15 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
         known = current(optimizers[target])
         if getattr(optimizers[target], "hyperparam", {}) is None:
             raise CommandError(f"{_kind(optimizers[target])} cannot be set: its hyperparam is None")
+        scales = word.endswith("*")
+        word = word[:-1] if scales else word
         key = _spelling(word, known)
         if key is not None:
             wanted = changes.setdefault(target, {})
             if value is not None and key in wanted:
                 raise CommandError(f"{key} is set twice")
             if value is not None:
+                value = _scaled(key, value, known[key]) if scales else value
                 wanted[key] = _checked(key, value, known[key], optimizers[target])
         elif value is not None or not (changes or unknown):
             # If `epoch=3` were only ignored, the other values would be set too early.
@@ -156,6 +174,21 @@ def _no_such_key(word: str, optimizer: Optimizer) -> str:
         f"{_kind(optimizer)} has no hyperparameter {values.quote(word)}: "
         f"it has {', '.join(sorted(known)) or 'none'}{hint}"
     )
+
+
+def _scaled(key: str, typed: object, old: Any) -> float:
+    """The value that ``set KEY*=FACTOR`` asks for."""
+    if not _is_number(old):
+        raise CommandError(f"{key} is {values.quote(old)}, which cannot be scaled")
+    factor: Any = values.number(typed) if isinstance(typed, six.string_types) else typed
+    if not _is_number(factor) or not abs(factor) <= _FLOAT32_RANGE[1]:
+        raise CommandError(f"{key} must be scaled by a finite number, not {values.quote(typed)}")
+    return float(old) * float(factor)
+
+
+def _is_number(value: object) -> bool:
+    is_switch = type(value).__name__ in ("bool", "bool_")
+    return hasattr(value, "__float__") and not is_switch and getattr(value, "ndim", 0) == 0
 
 
 def _checked(key: str, typed: Any, old: Any, optimizer: Optimizer) -> Any:

@@ -10,10 +10,14 @@ import weakref
 from typing import Any, Mapping
 
 from chainer_ext._log import logger
+from chainer_ext._steering import adjust, replay, takeover
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.command import (
+    ADJUST,
+    DECISIONS,
     FAILURE,
     SNAPSHOT,
+    STOP,
     SUCCESS,
     Command,
     CommandError,
@@ -23,11 +27,12 @@ from chainer_ext._steering.command import (
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat
 from chainer_ext._steering.journal import CommandRecord
-from chainer_ext._steering.loop import Loop, Origin
+from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
 from chainer_ext._steering.report import Reporter
+from chainer_ext._steering.saved_state import SavedState
 
 _NEVER = float("inf")
 
@@ -47,30 +52,20 @@ class Dispatcher:
     ) -> None:
         self._loop, self._receivers = loop, receivers
         self.queue = queue = CommandQueue(folder, receivers)
-        origin, journal = loop.origin(), queue.journal
-        # No snapshot was found because the earlier run's were deleted, or it was killed too soon.
-        had_ended = journal.end is not None and journal.end["over"]
-        had_snapshot = any(start["iteration"] for start in journal.starts)
-        relaunch = origin is Origin.NOTHING_FOUND and journal.starts
-        resumed = origin in (Origin.RESTORED, Origin.LOADED)
-        if resumed or (relaunch and not (had_ended or had_snapshot)):
-            queue.resume()
-            if not resumed and journal.records:
-                logger.info(
-                    "The last launch left no snapshot, so this one starts over with its commands. "
-                    "For a run without them, delete %s and %s.",
-                    *(folder.commands, folder.journal),
-                )
-        else:
-            queue.start_fresh()
-        self.replay = Replay(queue.journal, loop, origin, saved)
-        if self.replay.pending:
+        state = SavedState.from_text(saved)
+        takeover.take_over(queue, loop, state)
+        queue.journal.add("start", time=now(), **loop.progress()._asdict())
+        self.replay = Replay(queue.journal, loop, loop.origin(), state)
+        # A user's own receiver named `stop` is never run twice.
+        self.replay.stop_is_pending &= isinstance(receivers.get(STOP), BuiltIn)
+        if pending := self.replay.pending:
             logger.info(
                 "%d change(s) of hyperparameters or length will be applied again, the last at "
                 "iteration %d.",
-                *(len(self.replay.pending), self.replay.pending[-1][0]),
+                *(len(pending), pending[-1].iteration),
             )
-        queue.journal.add("start", time=now(), **loop.progress()._asdict())
+        self._settings_before: dict[str, object] | None = None
+        self._decision: object = None
         self._checked: set[str] = set()
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
         self.lock = threading.RLock()
@@ -93,11 +88,11 @@ class Dispatcher:
         # In this order, because the thread sets its flag before it reads a changed file.
         if listening and (queue.watcher.changed() or self._read_by_thread):
             return True
-        pending = self.replay.pending
-        if not pending and not (listening and queue.journal.waiting):
+        replay_at = self.replay.next_iteration()
+        if replay_at is None and not (listening and queue.journal.waiting):
             return False
         iteration, epoch, _, _ = self._loop.progress()
-        if pending and pending[0][0] <= iteration:
+        if replay_at is not None and replay_at <= iteration:
             return True
         return listening and (
             iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
@@ -116,9 +111,9 @@ class Dispatcher:
     def take_due(self, listening: bool) -> list[Command]:
         """What to run now, in order. A decision that is applied again has no uid."""
         iteration, epoch = self._loop.progress()[:2]
-        again = [Command(c.name, c.body) for c in self.replay.take_due(iteration)]
         waiting = self.queue.journal.waiting.values() if listening else ()
-        return again + [r.command for r in waiting if r.command.is_due(iteration, epoch)]
+        new = [record.command for record in waiting if record.command.is_due(iteration, epoch)]
+        return [*self.replay.take_changes(iteration), *new, *self.replay.take_stop(iteration)]
 
     def refusal(self, command: Command) -> str | None:
         """Why a command fails without its receiver being called, or ``None``."""
@@ -129,8 +124,16 @@ class Dispatcher:
         return command.problem
 
     def starting(self, command: Command) -> None:
-        """Makes the journal durable where a receiver is about to depend on that."""
-        if command.uid is not None and not isinstance(self._receivers.get(command.name), BuiltIn):
+        """Prepares for a receiver: notes what a decision changes, and syncs the journal."""
+        self._settings_before, self._decision = None, command.body
+        is_built_in = isinstance(self._receivers.get(command.name), BuiltIn)
+        if command.name == ADJUST and is_built_in:
+            resolved = adjust.resolve(self._loop, command.body)
+            self._decision = {"hyperparam": resolved} if resolved else False
+        if command.name in DECISIONS:
+            with contextlib.suppress(Exception):
+                self._settings_before = replay.settings(self._loop)
+        if command.uid is not None and not is_built_in:
             self.queue.journal.add("started", uid=command.uid)
             self.queue.flush()
         elif command.name == SNAPSHOT:
@@ -148,6 +151,8 @@ class Dispatcher:
             logger.info("Command at iteration %d: %s", progress.iteration, what)
         else:
             logger.warning("Command failed at iteration %d: %s: %s", progress[0], what, failure)
+        if failure is None and self._settings_before is not None:
+            self.replay.note(command.name, self._settings_before)
         if command.uid is not None:
             response = {
                 "executed_at": now(),
@@ -157,7 +162,23 @@ class Dispatcher:
                 "status": SUCCESS if failure is None else FAILURE,
                 "body": body if failure is None else {"message": failure},
             }
-            self.queue.answer(self.queue.journal.records[command.uid], response)
+            details = self._decide(command) if failure is None else {}
+            self.queue.answer(self.queue.journal.records[command.uid], response, **details)
+
+    def _decide(self, command: Command) -> dict[str, object]:
+        """Counts a new decision as applied. Returns what the journal needs to know of it."""
+        if command.name == STOP:
+            self.replay.stop_is_pending = False
+        if command.name not in DECISIONS:
+            return {}
+        if self._decision is False:
+            return {"decision": False}
+        overrides = self.replay.overridden_by(command.name, self._decision)
+        for decision in self.replay.pending:
+            if decision.uid in overrides:
+                logger.info("`%s` overrides the older `%s`.", command, decision)
+        self.replay.applied += 1
+        return {"decision": self._decision, "overrides": overrides}
 
     def finish_round(self, *, force_write: bool) -> None:
         """Writes the responses to the file, once every due command has been answered."""
@@ -166,6 +187,11 @@ class Dispatcher:
         self._plan()
         self.queue.write_file(now=force_write)
         self._heartbeat.report = self._report()
+
+    def state(self) -> str:
+        """The text to keep in a snapshot that is taken now."""
+        with self.lock:
+            return self.replay.state().to_text()
 
     def close(self, *, over: bool, error: str | None) -> None:
         """Takes in the last commands, for a resume to run, and marks the run as stopped."""
@@ -178,7 +204,7 @@ class Dispatcher:
                 self.queue.read()
                 self.queue.write_file(now=True)
             self.queue.read()
-            self.queue.journal.add("end", time=now(), over=over)
+            self.queue.journal.add("end", time=now(), over=over, stop_holds=error is not None)
             self.queue.flush()
             with contextlib.suppress(Exception):
                 self._heartbeat.report = {**self._report(), "error": error}

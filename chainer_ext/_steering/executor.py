@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Callable, Mapping
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._run import safe_point
-from chainer_ext._steering import job_status, replay
-from chainer_ext._steering.command import DECISIONS, Command, to_json
+from chainer_ext._steering import job_status
+from chainer_ext._steering.command import Command, to_json
 from chainer_ext._steering.dispatcher import Dispatcher, describe
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.loop import Loop
@@ -94,7 +94,7 @@ class Steering:
     def state(self) -> str:
         """The text to keep in a snapshot. Only rank 0's counts."""
         self._was_saved |= self._root is not None
-        return self._root.replay.state() if self._root else self.saved
+        return self._root.state() if self._root else self.saved
 
     def close(self, error: BaseException | None = None) -> None:
         """Marks the run as stopped. It is local to the rank, and raises nothing for the disk.
@@ -105,7 +105,7 @@ class Steering:
         root, self._closed = self._root, True
         if root is None:
             return
-        self.saved, self._root = root.replay.state(), None
+        self.saved, self._root = root.state(), None
         interrupted = isinstance(error, (InterruptedError, SystemExit))
         over = error is None or (interrupted and self._was_saved)
         cause = None if error is None else "interrupted" if interrupted else describe(error)
@@ -145,16 +145,10 @@ class Steering:
         _, failure = self._try_on_all(lambda: self._check(receiver, command))
         if failure is not None or receiver is None:
             return None, failure
-        before = None
         if root:
             root.starting(command)
-            with contextlib.suppress(Exception):
-                before = replay.settings(self._loop) if command.name in DECISIONS else None
         subject, body = self._loop.subject, copy.deepcopy(command.body)
-        body, failure = self._try_on_all(lambda: to_json(receiver(subject, body)))
-        if root and before is not None and failure is None:
-            root.replay.note(command.name, before)
-        return body, failure
+        return self._try_on_all(lambda: to_json(receiver(subject, body)))
 
     def _check(self, receiver: Receiver | None, command: Command) -> None:
         if receiver is None:

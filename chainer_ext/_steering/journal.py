@@ -11,7 +11,9 @@ import json
 import os
 from typing import Any
 
-from chainer_ext._steering.command import Command, Schedule, new_uid, now
+from chainer_ext._fs import atomic
+from chainer_ext._steering.command import DECISIONS, STOP, SUCCESS, Command, Schedule, new_uid, now
+from chainer_ext._steering.decision import Decision
 
 FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
@@ -54,6 +56,9 @@ class Journal:
         records: Every command by uid, in the file's order. Cancelled ones are included.
         waiting: Those neither answered nor cancelled, in the file's order.
         drafts: By base, the most recently saved last.
+        decisions: The changes of hyperparameters and length that are in force, by iteration.
+        stop: The ``stop`` that ended the last launch, or that a kill kept from ending it.
+        runs: The name of this run, and of each run whose snapshot it has continued.
         starts: The ``start`` events, one for each launch.
         answers: How many commands have been answered.
         answers_in_file: How many had been when the commands file was last rewritten.
@@ -69,12 +74,17 @@ class Journal:
         self.records: dict[str, CommandRecord] = {}
         self.waiting: dict[str, CommandRecord] = {}
         self.drafts: dict[str, Draft] = {}
+        self.decisions: list[Decision] = []
+        self.stop: Decision | None = None
+        self.runs: set[str] = set()
         self.starts: list[dict[str, Any]] = []
         self.end: dict[str, Any] | None = None
         self.revision = self.answers = self.answers_in_file = self.damaged_lines = 0
         self._unreplaced: str | None = None
+        self._ends_within_a_text = False
         self._content = bytearray()
         self._synced = 0
+        self._name_is_synced = False
         self._cut_at: int | None = 0
         if read:
             self._read()
@@ -118,7 +128,7 @@ class Journal:
 
     def is_last_read(self, digest: str) -> bool:
         """Whether the text with this digest was the last one read, with no rewrite since."""
-        return digest == self._unreplaced
+        return digest == self._unreplaced or self._ends_within_a_text
 
     def flush(self, *, durable: bool = True) -> None:
         """Appends the events that the file lacks. If the file was deleted, that is all of them.
@@ -133,11 +143,14 @@ class Journal:
             if self._cut_at is not None and size > self._cut_at:
                 size = file.truncate(self._cut_at)
             self._cut_at = None
+            self._name_is_synced &= size > 0
             file.write(self._content[size:])
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-                self._synced = len(self._content)
+                if not self._name_is_synced:
+                    atomic.sync_folder(os.path.dirname(self.path))
+                self._synced, self._name_is_synced = len(self._content), True
 
     def _read(self) -> None:
         try:
@@ -153,6 +166,8 @@ class Journal:
                 newer = event["event"] == "header" and event["version"] > VERSION
                 if not newer:
                     self._apply(event)
+                    # A power cut can part a text's commands from the `saved` event after them.
+                    self._ends_within_a_text = event["event"] == "received" and bool(event["base"])
             except (ValueError, LookupError, TypeError, RecursionError):
                 self.damaged_lines += 1
                 continue
@@ -168,7 +183,11 @@ class Journal:
         kind = event["event"]
         if kind == "header":
             self.run = event["run"]
+            self.runs.add(self.run)
         elif kind == "start":
+            carried_out = self.end is not None and not self.end.get("stop_holds")
+            if self.stop is not None and (carried_out or event["iteration"] > self.stop.iteration):
+                self.stop = None
             self.starts.append(event)
             self.end = None
         elif kind == "end":
@@ -182,15 +201,19 @@ class Journal:
             draft.saves += 1
         elif kind == "shown":
             self.revision, self._unreplaced = event["revision"], None
+            self._ends_within_a_text = False
             self.answers_in_file = self.answers
             for record in self.waiting.values():
                 record.first_revision = record.first_revision or self.revision
         elif kind == "started":
             self.records[event["uid"]].started = True
         elif kind == "answered":
-            record = self.waiting.pop(event["uid"])
-            record.command = record.command._replace(response=event["response"])
-            record.number = self.answers = self.answers + 1
+            self._answered(event)
+        elif kind == "rollback":
+            self.decisions = [Decision(*decision) for decision in event["decisions"]]
+            self.stop = None
+            if event.get("parent"):
+                self.runs.add(event["parent"])
         elif kind == "cancelled":
             self.waiting.pop(event["uid"]).first_revision = None
         elif kind == "restored":
@@ -201,6 +224,32 @@ class Journal:
             uids = [next(order) if uid in moved else uid for uid in self.records]
             self.records = {uid: self.records[uid] for uid in uids}
             self.waiting = {uid: self.records[uid] for uid in uids if uid in self.waiting}
+
+    def _answered(self, event: dict[str, Any]) -> None:
+        record, response = self.waiting.pop(event["uid"]), event["response"]
+        record.command = command = record.command._replace(response=response)
+        record.number = self.answers = self.answers + 1
+        if response["status"] != SUCCESS or command.name not in (*DECISIONS, STOP):
+            return
+        body = event.get("decision", command.body)
+        if body is False:
+            return
+        decision = Decision(
+            record.uid, command.name, body, response["iteration"], response["epoch"]
+        )
+        if command.name == STOP:
+            self.stop = decision
+            return
+        if left := event.get("overrides"):
+            self.decisions = [
+                old._replace(body=left.get(old.uid, old.body))
+                for old in self.decisions
+                if left.get(old.uid, True) is not None
+            ]
+        position = len(self.decisions)
+        while position and self.decisions[position - 1].iteration > decision.iteration:
+            position -= 1
+        self.decisions.insert(position, decision)
 
     def _received(self, event: dict[str, Any]) -> None:
         uid, base = event["uid"], event["base"]

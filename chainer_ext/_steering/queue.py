@@ -8,6 +8,7 @@ disk or a broken file raises no error here: what cannot be written is tried agai
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import os
 import time
@@ -89,6 +90,33 @@ class CommandQueue:
                 self._merge(version)
         self._clear_if_blank()
 
+    def bring_back(self, run: str) -> bool:
+        """Continues with a run whose commands a fresh start has moved aside, if this is one."""
+        for path in glob.glob(glob.escape(self.folder.commands) + ".[0-9]*.journal"):
+            journal = Journal(path)
+            if journal.run == run:
+                break
+        else:
+            return False
+        self.start_fresh()
+        queued, self.journal = self.journal.waiting.values(), journal
+        for record in queued:
+            self.receive(record.command)
+        # The journal moves last, so after a kill the next launch finds it and does all this again.
+        self._outdated = True
+        self.write_file(now=True)
+        journal.path, aside = self.folder.journal, path[: -len(".journal")]
+        with contextlib.suppress(OSError):
+            os.rename(path, journal.path)
+            os.unlink(aside)
+        logger.info("The resumed run's commands are brought back from %s.", aside)
+        return True
+
+    def receive(self, command: Command) -> None:
+        """Takes in a command that did not come from the file."""
+        self.journal.receive(command)
+        self._outdated = True
+
     def read(self) -> None:
         """Takes in all that is new in the file and the inbox."""
         for version in self.watcher.versions(wait_for_writer=bool(self.journal.records)):
@@ -96,8 +124,7 @@ class CommandQueue:
         posted = list(self.folder.posted(self._receivers))
         for _, command in posted:
             if command.uid not in self.journal.records:
-                self.journal.receive(command)
-                self._outdated = True
+                self.receive(command)
         if self.flush():
             self.watcher.release()
             for path, _ in posted:
@@ -113,9 +140,9 @@ class CommandQueue:
             )
         self._warned = state
 
-    def answer(self, record: CommandRecord, response: Response) -> None:
+    def answer(self, record: CommandRecord, response: Response, **details: object) -> None:
         """Records a response. It outlasts a kill at once, and a power cut after `flush`."""
-        self.journal.add("answered", uid=record.uid, response=response)
+        self.journal.add("answered", uid=record.uid, response=response, **details)
         self._outdated = True
         self.flush(durable=False)
 

@@ -1,93 +1,119 @@
-"""Applying again the decisions that a restored snapshot is too old to hold.
+"""Applies again the decisions that were made after the restored snapshot was taken.
 
-A decision is a successful change of hyperparameters or length. A snapshot notes which it holds:
-those answered by then, but for any that were themselves still waiting to be applied again.
+The journal lists the decisions in force, by iteration. The loop's state always includes the first
+few of them, which are *applied*. The rest are *pending*, and are applied as their iterations come.
 """
 
 from __future__ import annotations
 
-import json
+import contextlib
 from typing import Any
 
 from chainer_ext._steering import adjust
 from chainer_ext._steering.command import (
     ADJUST,
-    DECISIONS,
     SET_LENGTH,
-    SUCCESS,
     Command,
+    CommandError,
     to_json,
 )
+from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.loop import Loop, Origin
-
-VERSION = 1
+from chainer_ext._steering.saved_state import SavedState
 
 
 class Replay:
-    """The decisions still to be applied again, each with its iteration, earliest first.
+    """Tracks how many of the journal's decisions the loop's state includes.
 
     Args:
-        saved: What `state` gave when the restored snapshot was taken, or ``""``.
+        saved: The state of commands in the restored snapshot.
 
-    Raises:
-        ValueError: ``saved`` is of a newer format.
+    Attributes:
+        applied: That number.
+        stop_is_pending: Whether the journal's ``stop`` has yet to be carried out in this launch.
     """
 
-    def __init__(self, journal: Journal, loop: Loop, origin: Origin, saved: str) -> None:
+    def __init__(self, journal: Journal, loop: Loop, origin: Origin, saved: SavedState) -> None:
         self._journal, self._loop = journal, loop
-        state = json.loads(saved) if saved else {}
-        if state.get("version", VERSION) > VERSION:
-            raise ValueError(
-                f"The snapshot's record of commands is of format version {state['version']}, and "
-                f"this chainer_ext reads up to {VERSION}. Upgrade chainer-ext."
-            )
-        self._changed_keys: set[str] = set(state.get("hyperparam", ()))
-        self._changed_length = state.get("length") is not None
-        now = loop.progress().iteration
-        answers, start = journal.answers, now
-        if state.get("run") == journal.run:
-            answers, start = state["answers"], state["pending_from"]
-        decisions = sorted(
-            (response["iteration"], record.number, record.command)
-            for record in journal.records.values()
-            for response in [record.command.response or {}]
-            if record.number and record.command.name in DECISIONS and response["status"] == SUCCESS
-        )
-        self.pending: list[tuple[int, Command]] = [
-            (iteration, command)
-            for iteration, number, command in decisions
-            if number > answers or (start is not None and iteration >= start)
-        ]
-        if origin is Origin.LOADED and state.get("hyperparam"):
-            self.pending.insert(0, (0, Command(ADJUST, {"hyperparam": state["hyperparam"]})))
-        if origin is Origin.LOADED and state.get("length"):
-            self.pending.insert(0, (0, Command(SET_LENGTH, state["length"])))
+        self.applied = len(saved.applied_decisions(journal, loop.progress().iteration))
+        self.stop_is_pending = journal.stop is not None
+        self._changed_keys = set(saved.hyperparam)
+        self._changed_length = saved.length is not None
+        # A load by Chainer's own means restores neither the hyperparameters nor the length.
+        self._not_loaded: list[Command] = []
+        if origin is Origin.LOADED and saved.length:
+            self._not_loaded.append(Command(SET_LENGTH, saved.length))
+        if origin is Origin.LOADED and saved.hyperparam:
+            self._not_loaded.append(Command(ADJUST, {"hyperparam": saved.hyperparam}))
 
-    def take_due(self, iteration: int) -> list[Command]:
-        """Hands over those whose iteration has come."""
-        due = [command for at, command in self.pending if at <= iteration]
-        del self.pending[: len(due)]
-        return due
+    @property
+    def pending(self) -> list[Decision]:
+        """The changes that are still to be applied, earliest first."""
+        return self._journal.decisions[self.applied :]
+
+    def next_iteration(self) -> int | None:
+        """When the next decision is due, if any is pending. This is cheap."""
+        journal = self._journal
+        if self._not_loaded:
+            return 0
+        change = journal.decisions[self.applied] if self.applied < len(journal.decisions) else None
+        stop = journal.stop if self.stop_is_pending else None
+        if change is None and stop is None:
+            return None
+        return min(decision.iteration for decision in (change, stop) if decision is not None)
+
+    def take_changes(self, iteration: int) -> list[Command]:
+        """The pending changes whose iteration has come. From now on they count as applied."""
+        due = [Command(d.name, d.body) for d in self.pending if d.iteration <= iteration]
+        self.applied += len(due)
+        first, self._not_loaded = self._not_loaded, []
+        return first + due
+
+    def take_stop(self, iteration: int) -> list[Command]:
+        """The pending ``stop``, if its iteration has come."""
+        stop = self._journal.stop
+        if not self.stop_is_pending or stop is None or stop.iteration > iteration:
+            return []
+        self.stop_is_pending = False
+        return [Command(stop.name)]
+
+    def overridden_by(self, name: str, body: object) -> dict[str, object]:
+        """What is left of each pending decision that a new one overrides, by uid.
+
+        A new ``set lr=0.01`` leaves ``set momentum=0.5`` of a pending ``set lr=9 momentum=0.5``.
+        Where nothing is left, the value is ``None``.
+        """
+        pending = [decision for decision in self.pending if decision.name == name]
+        if name != ADJUST:
+            return dict.fromkeys(decision.uid for decision in pending)
+        left: dict[str, object] = {}
+        for decision in pending:
+            with contextlib.suppress(CommandError):
+                old, new = (adjust.resolve(self._loop, b) for b in (decision.body, body))
+                kept = {key: value for key, value in old.items() if key not in new}
+                if kept != old:
+                    left[decision.uid] = {"hyperparam": kept} if kept else None
+        return left
 
     def note(self, name: str, before: dict[str, Any]) -> None:
         """Notes what a decision changed, given the `settings` before it."""
         self._changed_length |= name == SET_LENGTH
         self._changed_keys |= {k for k, v in settings(self._loop).items() if v != before.get(k)}
 
-    def state(self) -> str:
-        """The text to keep in a snapshot."""
+    def state(self) -> SavedState:
+        """The state to keep in a snapshot that is taken now."""
+        journal, pending = self._journal, self.pending
         values = settings(self._loop) if self._changed_keys else {}
-        return json.dumps(
-            {
-                "version": VERSION,
-                "run": self._journal.run,
-                "answers": self._journal.answers,
-                "pending_from": self.pending[0][0] if self.pending else None,
-                # For a load by Chainer's own means, which restores neither.
-                "hyperparam": {k: v for k, v in values.items() if k in self._changed_keys},
-                "length": self._loop.length() if self._changed_length else None,
-            }
+        return SavedState(
+            run=journal.run,
+            answers=journal.answers,
+            pending_from=pending[0].iteration if pending else None,
+            hyperparam={key: value for key, value in values.items() if key in self._changed_keys},
+            length=self._loop.length() if self._changed_length else None,
+            applied=journal.decisions[: self.applied],
+            pending=pending,
+            waiting=[record.command.entry() for record in journal.waiting.values()],
         )
 
 

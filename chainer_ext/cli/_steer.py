@@ -1,4 +1,4 @@
-"""``chainer-ext stop``, ``snapshot``, ``set``, ``until`` and ``send``: one command to a run."""
+"""The subcommands that send a run one command, and ``history``, which lists its decisions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ def register(subparsers: Subparsers) -> None:
         "values",
         nargs="+",
         metavar="KEY=VALUE",
-        help="such as lr=0.01, or gen.alpha=1e-4 to pick one of several optimizers",
+        help="such as lr=0.01, lr*=0.5 to scale a value, or gen.alpha=1e-4 to pick one of "
+        "several optimizers",
     )
     parser = _add(subparsers, "until", "lengthen or shorten a run", "until result epoch:50")
     parser.add_argument("length", nargs="+", metavar="UNIT:N", help="epoch:50 or iteration:9000")
@@ -40,6 +41,15 @@ def register(subparsers: Subparsers) -> None:
     parser = _add(subparsers, "send", "send any command, such as one of your own", example)
     parser.add_argument("name", metavar="NAME", help="the receiver's name")
     parser.add_argument("body", nargs="?", metavar="JSON", help="the body, as relaxed JSON")
+    parser = subparsers.add_parser(
+        "history",
+        help="print the decisions in force, as lines that repeat the run",
+        description="Print each set, until and stop that is in force, with its iteration. As the "
+        "commands file of a new folder, these lines repeat the run bit for bit.",
+        epilog="Example: chainer-ext history result > again/commands",
+    )
+    add_folder_arguments(parser)
+    parser.set_defaults(run=_history)
 
 
 def _add(subparsers: Subparsers, name: str, summary: str, example: str) -> argparse.ArgumentParser:
@@ -86,6 +96,23 @@ def _command(args: argparse.Namespace) -> Command:
     if not args.name.strip():
         raise ValueError("NAME is empty.")
     return Command(to_json(args.name), to_json(body), schedule)
+
+
+def _history(args: argparse.Namespace) -> int:
+    from chainer_ext._steering.journal import Journal
+
+    folder = folder_of(args)
+    if not os.path.isfile(folder.journal):
+        raise ValueError(f"{folder.journal} does not exist: no run has taken commands there.")
+    journal = Journal(folder.journal)
+    if journal.damaged_lines:
+        count = journal.damaged_lines
+        print(f"Skipped {count} damaged line(s) of {folder.journal}.", file=sys.stderr)
+    for decision in journal.decisions:
+        print(decision)
+    if journal.stop is not None:
+        print(journal.stop)
+    return 0
 
 
 def _run(args: argparse.Namespace) -> int:

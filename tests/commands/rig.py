@@ -1,6 +1,7 @@
 """A tiny in-process training, and ways to act on its commands file as people and programs do."""
 
 import contextlib
+import io
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy
 from chainer import training
 
 import chainer_ext
+from chainer_ext import cli
 
 
 class Weight(chainer.Link):
@@ -108,6 +110,11 @@ class Run:
             if entry["response"]
         ]
 
+    def history(self):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert cli.main(["history", str(self.out)]) == 0
+        return output.getvalue()
+
     def bodies(self):
         return [entry["response"]["body"] for entry in self.entries() if entry["response"]]
 
@@ -128,6 +135,13 @@ def encoded(content):
     if isinstance(content, (list, dict)):
         content = json.dumps(content)
     return content.encode() if isinstance(content, str) else content
+
+
+def planned(out, text, **options):
+    """A run that starts with this file."""
+    run = Run(out, **options)
+    run.write(text)
+    return run
 
 
 def run_with(out, content, **options):

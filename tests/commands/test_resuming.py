@@ -11,6 +11,7 @@ import chainer
 import numpy
 import pytest
 from chainer.training import extensions
+from commands import rig
 from commands.rig import Killed, Run, run_with
 
 import chainer_ext
@@ -21,9 +22,7 @@ FROZEN = harness.FROZEN / "commands_v1"
 
 
 def planned(out, text=PLAN, **options):
-    run = Run(out, **options)
-    run.write(text)
-    return run
+    return rig.planned(out, text, **options)
 
 
 def test_commands_queued_before_the_start_run_before_the_first_update(tmp_path):
@@ -48,12 +47,12 @@ def test_an_answered_stop_does_not_stop_the_resumed_run_and_schedules_stay(tmp_p
     assert [iteration for _, _, iteration in run.answers()] == [0, 7, 20]
 
 
-def test_a_signal_beside_a_stop_interrupts_and_the_next_launch_trains_on(tmp_path):
+def test_a_signal_beside_a_stop_interrupts_and_the_next_launch_stops(tmp_path):
     run = planned(tmp_path, "stop at iteration 7").at(7, signal.raise_signal, signal.SIGTERM)
     with pytest.raises(InterruptedError), chainer_ext.Manager("rig", run.trainer):
         run.go()
     assert run.answers() == [("stop", "SUCCESS", 7)]
-    assert Run(tmp_path).managed().iteration == 40
+    assert [Run(tmp_path).managed().iteration for _ in "12"] == [7, 40]
 
 
 @pytest.mark.parametrize("kills", [[5], [15], [19, 12, 19], [21], [35, 45]])

@@ -116,7 +116,8 @@ def merge(
             base = revision_id(journal.run, revision)
         else:
             base = _resembled_draft(journal, typed, change, digest)
-        if revision and revision > journal.revision:
+        # A leftover may be a rewrite that a kill kept from ever taking the file's place.
+        if revision and revision > journal.revision and change is not Change.LEFTOVER:
             # The run was killed between rewriting the file and recording that.
             journal.add("shown", revision=revision)
     fresh = base is None

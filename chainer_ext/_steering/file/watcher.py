@@ -11,7 +11,7 @@ import os
 import time
 from typing import Container, Iterator
 
-from chainer_ext._fs import inodes
+from chainer_ext._fs import atomic, inodes
 from chainer_ext._log import logger
 from chainer_ext._steering.command import UnreadableError, new_uid
 from chainer_ext._steering.file.open_file import (
@@ -155,6 +155,8 @@ class FileWatcher:
             return False
         file.name = None
         self._switch_to(file, name)
+        # Otherwise a power cut could bring back the old text, after the journal has noted the new.
+        atomic.sync_folder(os.path.dirname(path))
         return True
 
     def remove(self) -> None:

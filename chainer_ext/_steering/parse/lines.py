@@ -104,7 +104,7 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
     schedule = values.point(when[0]) if when else None
     if body is None and name == ADJUST:
         # A comma between assignments is allowed; one inside a number is kept, and refused later.
-        words = re.sub(r"[,;] ?(?=[^\W\d])", " ", re.sub(" ?= ?", "=", words))
+        words = re.sub(r"[,;] ?(?=[^\W\d])", " ", re.sub(r" ?(\*?=) ?", r"\1", words))
         return assignments(words.split()), schedule
     if body is None and name == SET_LENGTH:
         length = values.point(words, "length")

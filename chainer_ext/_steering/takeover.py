@@ -1,0 +1,109 @@
+"""At a launch: matches the folder's journal with the state that the loop starts from."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from chainer_ext._log import logger
+from chainer_ext._steering.command import DECISIONS, FAILURE, SUCCESS, Command, now, shorten
+from chainer_ext._steering.journal import Journal
+from chainer_ext._steering.loop import Loop, Origin
+from chainer_ext._steering.parse import entries
+from chainer_ext._steering.queue import CommandQueue
+from chainer_ext._steering.saved_state import SavedState
+
+
+def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+    """Leaves ``queue`` with the journal of the run that the loop continues, or with a new one."""
+    origin, journal = loop.origin(), queue.journal
+    if origin in (Origin.RESTORED, Origin.LOADED):
+        if saved.run is None or saved.run in journal.runs:
+            queue.resume()
+        elif not queue.bring_back(saved.run):
+            _adopt(queue, loop, saved)
+        _align_decisions(queue, loop, saved)
+    elif origin is Origin.NOTHING_FOUND and _died_before_saving(journal):
+        queue.resume()
+        if journal.records:
+            logger.info(
+                "The last launch left no snapshot, so this one starts over with its commands. "
+                "For a run without them, delete %s and %s.",
+                *(queue.folder.commands, queue.folder.journal),
+            )
+    else:
+        queue.start_fresh()
+
+
+def _died_before_saving(journal: Journal) -> bool:
+    """Whether there is no snapshot for that reason, and not because the user deleted them."""
+    had_ended = journal.end is not None and journal.end["over"]
+    had_snapshot = any(start["iteration"] for start in journal.starts)
+    return bool(journal.starts) and not (had_ended or had_snapshot)
+
+
+def _adopt(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+    """Starts a journal from what the snapshot holds, as its own is lost or in another folder."""
+    if queue.journal.starts:
+        queue.start_fresh()
+    else:
+        queue.resume()
+    journal, iteration = queue.journal, loop.progress().iteration
+    decisions = [*(saved.applied or ()), *saved.pending]
+    waiting = [entries.read_entry(dict(entry)) for entry in saved.waiting]
+    # A commands file that outlived its journal knows better than the snapshot what still waits.
+    if not any(command.uid in journal.records for command in waiting):
+        typed_again = {_request(record.command) for record in journal.waiting.values()}
+        waiting = [command for command in waiting if _request(command) not in typed_again]
+        for command in waiting:
+            queue.receive(command)
+        if waiting:
+            logger.info("The snapshot's waiting commands are kept: %s.", listing(waiting))
+    known = {decision.uid for decision in decisions}
+    lost = [
+        record.command
+        for record in journal.records.values()
+        if _decided_after(record.command, iteration) and record.uid not in known
+    ]
+    if lost:
+        logger.warning(
+            "%s is lost, so these commands, which ran after the snapshot, are not applied again: "
+            "%s.",
+            *(journal.path, listing(lost)),
+        )
+    if saved.applied is None:
+        logger.info("The snapshot comes without its journal, so any waiting commands are lost.")
+    journal.add("rollback", iteration=iteration, decisions=decisions, parent=saved.run)
+
+
+def _align_decisions(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+    """Makes the decisions that the snapshot includes the first of those in force."""
+    journal, iteration = queue.journal, loop.progress().iteration
+    applied = saved.applied_decisions(journal, iteration)
+    later = journal.decisions[len(applied) :]
+    skips_one = bool(later) and later[0].iteration < iteration and saved.applied is not None
+    if journal.decisions[: len(applied)] != applied or skips_one:
+        dropped = [decision for decision in journal.decisions if decision not in applied]
+        for decision in applied:
+            if decision.uid in journal.waiting:  # The journal has lost its answer.
+                point = {"iteration": decision.iteration, "epoch": decision.epoch}
+                response = {"executed_at": now(), **point, "status": SUCCESS, "body": None}
+                queue.answer(journal.records[decision.uid], response)
+        journal.add("rollback", iteration=iteration, decisions=applied)
+        if dropped:
+            logger.warning("Going back to iteration %d drops: %s.", iteration, listing(dropped))
+
+
+def listing(items: Iterable[object]) -> str:
+    """Commands or decisions on one line of a message."""
+    return shorten("; ".join(map(str, items)), 2000)
+
+
+def _request(command: Command) -> str:
+    return command._replace(extra={}).fingerprint()
+
+
+def _decided_after(command: Command, iteration: int) -> bool:
+    response = command.response or {"status": FAILURE}
+    at = response.get("iteration")
+    succeeded = command.name in DECISIONS and response.get("status") == SUCCESS
+    return succeeded and isinstance(at, int) and at >= iteration
