@@ -54,7 +54,6 @@ class Dispatcher:
         self.queue = queue = CommandQueue(folder, receivers)
         state = SavedState.from_text(saved)
         takeover.take_over(queue, loop, state)
-        queue.journal.add("start", time=now(), **loop.progress()._asdict())
         self.replay = Replay(queue.journal, loop, loop.origin(), state)
         # A user's own receiver named `stop` is never run twice.
         self.replay.stop_is_pending &= isinstance(receivers.get(STOP), BuiltIn)

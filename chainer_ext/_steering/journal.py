@@ -185,8 +185,7 @@ class Journal:
             self.run = event["run"]
             self.runs.add(self.run)
         elif kind == "start":
-            carried_out = self.end is not None and not self.end.get("stop_holds")
-            if self.stop is not None and (carried_out or event["iteration"] > self.stop.iteration):
+            if self.stop is not None and self._is_past_stop(self.stop, event):
                 self.stop = None
             self.starts.append(event)
             self.end = None
@@ -224,6 +223,14 @@ class Journal:
             uids = [next(order) if uid in moved else uid for uid in self.records]
             self.records = {uid: self.records[uid] for uid in uids}
             self.waiting = {uid: self.records[uid] for uid in uids if uid in self.waiting}
+
+    def _is_past_stop(self, stop: Decision, start: dict[str, Any]) -> bool:
+        """Whether a launch is to train on, as the ``stop`` has been carried out in full."""
+        if self.end is not None and not self.end.get("stop_holds"):
+            return True
+        if start["iteration"] == stop.iteration:
+            return bool(start.get("after_stop"))
+        return bool(start["iteration"] > stop.iteration)
 
     def _answered(self, event: dict[str, Any]) -> None:
         record, response = self.waiting.pop(event["uid"]), event["response"]

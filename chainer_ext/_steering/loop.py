@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Mapping, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from chainer_ext._run.engine import Restored
 
 
 class Origin(enum.Enum):
@@ -41,6 +44,9 @@ class Loop(Protocol):
 
     def origin(self) -> Origin:
         """Where the loop's state came from. Called once, at the first safe point."""
+
+    def restored(self) -> Restored | None:
+        """The snapshot that the loop's state came from, if the engine restored one."""
 
     def progress(self) -> Progress:
         """How far the loop is. Called at every safe point while a schedule waits, so be cheap."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterable
 
 from chainer_ext._log import logger
+from chainer_ext._run.engine import STOPPED
 from chainer_ext._steering.command import DECISIONS, FAILURE, SUCCESS, Command, now, shorten
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.loop import Loop, Origin
@@ -32,6 +33,9 @@ def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
             )
     else:
         queue.start_fresh()
+    restored = loop.restored()
+    stopped = restored is not None and restored.record.reason == STOPPED
+    queue.journal.add("start", time=now(), **loop.progress()._asdict(), after_stop=stopped)
 
 
 def _died_before_saving(journal: Journal) -> bool:

@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
-from chainer_ext._run.engine import PlannedSave
+from chainer_ext._run.engine import PlannedSave, Restored
 from chainer_ext._steering.loop import Origin, Progress
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
@@ -29,6 +29,9 @@ class TrainerLoop:
         if restored is not None or self.was_loaded or self.progress().iteration > 0:
             return Origin.LOADED
         return Origin.NOTHING_FOUND if self.adapter.engine.resume_asked else Origin.FRESH
+
+    def restored(self) -> Restored | None:
+        return self.adapter.engine.restored
 
     def progress(self) -> Progress:
         trainer, updater = self.subject, self.subject.updater

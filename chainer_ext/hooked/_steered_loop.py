@@ -7,6 +7,7 @@ from typing import Any, Mapping
 
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._run.checkpointer import PERIODIC
+from chainer_ext._run.engine import Restored
 from chainer_ext._run.nesting import walk
 from chainer_ext._steering import adjust, replay
 from chainer_ext._steering.command import CommandError
@@ -92,6 +93,9 @@ class SteeredLoop:
             return Origin.LOADED
         asked = any(hook._found_nothing for hook in self._snapshot_hooks)
         return Origin.NOTHING_FOUND if asked else Origin.FRESH
+
+    def restored(self) -> Restored | None:
+        return self._adapter.resumption.snapshot if self._adapter.resumption else None
 
     def progress(self) -> Progress:
         epochs, step = self._loop.epochs_done, int(self.subject.get_global_step())
