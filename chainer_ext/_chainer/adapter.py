@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from chainer.training import Trainer
 
@@ -25,6 +25,7 @@ from chainer_ext._run import snapshots
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
 from chainer_ext._run.ranks import Communicator, Ranks, find_ranks, mark_collective
 from chainer_ext._run.safe_point import require_same
+from chainer_ext._run.stateful import Notes
 
 BUILD_A_NEW_TRAINER = (
     "A trainer runs only once. Build a new one, and resume that. In a notebook, put the code that "
@@ -110,12 +111,20 @@ class TrainerAdapter:
                 f"Resume a Trainer before its run(), not during or after it. {BUILD_A_NEW_TRAINER}"
             )
         self.install()
+        self.state.note_script()
+        self.state.tracker.values.pickle_is_allowed = allow_pickle
         restored = self.engine.resume(self.state, find, allow_pickle)
         if restored is not None and not restored.document:
             self.engine.say(
                 "It is stock Chainer's, without random state, so this resume is not exact."
             )
         return restored
+
+    def track(self, objects: Mapping[str, object]) -> None:
+        """Add the script's own objects to the state."""
+        if not isinstance(self.state, TrainerState) or self.has_run or self.engine.resume_asked:
+            raise RuntimeError("Call track() before resume() and before trainer.run().")
+        self.state.tracker.track(objects)
 
     def install(self) -> None:
         """Wrap the trainer's ``stop_trigger`` and ``run``, unless it is past running."""
@@ -168,8 +177,9 @@ class TrainerAdapter:
         try:
             require_same(self.ranks, sorted(type(e).__name__ for e in self._our_extensions()))
             document = self._restored_document()
-            for line in self.ranks.run_on_all(lambda: state.before_initializers(document)):
-                self.engine.say("%s", line)
+            notes = Notes()
+            self.ranks.run_on_all(lambda: state.before_initializers(document, notes))
+            self.engine.report(notes)
             return run(*args, **kwargs)
         except _Escape as escape:
             error = escape.args[0]
@@ -182,9 +192,18 @@ class TrainerAdapter:
     def _begin(self) -> None:
         self.has_run = self._has_begun = True
         if isinstance(self.state, TrainerState):
-            self.state.after_initializers(self._restored_document())
-            cuda = CudaRandom(layout.parameters(self.trainer), self.state.cuda_seeds)
-            self._cuda = cuda if cuda.devices else None
+            state, notes = self.state, Notes()
+            self.ranks.run_on_all(lambda: state.after_initializers(self.engine.restored, notes))
+            if layout.has_worker_processes(self.trainer.updater):
+                notes.warnings.append(
+                    "MultiprocessParallelUpdater's workers keep iterators and generators that no "
+                    "snapshot can reach, so a resume will not be exact. ParallelUpdater and "
+                    "ChainerMN resume exactly."
+                )
+            cuda = CudaRandom(state.parameters(), state.cuda_seeds)
+            notes.warnings.extend(cuda.warnings())
+            self._cuda = cuda if cuda.is_active else None
+            self.engine.report(notes)
             if self.ranks.rank == 0:
                 warn_of_prefetching(layout.iterators(self.trainer))
             self.engine.begin()
@@ -196,6 +215,11 @@ class TrainerAdapter:
         if not self._has_begun:
             just_resumed = engine.restored is not None
             self._begin()
+        elif isinstance(self.state, TrainerState):
+            self.state.observe_step()
+        cuda = None if self._cuda is None or layout.is_yet_to_fork(trainer.updater) else self._cuda
+        if cuda is not None:
+            cuda.observe()
         ranks = engine.ranks
         # While the end is out of reach and nobody has a request, one reduction is enough.
         eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
@@ -207,8 +231,8 @@ class TrainerAdapter:
             if engine.outcome is None:
                 engine.end(STOPPED if engine.stopping else FINISHED)
             return True
-        if self._cuda is not None:
-            self._cuda.reseed(trainer.updater.iteration)
+        if cuda is not None:
+            cuda.reseed(trainer.updater.iteration)
         return False
 
     def _leave_loop(self) -> None:
@@ -219,6 +243,8 @@ class TrainerAdapter:
         background.wait()
 
     def _close(self) -> None:
+        if self._has_begun and isinstance(self.state, TrainerState):
+            self.state.after_run()
         self._has_begun = False
         self._extensions.clear()
         if self._cuda is not None:

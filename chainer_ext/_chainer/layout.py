@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import chainer
 
@@ -114,3 +114,37 @@ def communicator(trainer: Any) -> Any:
         if unwrap(optimizer) is not optimizer:
             return optimizer.communicator
     return None
+
+
+def hooks(optimizer: Any) -> dict[str, Any]:
+    """Return an optimizer's hooks by name, and those of its update rules by their first path."""
+    hookables = {"": unwrap(optimizer)._hookable}
+    hookables.update((prefix, rule._hookable) for prefix, _, rule in update_rules(optimizer))
+    found: dict[int, tuple[str, Any]] = {}
+    for prefix, hookable in hookables.items():
+        for name, hook in (
+            *hookable._pre_update_hooks.items(),
+            *hookable._post_update_hooks.items(),
+        ):
+            found.setdefault(id(hook), (f"{prefix}{name}", hook))
+    return dict(found.values())
+
+
+def dataset_sizes(iterators: Mapping[str, Any]) -> dict[str, int]:
+    """Return, by name, the size of each iterator's dataset, if it has one."""
+    return {
+        name: len(iterator.dataset)
+        for name, iterator in iterators.items()
+        if hasattr(getattr(iterator, "dataset", None), "__len__")
+    }
+
+
+def has_worker_processes(updater: Any) -> bool:
+    """Say whether it is a ``MultiprocessParallelUpdater`` that trains in other processes too."""
+    kind = chainer.training.updaters.MultiprocessParallelUpdater
+    return isinstance(updater, kind) and len(updater._devices) > 1
+
+
+def is_yet_to_fork(updater: Any) -> bool:
+    """Say whether such an updater has still to start them, which CUDA must not precede."""
+    return has_worker_processes(updater) and not updater._initialized

@@ -270,6 +270,11 @@ class Loader:
             return (
                 f"{message} It has {elsewhere[-1]}: pass path={elsewhere[-1][: 1 - len(tail)]!r}."
             )
+        if tail.startswith("/updater/") and not any("updater/" in n for n in self.source.members):
+            return (
+                f"{message} It is not a trainer's snapshot, but the file of a model or another "
+                "single object. Load it into that, as in load_npz(file, model)."
+            )
         return f"{message} To load only the keys that it has, pass strict=False."
 
 

@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._run.stateful import Notes, Stateful
 from chainer_ext._store import tree
 
 
@@ -70,7 +70,7 @@ class StopCondition(Stateful):
     def capture(self, arrays: tree.Arrays) -> Any:
         return self.length and (self.length, self._scripted_length)
 
-    def restore(self, saved: Any, loading: Loading) -> None:
+    def restore(self, saved: Any, loading: Notes) -> None:
         """Set the saved length, unless the script's own has been edited since."""
         if saved is None:
             return

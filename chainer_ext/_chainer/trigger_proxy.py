@@ -1,8 +1,10 @@
-"""Sits in ``trainer.stop_trigger`` and passes for the trigger that it wraps."""
+"""Passes for the trigger that it wraps, as in ``trainer.stop_trigger``."""
 
 from __future__ import annotations
 
 from typing import Any, Callable
+
+from chainer_ext._chainer import layout
 
 
 class TriggerProxy:
@@ -46,3 +48,29 @@ class TriggerProxy:
 
     def __repr__(self) -> str:
         return repr(self._wrapped)
+
+
+def overhear(trainer: Any, trigger: Any) -> Callable[[], bool] | None:
+    """If an extension asks this trigger, return a function that gives the answer it got.
+
+    Most triggers fire only for the first to ask in an iteration, so they cannot be asked again.
+    """
+    fired_at = None
+
+    def ask(trainer: Any) -> bool:
+        nonlocal fired_at
+        fires = trigger(trainer)
+        if fires:
+            fired_at = trainer.updater.iteration
+        return fires
+
+    places = [
+        (attributes, key)
+        for entry in layout.extension_entries(trainer).values()
+        for attributes in (vars(entry), getattr(entry.extension, "__dict__", {}))
+        for key, value in attributes.items()
+        if value is trigger
+    ]
+    for attributes, key in places:
+        attributes[key] = TriggerProxy(trigger, ask)
+    return (lambda: fired_at == trainer.updater.iteration) if places else None

@@ -7,8 +7,9 @@ the object has a ``serialize`` method of the user's own. Any other load takes no
 from __future__ import annotations
 
 import contextlib
+import copy
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import chainer
 import numpy
@@ -38,6 +39,20 @@ class Provider(chainer.Deserializer):
     def verbatim(self, key: str, value: Any) -> Any:
         """Like a call, for a key that keeps its leading slash."""
         return self.fetch(self.path + key, value)
+
+
+def providing(values: Mapping[str, Any]) -> Provider:
+    """Return a deserializer that loads what ``saving.collect`` gave, and leaves the rest alone."""
+
+    def fetch(key: str, value: Any) -> Any:
+        if key not in values:
+            return value
+        if is_array(value) and is_array(values[key]):
+            copy_into(value, to_host(values[key]))
+            return value
+        return copy.deepcopy(values[key])  # The values may be needed again.
+
+    return Provider(fetch, "")
 
 
 class Undo:
@@ -77,10 +92,10 @@ class Undo:
             param.array = None
         for rule in self._unused:
             rule._state = None  # Chainer has no way to make a rule forget.
-        for key, copy in self._copies.items():
+        for key, kept in self._copies.items():
             if isinstance(self.values[key], numpy.ndarray) and not self.values[key].flags.writeable:
                 continue
-            copy_into(self.values[key], copy)
+            copy_into(self.values[key], kept)
         # Whatever goes wrong here must not hide why the load failed.
         with contextlib.suppress(Exception), warnings.catch_warnings(), safe_to_serialize(
             self._obj

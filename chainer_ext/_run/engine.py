@@ -22,7 +22,7 @@ from chainer_ext._npz import background
 from chainer_ext._run import snapshots, stateful
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.safe_point import Participant, require_same
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._run.stateful import Loading, Notes, Stateful
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
@@ -147,8 +147,7 @@ class Engine:
             stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading)
         self.restored = Restored(snapshot.path, snapshot.record, document, snapshot.damaged)
         self.say("Resumed from %s, at %s %d.", snapshot.path, state.unit, snapshot.record.iteration)
-        for message in loading.messages:
-            self.say("%s", message)
+        self.report(loading)
         return self.restored
 
     def begin(self) -> None:
@@ -216,6 +215,15 @@ class Engine:
         background.wait()
         while self._locks:
             self._locks.popitem()[1].close()
+
+    def report(self, notes: Notes) -> None:
+        """Show a restore's messages, and each warning of any rank once."""
+        for message in notes.messages:
+            self.say("%s", message)
+        everyone = self.ranks.allgather(notes.warnings)
+        if self.ranks.rank == 0:
+            for warning in dict.fromkeys(line for lines in everyone for line in lines):
+                logger.warning("%s", warning)
 
     def say(self, message: str, *args: object) -> None:
         """Log a line for the user, on rank 0 only."""

@@ -20,6 +20,7 @@ KINDS = (
 )
 # What `numpy.random.rand` and `random.random` draw from.
 GLOBAL = {"numpy": numpy.random.mtrand._rand, "python": vars(random)["_inst"]}
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 class Generators:
@@ -39,13 +40,14 @@ class Generators:
     ) -> None:
         self._holders = {**holders, "__main__": sys.modules["__main__"]}
         self._searched = searched
+        self._opaque = opaque
         self._search = search.Search(KINDS, opaque)
 
     @property
     def parts(self) -> dict[str, Any]:
         """By path, Chainer's ``SubDataset`` objects that the searched objects hold."""
         kind = getattr(sys.modules.get("chainer.datasets"), "SubDataset", None)
-        return search.Search((kind,)).find(self._searched) if kind else {}
+        return search.Search((kind,), self._opaque).find(self._searched) if kind else {}
 
     def capture(self, **more: Any) -> dict[str, Any]:
         """Return the states. ``more`` are further holders, which ``restore`` is given too."""
@@ -80,26 +82,34 @@ class Generators:
             if issubclass(type(value), KINDS)
         }
         found.update(self._search.find(self._searched))
-        return {name: value for name, value in found.items() if _has_own_state(value)}
+        return {name: value for name, value in found.items() if has_own_state(value)}
 
 
 class CudaSeeds:
     """Makes CuPy's numbers a function of the step, as its generator cannot be read.
 
     Attributes:
-        base: All that a snapshot must hold. It is drawn from CuPy's generator at the first
-            step, so it follows the user's own seed.
+        base: What the seeds are derived from. It is drawn from CuPy's generator when the first
+            device is used, so it follows the user's own seed.
+        devices: The ids of the devices to seed. A snapshot holds both attributes.
     """
 
     def __init__(self) -> None:
         self.base: int | None = None
+        self.devices: list[int] = []
 
-    def reseed(self, step: int, devices: list[int]) -> int:
-        """Seed the generator of each CUDA device for this step, and return a seed to spare."""
-        cupy = sys.modules["cupy"]
-        if self.base is None:
+    def use(self, devices: list[int]) -> None:
+        """Seed these devices from now on."""
+        self.devices = devices
+        if devices and self.base is None:
+            cupy = sys.modules["cupy"]
             with cupy.cuda.Device(devices[0]):
                 self.base = int(cupy.random.randint(0, 2**31 - 1, size=1).get()[0])
+
+    def reseed(self, step: int) -> int:
+        """Seed the generator of each device for this step, and return a seed to spare."""
+        cupy, devices = sys.modules["cupy"], self.devices
+        assert self.base is not None
         spare, *seeds = numpy.random.SeedSequence([self.base, step]).generate_state(
             len(devices) + 1
         )
@@ -109,9 +119,18 @@ class CudaSeeds:
         return int(spare)
 
 
+def not_restored(paths: list[str]) -> str:
+    """Return the warning for what `Generators.restore` returned."""
+    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+    return (
+        f"The random generator at {', '.join(paths[:3])}{more} is not restored, as this run has "
+        "none of its kind there. Make it before the training starts, or pass its holder to track()."
+    )
+
+
 def held_by(obj: object) -> list[Any]:
     """Return the generators that an object can reach, apart from the global ones."""
-    return list(filter(_has_own_state, search.Search(KINDS).find({"root": obj}).values()))
+    return list(filter(has_own_state, search.Search(KINDS).find({"root": obj}).values()))
 
 
 def get_state(generator: Any) -> Any:
@@ -148,6 +167,15 @@ def set_state(generator: Any, state: Any) -> bool:
     return True
 
 
+def make(kind: str, state: Any) -> Any:
+    """Return a new generator that takes ``state``, or ``None`` if ``kind`` is no standard one."""
+    if kind == "Random":
+        return random.Random()
+    if kind in ("RandomState", "Generator") and state["bit_generator"] in _BIT_GENERATORS:
+        return getattr(numpy.random, kind)(getattr(numpy.random, state["bit_generator"])())
+    return getattr(numpy.random, kind)() if kind in (*_BIT_GENERATORS, "SeedSequence") else None
+
+
 def seed(generator: Any, key: bytes) -> None:
     """Make all that one of ``KINDS`` draws or spawns next a function of ``key``."""
     if isinstance(generator, random.Random):
@@ -163,7 +191,7 @@ def seed(generator: Any, key: bytes) -> None:
             set_state(generator, get_state(bits))
 
 
-def _has_own_state(generator: Any) -> bool:
+def has_own_state(generator: Any) -> bool:
     is_global = any(generator is other for other in GLOBAL.values())
     return not is_global and not isinstance(generator, random.SystemRandom)
 
@@ -174,11 +202,7 @@ def _at_path(roots: Mapping[str, Any], path: str, kind: str, state: Any) -> Any:
     present = search.children(holder).get(key)
     if present is not None or holder is None or holder is roots:
         return present
-    made: Any = None
-    if kind == "Random":
-        made = random.Random()
-    elif kind in ("RandomState", "Generator") and hasattr(numpy.random, state["bit_generator"]):
-        made = getattr(numpy.random, kind)(getattr(numpy.random, state["bit_generator"])())
+    made = make(kind, state)
     if made is None or isinstance(holder, (types.ModuleType, dict, list, tuple)):
         return None
     if isinstance(holder, types.FunctionType):

@@ -20,7 +20,7 @@ _ATOMS = frozenset(
 _SEQUENCES = (list, tuple, collections.deque)
 _CODE = (type, types.FunctionType)
 # These lead to the whole process, and no batch depends on them.
-_OPAQUE = (types.ModuleType, logging.Logger, threading.Thread)
+OPAQUE = (types.ModuleType, logging.Logger, threading.Thread)
 _KNOWN_PACKAGES = ("builtins", "chainer", "chainermn", "chainer_ext", "cupy", "numpy")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MANY = 1000
@@ -39,7 +39,7 @@ class Search:
 
     def __init__(self, wanted: tuple[type, ...], opaque: tuple[type, ...] = ()) -> None:
         self._wanted = wanted
-        self._opaque = (*_OPAQUE, *opaque)
+        self._opaque = (*OPAQUE, *opaque)
         self._fruitless: dict[int, object] = {}
 
     def find(self, roots: Mapping[str, object]) -> dict[str, Any]:
@@ -60,10 +60,11 @@ class Search:
                     path = f"{visit.path}.{key}" if visit.path else str(key)
                     if id(obj) in fruitless:
                         self._fruitless[id(obj)] = obj
-                    elif not issubclass(type(obj), self._opaque):
-                        if issubclass(type(obj), self._wanted):
-                            found[path] = obj
-                        if id(type(obj)) not in seen and not _is_known(type(obj).__module__):
+                        continue
+                    if issubclass(type(obj), self._wanted):
+                        found[path] = obj
+                    if not issubclass(type(obj), self._opaque):
+                        if id(type(obj)) not in seen and not is_known(type(obj).__module__):
                             starts.append((f"{path}.__class__", type(obj)))
                         stack.append(_Visit(path, obj, children(obj), len(found)))
                         break
@@ -110,7 +111,7 @@ def children(obj: Any) -> dict[Any, Any]:
     """Return what an object holds, by name or index; for code, what it refers to."""
     kind = type(obj)
     if issubclass(kind, type):
-        return {} if _is_known(obj.__module__) else {**vars(obj), "__bases__": obj.__bases__}
+        return {} if is_known(obj.__module__) else {**vars(obj), "__bases__": obj.__bases__}
     if kind is types.FunctionType:
         return _referred_to(obj)
     if kind is types.MethodType:
@@ -125,7 +126,7 @@ def children(obj: Any) -> dict[Any, Any]:
         return dict(obj.gi_frame.f_locals) if obj.gi_frame else {}
     if str(kind.__module__).startswith("chainer_ext."):
         return {}
-    held = _attributes(obj)
+    held = attributes(obj)
     if issubclass(kind, functools.partial):
         held.update(func=obj.func, args=obj.args, keywords=obj.keywords)
     elif issubclass(kind, dict):
@@ -141,7 +142,8 @@ def children(obj: Any) -> dict[Any, Any]:
     return held
 
 
-def _attributes(obj: Any) -> dict[Any, Any]:
+def attributes(obj: Any) -> dict[Any, Any]:
+    """Return the attributes of an instance, those in slots too, without running its code."""
     held = {}
     kind: Any = type(obj)
     with contextlib.suppress(AttributeError):
@@ -166,7 +168,7 @@ def _slots(kind: type) -> list[Any]:
 def _referred_to(function: types.FunctionType) -> dict[Any, Any]:
     held: dict[Any, Any] = {}
     names = dict.fromkeys(_names(function.__code__))
-    if not _is_known(function.__globals__.get("__name__")):
+    if not is_known(function.__globals__.get("__name__")):
         held = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # It has no value yet.
@@ -174,7 +176,7 @@ def _referred_to(function: types.FunctionType) -> dict[Any, Any]:
     # Of a module, only the names that the function uses count, as `rng` does in `noise.rng`.
     modules = [item for item in held.items() if type(item[1]) is types.ModuleType]
     for path, module in modules:
-        if not _is_known(module.__name__):
+        if not is_known(module.__name__):
             for name in names:
                 value = vars(module).get(name)
                 if type(value) is not types.ModuleType:
@@ -200,7 +202,7 @@ def _is_plain_data(obj: Any) -> bool:
     return kind in _ATOMS or (kind is numpy.ndarray and not obj.dtype.hasobject)
 
 
-def _is_known(module: object) -> bool:
+def is_known(module: object) -> bool:
     """Say whether a module's code is known to draw from the global generators only."""
     return isinstance(module, str) and _is_known_package(module.partition(".")[0])
 

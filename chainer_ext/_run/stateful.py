@@ -21,8 +21,20 @@ _DOCUMENT = PREFIX + "state"
 _BASE_TYPES: tuple[type, ...] = (dict, list, tuple, float, int)
 
 
-@dataclasses.dataclass(frozen=True)
-class Loading:
+class Notes:
+    """What a restore has to tell the user, once all is restored.
+
+    Attributes:
+        messages: Lines for rank 0 to show.
+        warnings: Lines on what is not restored, or may be a mistake. Every rank's are shown.
+    """
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+        self.warnings: list[str] = []
+
+
+class Loading(Notes):
     """One restore in progress, on one rank.
 
     Attributes:
@@ -30,13 +42,13 @@ class Loading:
         allow_pickle: Whether the user allows pickled objects to be loaded.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
-        messages: Lines for rank 0 to show the user, once all is restored.
     """
 
-    source: ArraySource
-    allow_pickle: bool = False
-    undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    messages: list[str] = dataclasses.field(default_factory=list)
+    def __init__(self, source: ArraySource, allow_pickle: bool = False) -> None:
+        super().__init__()
+        self.source = source
+        self.allow_pickle = allow_pickle
+        self.undo = contextlib.ExitStack()
 
 
 class Stateful(Protocol):

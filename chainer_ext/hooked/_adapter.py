@@ -162,6 +162,8 @@ class HookedAdapter:
             # After its last snapshot the loop only ends the epoch, which a resume does again.
             self._shut_down_on_signal()
             return
+        for cuda in self.cuda:
+            cuda.observe()
         engine.sync()
         if engine.stopping:
             self._end(STOPPED)
@@ -185,6 +187,7 @@ class HookedAdapter:
 
     def _reseed(self) -> None:
         for cuda in self.cuda:
+            cuda.observe()
             cuda.reseed(self.iterator.get_global_step())
 
 

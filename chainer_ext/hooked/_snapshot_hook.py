@@ -127,7 +127,7 @@ class SnapshotHook(SafePointHook):
         engine.hold(self, self._store.directory)
         stack.callback(background.release)
         cuda = objects.chainer_objects.cuda_random() if objects.chainer_objects else None
-        if cuda is not None and cuda.devices:
+        if cuda is not None and cuda.is_active:
             adapter.cuda.append(cuda)
             stack.callback(cuda.close)
         record = resumption.snapshot.record if resumption else None

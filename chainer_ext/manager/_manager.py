@@ -106,6 +106,21 @@ class Manager:
         """The answer of ``check_to_resume``, and ``True`` before it is called."""
         return self._allow_to_run
 
+    def track(self, **objects: object) -> None:
+        """Add objects to each snapshot, and have ``resume`` restore them in place.
+
+        Call it before ``resume``. Each rank tracks its own objects.
+
+        Args:
+            objects: By name: anything with ``serialize``, or with ``state_dict`` and
+                ``load_state_dict``; arrays; random generators; Python's containers; and
+                instances of ordinary classes, with all that they hold.
+
+        Raises:
+            TypeError: For a number or another value that cannot be changed in place.
+        """
+        self._adapter.track(objects)
+
     def resume(
         self, path: str | os.PathLike[str] | None = None, *, allow_pickle: bool = False
     ) -> bool:
@@ -113,7 +128,8 @@ class Manager:
 
         Args:
             path: One of our snapshots, one of stock Chainer's, or a folder of them.
-            allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object.
+            allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object, or
+                if a save has said that a tracked value is pickled.
 
         Returns:
             Whether there was a snapshot.

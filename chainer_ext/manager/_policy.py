@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._chainer.trigger_proxy import overhear
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
 from chainer_ext._run import launcher_events
@@ -117,6 +118,10 @@ class ManagerPolicy:
         trigger, trainer = self._trigger, self._adapter.trainer
         if trigger is None or isinstance(trigger, Timer):
             return trigger
+        if trigger is self._adapter.stop_condition.trigger:
+            return None  # It fires at the end, which is saved in any case.
+        if answer := overhear(trainer, trigger):
+            return answer
         stop_triggers.start_from_now(trigger, trainer)
         first = trainer.updater.iteration
         # Like an extension's, the trigger is asked after each update and not before the first.

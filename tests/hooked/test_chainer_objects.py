@@ -237,11 +237,11 @@ def test_a_generator_that_can_only_be_seeded_resumes_bit_for_bit(tmp_path, monke
     device, drawn = numpy.random.RandomState(), []
 
     class Seeded:
-        devices = [0]
+        is_active = True
 
         def __init__(self, params, seeds):
             assert isinstance(seeds, CudaSeeds)
-            self.reseed, self.close = device.seed, list
+            self.reseed, self.observe, self.close = device.seed, list, list
 
     def noisy(out):
         device.seed()

@@ -20,9 +20,11 @@ def test_seeds_depend_only_on_the_base_the_step_and_the_device(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     unbroken, resumed = CudaSeeds(), CudaSeeds()
+    unbroken.use([0, 1])
     for step in range(3):
-        unbroken.reseed(step, [0, 1])
+        unbroken.reseed(step)
     resumed.base = unbroken.base
-    resumed.reseed(2, [0, 1])
+    resumed.use([0, 1])
+    resumed.reseed(2)
     assert len(set(seen[:6])) == 6
     assert seen[6:] == seen[4:6]

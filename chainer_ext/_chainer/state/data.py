@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Container, Mapping
+from typing import Any, Mapping
 
 import chainer
 import numpy
 
 from chainer_ext._chainer import layout
+from chainer_ext._chainer.state.held import BOUNDARIES
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.generators import Generators
+from chainer_ext._run.generators import Generators, not_restored
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
@@ -21,49 +22,85 @@ class DataState(Stateful):
     """The generators and splits that some iterators and other objects hold.
 
     Args:
-        iterators: Their order samplers and datasets are searched in depth.
-        holders: Only their own attributes are searched, like the iterators' and the script's.
-        fixed_size: The names of the iterators whose datasets must keep their size.
+        iterators: They are searched in depth, with their order samplers and datasets.
+        searched: More objects to search in depth.
+        holders: Only their own attributes are searched, like the script's.
+        fixed_sizes: For the iterators whose datasets must keep their size, the script's size.
     """
 
     def __init__(
-        self, iterators: Mapping[str, Any], holders: Mapping[str, Any], fixed_size: Container[str]
+        self,
+        iterators: Mapping[str, Any],
+        searched: Mapping[str, Any],
+        holders: Mapping[str, Any],
+        fixed_sizes: Mapping[str, int],
     ) -> None:
-        self._fixed_size = fixed_size
+        self._fixed_sizes = fixed_sizes
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
-        self._generators = Generators({**holders, **self._iterators}, drawn_from(self._iterators))
+        self._generators = Generators(
+            {**holders, **searched, **self._iterators},
+            {**drawn_from(self._iterators), **self._iterators, **searched},
+            BOUNDARIES,
+        )
         self._splits = RandomSplits(self._generators.parts)
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
-        splits = self._splits.capture()
-        return {"sizes": self._sizes(), "splits": splits, **self._generators.capture()}
+        return {
+            "sizes": layout.dataset_sizes(self._iterators),
+            "scripted_sizes": dict(self._fixed_sizes),
+            "splits": self._splits.capture(),
+            **self._generators.capture(),
+        }
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is None:
             return
-        for name, size in self._sizes().items():
-            if name in self._fixed_size and saved["sizes"].get(name, size) != size:
+        for name, size in self._other_sizes(saved).items():
+            if saved.get("scripted_sizes", {}).get(name) != self._fixed_sizes[name]:
                 raise SnapshotError(
                     f"{loading.source.name} does not fit: the dataset size of iterator {name!r} is "
                     f"{saved['sizes'][name]} in the file and {size} here. Resume with the same "
                     "data, or start a new run and load only the model with load_npz."
+                )
+            # The run itself resized it. `require_sizes` will see whether that is restored.
+            _make_room_for_order(self._iterators[name], name, loading)
+
+    def require_sizes(self, saved: Mapping[str, Any], file: str) -> None:
+        """Once all is restored, refuse to go on with a dataset that has not got its size back."""
+        for name, size in self._other_sizes(saved).items():
+            if saved["sizes"][name] != saved.get("scripted_sizes", saved["sizes"]).get(name):
+                raise SnapshotError(
+                    f"{file} does not fit: the run had changed the dataset size of iterator "
+                    f"{name!r} to {saved['sizes'][name]}, and here it is {size}. Resize it again "
+                    "in the serialize or initialize method of the extension that did."
                 )
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
             self.apply(saved)
 
-    def apply(self, state: Mapping[str, Any]) -> None:
-        """Give the splits and generators the state that `capture` returned."""
+    def apply(self, state: Mapping[str, Any]) -> list[str]:
+        """Give the splits and generators the state that `capture` returned. Returns warnings."""
         self._splits.restore(state["splits"])
-        self._generators.restore(state)
+        lost = self._generators.restore(state)
+        return [not_restored(lost)] if lost else []
 
-    def _sizes(self) -> dict[str, int]:
+    def _other_sizes(self, saved: Mapping[str, Any]) -> dict[str, int]:
         return {
-            name: len(iterator.dataset)
-            for name, iterator in self._iterators.items()
-            if hasattr(getattr(iterator, "dataset", None), "__len__")
+            name: size
+            for name, size in layout.dataset_sizes(self._iterators).items()
+            if name in self._fixed_sizes and saved["sizes"].get(name, size) != size
         }
+
+
+def _make_room_for_order(iterator: Any, name: str, loading: Loading) -> None:
+    """Chainer loads an iterator's order into the array that it has, so give that the saved size."""
+    state = getattr(iterator, "_state", None)
+    keys = (f"updater/iterator:{name}/order", f"{name}/order")
+    member = next(filter(None, map(loading.source.members.get, keys)), None)
+    if member is not None and state is not None and getattr(state, "order", None) is not None:
+        iterator._state = state._replace(order=numpy.zeros(member.shape, state.order.dtype))
+        loading.undo.push(lambda kind, *_: setattr(iterator, "_state", state) if kind else None)
 
 
 class RandomSplits:
@@ -82,7 +119,12 @@ class RandomSplits:
     def restore(self, orders: Mapping[str, Any]) -> None:
         for name, order in orders.items():
             if name in self._splits and len(self._splits[name]._order) == len(order):
-                self._splits[name]._order = order
+                own = self._splits[name]._order
+                # The other parts of the split, such as the test set, share this array.
+                if isinstance(own, numpy.ndarray) and own.flags.writeable:
+                    own[...] = order
+                else:
+                    self._splits[name]._order = order
 
 
 def drawn_from(iterators: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +147,8 @@ def warn_of_prefetching(iterators: Mapping[str, Any]) -> None:
     ]
     if names:
         logger.warning(
-            "Iterator %s shuffles ahead of the training, so a resume may not be exact. Give it "
+            "Iterator %s shuffles ahead of the training, so a resume may not be exact. Use "
+            "chainer_ext.SeededIterator, which also covers random augmentation. Or give it "
             "order_sampler=chainer_ext.ChainedOrderSampler(seed), or shuffle=False.",
             ", ".join(map(repr, names)),
         )

@@ -6,6 +6,7 @@ an edit between runs wins. The same goes for a parameter's own overrides and for
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable, Container, Iterator, Mapping
 
 import numpy
@@ -17,13 +18,17 @@ from chainer_ext._store import tree
 
 _PLAIN = (bool, int, float, str, numpy.generic, type(None))
 _UNSET = object()
+# By optimizer and setting: the value that a training left, and what the script had given before.
+_LEFT_BEHIND: weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Hyperparams(Stateful):
     """The settings of some optimizers. It remembers the values that the script gave them.
 
     Make it before anything changes them. A setting is named ``main.lr``, or for one parameter
-    ``main/l1/W.enabled``.
+    ``main/l1/W.enabled``, or for a hook ``main:WeightDecay.rate``.
 
     Args:
         unknown: Settings that may have been changed already.
@@ -33,21 +38,49 @@ class Hyperparams(Stateful):
         self._optimizers = optimizers
         self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
         self._restored: dict[str, Any] = {}
+        # What an earlier training left in a shared optimizer is no value of the script's.
+        self._inherited = {
+            f"{name}.{key}": origin
+            for name, optimizer in optimizers.items()
+            for key, (left, origin) in _LEFT_BEHIND.get(layout.unwrap(optimizer), {}).items()
+            if _same(left, self._scripted.get(f"{name}.{key}", _UNSET)) and not _same(left, origin)
+        }
 
-    def capture(self, arrays: tree.Arrays) -> dict[str, dict[str, Any]]:
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         changed, unchanged = {}, {}
         for name, value in self._read().items():
-            if not _same(value, self._scripted.get(name, _UNSET)):
+            if name in self._inherited or not _same(value, self._scripted.get(name, _UNSET)):
                 changed[name] = value
             elif self._is_optimizers(name):
                 unchanged[name] = value
-        scripted = {name: self._scripted[name] for name in changed if name in self._scripted}
-        return {"changed": changed, "scripted": scripted, "unchanged": unchanged}
+        origins = {**self._scripted, **self._inherited}
+        scripted = {name: origins[name] for name in changed if name in origins}
+        return {
+            "changed": changed,
+            "scripted": scripted,
+            "unchanged": unchanged,
+            "hooks": self._hooks(),
+        }
+
+    def note_end(self) -> None:
+        """Remember the present values for a later training that uses the same optimizers."""
+        origins = {**self._scripted, **self._inherited}
+        for name, optimizer in self._optimizers.items():
+            settings = vars(optimizer.hyperparam) if hasattr(optimizer, "hyperparam") else {}
+            _LEFT_BEHIND[layout.unwrap(optimizer)] = {
+                key: (value, origins[f"{name}.{key}"])
+                for key, value in settings.items()
+                if f"{name}.{key}" in origins
+            }
 
     def edited(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return the saved values that an edit of the script overrules."""
         unchanged = state["unchanged"].items()
-        return {n: saved for n, saved in unchanged if self._scripted.get(n, saved) != saved}
+        return {
+            n: saved
+            for n, saved in unchanged
+            if self._scripted.get(n, saved) != saved and saved == saved
+        }
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
@@ -61,19 +94,43 @@ class Hyperparams(Stateful):
             lines.append(f"{name} is now {wanted[name]}, as the script says; it was {saved}.")
         for name, saved in state["changed"].items():
             wanted[name] = saved
-            if name in self._scripted and self._scripted[name] != state["scripted"].get(
-                name, self._scripted[name]
+            now = self._inherited.get(name, self._scripted.get(name, _UNSET))
+            if (
+                state["scripted"].get(name, now) not in (now, self._scripted.get(name))
+                and now is not _UNSET
             ):
                 lines.append(
                     f"{name} stays {saved}, to which the run had changed it, although the script "
-                    f"now says {self._scripted[name]}."
+                    f"now says {now}."
                 )
+        hooks = self._hooks()
+        had = state.get("hooks", hooks)
+        lines += [
+            f"The hook {name} is new since the snapshot." for name in hooks if name not in had
+        ]
+        lines += [
+            f"The hook {name} has been removed since the snapshot."
+            for name in had
+            if name not in hooks
+        ]
         self._restored = {name: value for name, value in wanted.items() if name not in leave}
         self._write(self._restored)
         return lines
 
     def _is_optimizers(self, name: str) -> bool:
-        return name.rpartition(".")[0] in self._optimizers
+        """Say whether it is a setting of an optimizer or a hook, and not of one parameter."""
+        scope = name.rpartition(".")[0]
+        return scope in self._optimizers or scope.rpartition(":")[0] in self._optimizers
+
+    def _hooks(self) -> list[str]:
+        """Return the names of the hooks. That of a single parameter's is given without its path."""
+        return sorted(
+            {
+                f"{name}:{path.rpartition('/')[2]}"
+                for name, optimizer in self._optimizers.items()
+                for path in layout.hooks(optimizer)
+            }
+        )
 
     def _scopes(self) -> Iterator[tuple[str, Any, Any]]:
         for name, optimizer in self._optimizers.items():
@@ -81,6 +138,9 @@ class Hyperparams(Stateful):
                 yield name, optimizer.hyperparam, None
             for prefix, _, rule in layout.update_rules(optimizer):
                 yield f"{name}/{prefix[:-1]}", rule.hyperparam, rule
+            for path, hook in layout.hooks(optimizer).items():
+                if hasattr(hook, "__dict__"):
+                    yield f"{name}:{path}", hook, None
 
     def _read(self) -> dict[str, Any]:
         values = {}
@@ -120,21 +180,49 @@ class TrainerHyperparams(Hyperparams):
         unknown = self._shifts() if layout.is_running(trainer) else {}
         super().__init__(trainer.updater.get_all_optimizers(), unknown)
 
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        return {**super().capture(arrays), "shifts": self._shifts()}
+
+    def left_by(self, shift: str, saved: Mapping[str, Any]) -> str:
+        """Return a sentence on the settings that a shift which is no longer attached had set."""
+        now, shifts = self._read(), self._shifts()
+        return "".join(
+            f" {setting} stays {now[setting]}."
+            for setting, name in saved.get("shifts", {}).items()
+            if name == shift and setting in now and setting not in shifts
+        )
+
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is None:
             return
         shifts, new, edited = self._shifts(), self._new_extensions(), self.edited(saved)
         leave = {setting for setting, shift in shifts.items() if shift in new}
         loading.messages.extend(self.apply(saved, leave))
+        self.note_end()
+        entries = layout.extension_entries(self._trainer)
+        for setting in edited.keys() & shifts.keys():
+            # A shift without a starting value of its own goes on from the script's new one.
+            if getattr(entries[shifts[setting]].extension, "_init", _UNSET) is not None:
+                loading.messages.append(f"{shifts[setting]} will overwrite {setting}.")
         self.restarted_shifts = {shift for setting, shift in shifts.items() if setting in edited}
 
-    def before_initializers(self) -> None:
-        """Put the script's values back, as a shift's ``initialize`` reads its start from them."""
+    def before_initializers(self) -> list[str]:
+        """Put the script's values back, as a shift's ``initialize`` reads its start from them.
+
+        Returns:
+            Lines to tell the user.
+        """
         now = self._read()
+        lines = [
+            f"{shift} will overwrite {setting}, which the script has just set to {now[setting]}."
+            for setting, shift in self._shifts().items()
+            if setting in now and now[setting] != self._restored.get(setting, now[setting])
+        ]
         untouched = [n for n, v in self._restored.items() if now.get(n, _UNSET) is v]
         # What the user set after the resume is what the run goes on with.
         self._restored = {n: now[n] for n in self._restored if n in now}
         self._write({n: self._scripted[n] for n in untouched if n in self._scripted})
+        return lines
 
     def after_initializers(self) -> None:
         """Put the restored values in place again."""

@@ -10,15 +10,17 @@ import chainer
 from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.patches import safe_to_serialize
+from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.hyperparams import Hyperparams
 from chainer_ext._chainer.state.links import LinkState
 from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.state.serialized import Serialized
-from chainer_ext._chainer.undo import Provider, Undo
-from chainer_ext._npz.arrays import copy_into, is_array
+from chainer_ext._chainer.undo import Undo, providing
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.generators import CudaSeeds
 from chainer_ext._run.stateful import Loading, Stateful, Value, missing_object
+from chainer_ext._run.tracked_values import is_not_tracked, starts_fresh
+from chainer_ext._store import tree
 
 
 class ChainerObjects:
@@ -53,6 +55,7 @@ class ChainerObjects:
             "optimizers": OptimizerState(self.optimizers, needs_all=False),
             "hyperparams": self._hyperparams,
             "cuda_seed": Value.attribute(self._seeds, "base"),
+            "cuda_devices": Value.attribute(self._seeds, "devices"),
         }
 
     @contextlib.contextmanager
@@ -70,6 +73,72 @@ class ChainerObjects:
 
     def _params(self) -> list[Any]:
         return [param for link in self.links.values() for param in link.params()]
+
+
+class TrackedChainerObjects(Stateful):
+    """The objects with a ``serialize`` method that ``track`` was given or found.
+
+    Each has parts of its own, so the script may track more or fewer of them in the next launch.
+
+    Attributes:
+        objects: By path, those that this part saves. An optimizer brings its link along.
+        gradients: The watches on the optimizers' gradients.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], prefix: str, saved_elsewhere: list[Any]) -> None:
+        found = dict(objects)
+        links = [
+            obj for obj in (*found.values(), *saved_elsewhere) if isinstance(obj, chainer.Link)
+        ]
+        saved = {id(param) for link in links for param in link.params()}
+        for path, obj in objects.items():
+            if isinstance(layout.unwrap(obj), chainer.Optimizer):
+                if obj.target is None:
+                    raise ValueError(f"Call setup(link) on the optimizer {path!r} first.")
+                if not saved.issuperset(map(id, obj.target.params())):
+                    found[f"{path}.target"] = obj.target
+        # A link gives its parameters their shapes, which its optimizer's state then needs.
+        ordered = sorted(found.items(), key=lambda item: not isinstance(item[1], chainer.Link))
+        skipped = set(map(id, saved_elsewhere))
+        self.objects = {path: obj for path, obj in ordered if id(obj) not in skipped}
+        self.gradients: list[Gradients] = []
+        self._skipped = found.keys() - self.objects.keys()
+        self._parts: dict[str, dict[str, Stateful]] = {}
+        for path, obj in self.objects.items():
+            parts = self._parts[path] = {"scalar_types": _NamedObjects({prefix + path: obj})}
+            if isinstance(obj, chainer.Link):
+                parts["links"] = _StrictLinks({prefix + path: obj})
+            elif isinstance(layout.unwrap(obj), chainer.Optimizer):
+                self.gradients.append(Gradients(obj))
+                parts["optimizers"] = OptimizerState({path: obj}, needs_all=True)
+                parts["hyperparams"] = Hyperparams({path: obj})
+                parts["gradients"] = self.gradients[-1]
+
+    def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        return {
+            path: {name: part.capture(arrays) for name, part in parts.items()}
+            for path, parts in self._parts.items()
+        }
+
+    def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        for part, state in reversed(self._paired(saved)):
+            part.check(state, loading)
+
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        for part, state in self._paired(saved):
+            part.restore(state, loading)
+        names = (saved or {}).keys()
+        loading.messages.extend(map(starts_fresh, (p for p in self._parts if p not in names)))
+        for path in sorted(names - self._parts.keys() - self._skipped):
+            loading.warnings.append(is_not_tracked(loading.source.name, path))
+
+    def _paired(self, saved: Mapping[str, Any] | None) -> list[tuple[Stateful, Any]]:
+        return [
+            (part, saved[path].get(name))
+            for path, parts in self._parts.items()
+            if saved and path in saved
+            for name, part in parts.items()
+        ]
 
 
 class _NamedObjects(Serialized):
@@ -101,13 +170,5 @@ class _StrictLinks(LinkState):
 
 def restore_iterator(iterator: Any, values: Mapping[str, Any]) -> None:
     """Put an iterator where it was when ``saving.collect`` gave ``values``."""
-
-    def fetch(key: str, value: Any) -> Any:
-        saved = values.get(key, value)
-        if is_array(value) and is_array(saved):
-            copy_into(value, saved)
-            return value
-        return saved
-
     with safe_to_serialize(iterator):
-        iterator.serialize(Provider(fetch, ""))
+        iterator.serialize(providing(values))

@@ -46,6 +46,10 @@ class OptimizerState(Stateful):
                 )
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        self.apply(saved)
+
+    def apply(self, saved: Mapping[str, Any] | None) -> None:
+        """Give the optimizers the state that `capture` returned."""
         for name, optimizer in self._optimizers.items():
             _restore(optimizer, saved[name] if saved else {})
 

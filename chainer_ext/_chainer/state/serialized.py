@@ -25,7 +25,7 @@ class Serialized(Stateful):
         # A link gives its parameters their shapes, which its optimizer's state then needs.
         links = {at: obj for at, obj in objects.items() if isinstance(obj, chainer.Link)}
         self._objects = {**links, **objects}
-        self._may_fail_later = may_fail_later
+        self.may_fail_later = may_fail_later
         self._loaders: list[Loader] = []
 
     def capture(self, arrays: tree.Arrays) -> dict[str, str]:
@@ -40,7 +40,7 @@ class Serialized(Stateful):
         ]
         for loader in self._loaders:
             undo = loading.undo.enter_context(loader.checked(self._objects[loader.path]))
-            if self._may_fail_later or loader is not self._loaders[-1]:
+            if self.may_fail_later or loader is not self._loaders[-1]:
                 undo.keep_arrays(needed=True)
 
     def restore(self, saved: Mapping[str, str] | None, loading: Loading) -> None:

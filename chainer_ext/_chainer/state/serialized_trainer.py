@@ -12,6 +12,7 @@ from chainer_ext._chainer import layout, saving, stop_triggers
 from chainer_ext._chainer.patches import patch_attribute
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.stop_condition import StopCondition
+from chainer_ext._chainer.undo import providing
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.shards import ArraySource
 from chainer_ext._run.stateful import Loading
@@ -32,6 +33,8 @@ class SerializedTrainer(Serialized):
         # By name, the snapshot's extensions that the trainer lacked: had each any state?
         self._absent: dict[str, bool] = {}
         self._patches = contextlib.ExitStack()
+        self._loaded_trigger: Any = None
+        self._stop_values: dict[str, Any] = {}
 
     def check(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
         members = loading.source.members
@@ -43,6 +46,14 @@ class SerializedTrainer(Serialized):
         self._refuse_other_parameters(loading.source, self._loaders[0].present)
 
     def restore(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
+        (loader,) = self._loaders
+        self._loaded_trigger = self._stop.trigger
+        self._stop_values = {
+            key: loader.fetch(key, None)
+            for key, member in loading.source.members.items()
+            if key.startswith((stop_triggers.STOCK_KEYS, stop_triggers.OUR_KEYS))
+            and (loading.allow_pickle or not member.dtype.hasobject)
+        }
         super().restore(saved, loading)
         self._patches.close()
         stop_triggers.after_load(self._stop.trigger)
@@ -53,6 +64,20 @@ class SerializedTrainer(Serialized):
                 stop_triggers.start_from_now(trigger, self._trainer)
             loading.messages.append(f"Extension {name} is not in the snapshot, and starts fresh.")
         self._absent = self._absent_extensions(loading.source.members)
+
+    def load_late_stop_trigger(self) -> bool:
+        """Before the run, load a stop trigger that was set after the resume. Says if one was."""
+        trigger, values = self._stop.trigger, self._stop_values
+        if self._loaded_trigger is None or trigger is self._loaded_trigger:
+            return False
+        own, provider = stop_triggers.collect(trigger).keys() & values.keys(), providing(values)
+        if any(key.startswith(stop_triggers.STOCK_KEYS) for key in own):
+            trigger.serialize(provider[stop_triggers.STOCK_KEYS])
+        if any(key.startswith(stop_triggers.OUR_KEYS) for key in own):
+            stop_triggers.serialize_early_stopping(trigger, provider[stop_triggers.OUR_KEYS])
+        stop_triggers.after_load(trigger)
+        self._loaded_trigger = trigger
+        return True
 
     def check_late_extensions(self) -> list[str]:
         """Before the run, refuse extensions that were attached after the resume and lost state.

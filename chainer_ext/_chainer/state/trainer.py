@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import functools
 from typing import Any, Mapping
+from urllib.parse import quote
 
+import chainer
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout, models, saving
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._chainer.state.extensions import ExtensionState, turn_off_autoload
+from chainer_ext._chainer.state.gradients import Gradients, always_clears
+from chainer_ext._chainer.state.held import HeldObjects
 from chainer_ext._chainer.state.hyperparams import TrainerHyperparams
+from chainer_ext._chainer.state.inputs import Inputs
 from chainer_ext._chainer.state.links import LinkState
 from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.state.serialized_trainer import SerializedTrainer
 from chainer_ext._chainer.stop_condition import StopCondition
+from chainer_ext._chainer.tracking import Tracker
+from chainer_ext._run.engine import Restored
 from chainer_ext._run.generators import CudaSeeds
-from chainer_ext._run.stateful import Loading, Stateful, Value
+from chainer_ext._run.stateful import Loading, Notes, Stateful, Value
 from chainer_ext._store.record import Record
 
 
@@ -60,6 +67,7 @@ class TrainerState(StandInState):
     Attributes:
         more_parts: The parts that front ends add, by path. They are restored last.
         cuda_seeds: What the random numbers on CUDA are derived from.
+        tracker: What the script has passed to ``track``.
     """
 
     def __init__(self, trainer: Trainer, stop: StopCondition) -> None:
@@ -71,40 +79,110 @@ class TrainerState(StandInState):
         self._optimizers = trainer.updater.get_all_optimizers()
         self._serialized = SerializedTrainer(trainer, stop)
         self._has_begun = False
+        self.tracker = Tracker("tracked/", self._in_trainers_keys)
+        self._held = HeldObjects(self._holders, self._not_held)
+        self._gradients = {
+            name: Gradients(optimizer)
+            for name, optimizer in self._optimizers.items()
+            if not always_clears(trainer.updater, optimizer)
+        }
+        self._watches: list[Gradients] = []
 
     def parts(self) -> Mapping[str, Stateful]:
+        tracked = self.tracker.parts()
+        self._serialized.may_fail_later = self.tracker.is_in_use
         return {
             "scalar_types": self._serialized,
+            **tracked,
             "optimizers": OptimizerState(self._optimizers, needs_all=True),
             "links": _TrainerLinks(self._trainer),
             "hyperparams": self._hyperparams,
             "extensions": ExtensionState(self._trainer, lambda: self._hyperparams.restarted_shifts),
+            **{f"gradients/{quote(name, safe='')}": part for name, part in self._gradients.items()},
+            "held": self._held,
+            "inputs": self._inputs,
             "observation": Value(self._read_observation, self._write_observation),
             "data": self._data,
             "begun": Value(lambda: self._has_begun, self._skip_calls_before_training),
             "run/length": self._stop,
             "run/cuda_seed": Value.attribute(self.cuda_seeds, "base"),
+            "run/cuda_devices": Value.attribute(self.cuda_seeds, "devices"),
             **self.more_parts,
         }
 
-    def before_initializers(self, document: Mapping[str, Any]) -> list[str]:
-        """Prepare for ``trainer.run()``, given the restored document. Returns lines to show."""
-        absent = self._serialized.check_late_extensions()
+    def note_script(self) -> None:
+        """Note what the script has set up, before a restore or an initializer changes it."""
+        self._inputs.capture({})
+        self._held.find()
+
+    def before_initializers(self, document: Mapping[str, Any], notes: Notes) -> None:
+        """Prepare for ``trainer.run()``, given the restored document."""
+        self.note_script()
+        for name in self._serialized.check_late_extensions():
+            notes.messages.append(
+                f"Extension {name} is in the snapshot but not attached, so its state is dropped."
+                + self._hyperparams.left_by(name, document.get("hyperparams", {}))
+            )
+        if self._serialized.load_late_stop_trigger():
+            self._stop.restore(document.get("run", {}).get("length"), notes)
         if document:
             turn_off_autoload(self._trainer)
-        self._hyperparams.before_initializers()
+        notes.messages.extend(self._hyperparams.before_initializers())
+
+    def after_initializers(self, restored: Restored | None, notes: Notes) -> None:
+        """Restore again what an initializer may have made or changed."""
+        self._hyperparams.after_initializers()
+        vars(self).pop("_data", None)  # The script may have added extensions since the resume.
+        if restored is not None and restored.document and not self._has_begun:
+            document = restored.document
+            self._write_observation(document["observation"])
+            self._held.apply(document.get("held", {}), notes)
+            notes.warnings.extend(self._data.apply(document["data"]))
+            self._data.require_sizes(document["data"], restored.path)
+        self._has_begun = True
+        self._held.find()
+        tracked = self.tracker.chainer_objects.gradients if self.tracker.chainer_objects else []
+        self._watches = [*self._gradients.values(), *self._held.gradients(), *tracked]
+        for watch in self._watches:
+            watch.start()
+
+    def observe_step(self) -> None:
+        """Call this before each safe point but the first."""
+        for watch in self._watches:
+            watch.observe()
+
+    def after_run(self) -> None:
+        """Call this when the training is over, as another may use its optimizers."""
+        self._hyperparams.note_end()
+
+    def parameters(self) -> list[chainer.Parameter]:
+        """Return the parameters of all the links that a snapshot holds."""
+        objects = [*self._not_held(), *self._held.find().values()]
+        return [param for obj in objects if isinstance(obj, chainer.Link) for param in obj.params()]
+
+    def _in_trainers_keys(self) -> list[Any]:
+        optimizers = list(self._optimizers.values())
+        iterators = layout.iterators(self._trainer.updater).values()
+        extensions = (entry.extension for entry in layout.extension_entries(self._trainer).values())
         return [
-            f"Extension {name} is in the snapshot but not attached, so its state is dropped."
-            for name in absent
+            *optimizers,
+            *(optimizer.target for optimizer in optimizers),
+            *iterators,
+            *extensions,
         ]
 
-    def after_initializers(self, document: Mapping[str, Any]) -> None:
-        """Restore the hyperparameters, observation and generators again."""
-        self._hyperparams.after_initializers()
-        if document and not self._has_begun:
-            self._write_observation(document["observation"])
-            self._data.apply(document["data"])
-        self._has_begun = True
+    def _not_held(self) -> list[Any]:
+        tracked = self.tracker.chainer_objects.objects if self.tracker.chainer_objects else {}
+        return [*self._in_trainers_keys(), *tracked.values()]
+
+    def _holders(self) -> dict[str, Any]:
+        entries = layout.extension_entries(self._trainer)
+        extensions = {f"extension:{name}": entry.extension for name, entry in entries.items()}
+        return {"updater": self._trainer.updater, **extensions}
+
+    @functools.cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(layout.iterators(self._trainer))
 
     @functools.cached_property
     def _hyperparams(self) -> TrainerHyperparams:
@@ -112,14 +190,17 @@ class TrainerState(StandInState):
 
     @functools.cached_property
     def _data(self) -> DataState:
-        trainer = self._trainer
-        holders = {"updater": trainer.updater}
-        for name, entry in layout.extension_entries(trainer).items():
-            holders[f"extension:{name}"] = entry.extension
+        trainer, searched = self._trainer, self._holders()
+        links: dict[str, chainer.Link] = {}
         for name, optimizer in self._optimizers.items():
-            for path, link in optimizer.target.namedlinks():
-                holders[f"model:{name}{path}"] = link
-        return DataState(layout.iterators(trainer), holders, layout.iterators(trainer.updater))
+            searched.update((f"hook:{name}:{at}", it) for at, it in layout.hooks(optimizer).items())
+            links.update((f"model:{name}{at}", it) for at, it in optimizer.target.namedlinks())
+        for name, held in self._held.find().items():
+            if isinstance(held, chainer.Link):
+                links.update((f"held:{name}{at}", it) for at, it in held.namedlinks())
+        trained = layout.iterators(trainer.updater)
+        sizes = {name: size for name, size in self._inputs.sizes.items() if name in trained}
+        return DataState(layout.iterators(trainer), searched, links, sizes)
 
     def _read_observation(self) -> dict[str, Any]:
         return {key: saving.as_plain(value) for key, value in self._trainer.observation.items()}

@@ -1,0 +1,236 @@
+"""State that a snapshot holds with no help from the script."""
+
+import copy
+import functools
+
+import chainer
+import chainer.functions as F
+import numpy
+import pytest
+from chainer import training
+from chainer.training import extensions, triggers
+from exact import tiny
+
+import chainer_ext
+import harness
+
+
+def scripted_updater(step):
+    class Updater(training.StandardUpdater):
+        def update_core(self):
+            main = self.get_optimizer("main")
+            loss = main.target(*self.converter(next(self.get_iterator("main"))))
+            step(self.iteration, main, loss.backward)
+
+    return Updater
+
+
+def clear_first(n, optimizer, backward):
+    n % 4 or optimizer.target.cleargrads()
+    backward()
+    n % 4 == 3 and optimizer.update()
+
+
+def clear_last(n, optimizer, backward, clear="cleargrads"):
+    n or optimizer.target.cleargrads()
+    backward()
+    if n % 3 == 2:
+        optimizer.update()
+        getattr(optimizer.target, clear)()
+
+
+def update_always(n, optimizer, backward):
+    n % 4 or optimizer.target.cleargrads()
+    backward()
+    optimizer.update()
+
+
+def ordinary(n, optimizer, backward):
+    optimizer.target.cleargrads()
+    backward()
+    optimizer.update()
+
+
+@pytest.mark.filterwarnings("ignore:Link.zerograds")
+@pytest.mark.parametrize(
+    "step",
+    [clear_first, clear_last, functools.partial(clear_last, clear="zerograds"), update_always],
+)
+def test_gradients_that_live_across_iterations_are_restored(tmp_path, step):
+    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, scripted_updater(step)))
+
+
+@pytest.mark.parametrize("updater", [training.StandardUpdater, scripted_updater(ordinary)])
+def test_an_ordinary_snapshot_holds_no_copy_of_the_gradients_or_the_model(tmp_path, updater):
+    for stop in (5, None):
+        trainer = tiny.trainer(tmp_path, updater, width=1000)
+        wrapper = chainer.links.Classifier(tiny.optimizer(trainer).target.predictor)
+        held_out = chainer.iterators.SerialIterator(tiny.examples(), 10, repeat=False)
+        trainer.extend(extensions.Evaluator(held_out, wrapper))
+        tiny.launch(trainer, stop)
+        arrays = harness.read_npz(tmp_path / "trainer_snapshot.npz")
+        assert sum(array.shape == (1000, 3) for array in arrays.values()) == 2  # W, and momentum.
+
+
+def test_the_replicas_of_a_parallel_updater_are_restored(tmp_path):
+    def parallel(iterator, main):
+        models = {"main": main.target, "other": tiny.model()}
+        return training.ParallelUpdater(
+            iterator, main, models=models, devices=dict.fromkeys(models, -1)
+        )
+
+    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, parallel))
+
+
+class Average(training.Extension):
+    def initialize(self, trainer):
+        self.models = {"slow": copy.deepcopy(tiny.optimizer(trainer).target)}
+
+    def __call__(self, trainer):
+        for mean, now in zip(self.models["slow"].params(), tiny.optimizer(trainer).target.params()):
+            mean.array += 0.1 * (now.array - mean.array)
+
+
+def test_a_model_that_an_extension_makes_in_initialize_is_restored(tmp_path, caplog):
+    def build(out):
+        trainer = tiny.trainer(out)
+        trainer.extend(Average())
+        return trainer
+
+    tiny.assert_exact(
+        tmp_path, build, lambda t: tiny.weights(t.get_extension("Average").models["slow"])
+    )
+    assert "not restored" not in caplog.text
+
+
+def test_an_optimizer_an_iterator_and_a_generator_in_a_closure_are_restored(tmp_path):
+    def build(out):
+        trainer = tiny.trainer(out)
+        side = chainer.optimizers.Adam().setup(chainer.links.Linear(None, 3))
+        batches, noises = (
+            chainer_ext.SeededIterator(tiny.examples(), 3),
+            [numpy.random.default_rng(0)],
+        )
+
+        def probe(trainer):
+            x, t = chainer.dataset.concat_examples(next(batches))
+            side.alpha *= noises[0].uniform(0.9, 1)
+            side.update(lambda: F.softmax_cross_entropy(side.target(x), t))
+
+        trainer.extend(probe)
+        trainer.side = side.target
+        return trainer
+
+    tiny.assert_exact(tmp_path, build, lambda trainer: tiny.weights(trainer.side))
+
+
+@pytest.mark.parametrize(
+    ("later", "reason"), [(None, "has not made it"), (4, "has shape"), ("other", "Classifier in")]
+)
+def test_a_held_model_that_is_absent_or_does_not_fit_is_named(tmp_path, caplog, later, reason):
+    first, second = tiny.trainer(tmp_path), tiny.trainer(tmp_path)
+    first.updater.teacher = tiny.model(2)
+    second.updater.teacher = chainer.Link() if later == "other" else later and tiny.model(later)
+    tiny.launch(first, 3)
+    assert tiny.launch(second).updater.iteration == 16
+    (line,) = [line for line in caplog.messages if "updater.teacher is not restored" in line]
+    assert reason in line
+
+
+class Lookahead:
+    name, timing, call_for_each_param = "Lookahead", "post", False
+
+    def __init__(self):
+        self.calls, self.slow = 0, {}
+
+    def __call__(self, optimizer):
+        self.calls += 1
+        for path, param in optimizer.target.namedparams():
+            slow = self.slow.setdefault(path, param.array.copy())
+            if self.calls % 4 == 0:
+                slow += 0.5 * (param.array - slow)
+                param.array[...] = slow
+
+
+def test_the_state_and_the_changed_rates_of_optimizer_hooks_are_restored(tmp_path):
+    def build(out):
+        trainer, decay = tiny.trainer(out), chainer.optimizer_hooks.WeightDecay(0.1)
+        tiny.optimizer(trainer).add_hook(decay)
+        tiny.optimizer(trainer).add_hook(Lookahead())
+        trainer.extend(lambda trainer: setattr(decay, "rate", decay.rate * 0.9))
+        return trainer
+
+    tiny.assert_exact(tmp_path, build)
+
+
+class Growing(training.Extension):
+    """Doubles the data and the batch, and keeps only the data's size itself."""
+
+    def __init__(self, iterator):
+        self.iterator, self.size = iterator, len(iterator.dataset)
+
+    def __call__(self, trainer):
+        if trainer.updater.iteration == 5:
+            self.size, self.iterator.batch_size = 40, 8
+            self.iterator.dataset = tiny.examples(40)
+            self.iterator.reset()
+
+    def serialize(self, serializer):
+        self.size = serializer("size", self.size)
+        self.iterator.dataset = tiny.examples(self.size)
+
+
+def growing(out, kind=Growing):
+    trainer = tiny.trainer(out)
+    trainer.extend(kind(trainer.updater.get_iterator("main")), name="growing")
+    return trainer
+
+
+def test_a_shuffled_dataset_and_a_batch_that_an_extension_resizes_are_restored(tmp_path, caplog):
+    tiny.assert_exact(tmp_path, growing)
+    assert [line for line in caplog.messages if "iterator" in line] == []
+
+
+def test_a_resized_dataset_that_nothing_restores_is_refused(tmp_path):
+    class Forgetful(Growing):
+        def serialize(self, serializer):
+            pass
+
+    tiny.launch(growing(tmp_path, Forgetful), 7)
+    with pytest.raises(chainer_ext.SnapshotError, match="'main' to 40, and here it is 20"):
+        tiny.launch(growing(tmp_path, Forgetful))
+
+
+def test_a_stop_trigger_that_is_set_after_the_resume_gets_its_state(tmp_path):
+    def train(out, until=None):
+        trainer = tiny.trainer(out, length=100)
+        trainer.extend(lambda t: chainer.report({"worse": t.updater.iteration}), priority=300)
+
+        def prepare(manager):
+            manager.resume()
+            trainer.stop_trigger = triggers.EarlyStoppingTrigger((2, "iteration"), "worse", 4)
+
+        return tiny.launch(trainer, until, prepare).updater.iteration
+
+    train(tmp_path / "broken", until=7)
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken") == 10
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_trigger_that_the_manager_shares_with_an_extension_fires_for_both(tmp_path, is_inner):
+    trainer, shared = tiny.trainer(tmp_path), triggers.IntervalTrigger(1, "epoch")
+    report = extensions.LogReport(trigger=shared if is_inner else (1, "iteration"))
+    trainer.extend(report, trigger=None if is_inner else shared)
+    tiny.launch(trainer, 12, trigger=shared)
+    assert [row["iteration"] for row in report.log] == [5, 10]
+    assert harness.read_npz(tmp_path / "trainer_snapshot.previous.npz")["updater/iteration"] == 10
+
+
+def test_an_unseeded_split_is_restored_for_the_test_set_too(tmp_path, caplog):
+    def split(seed):
+        train, test = chainer.datasets.split_dataset_random(tiny.examples(30), 20, seed)
+        tiny.launch(tiny.trainer(tmp_path, data=train), 3)
+        return [x.tolist() for x, _ in test]
+
+    assert split(seed=1) == split(seed=2)
+    assert "other examples" not in caplog.text
