@@ -17,8 +17,13 @@ def examples(size=20, seed=1):
     return chainer.datasets.TupleDataset(x, x.argmax(axis=1).astype(numpy.int32))
 
 
+class Net(chainer.ChainList):
+    def forward(self, x):
+        return self[1](F.tanh(self[0](x)))
+
+
 def model(width=5):
-    return L.Classifier(chainer.Sequential(L.Linear(3, width), F.tanh, L.Linear(width, 3)))
+    return L.Classifier(Net(L.Linear(3, width), L.Linear(width, 3)))
 
 
 def trainer(out, updater=training.StandardUpdater, data=None, batch=4, length=16, width=5):
