@@ -7,10 +7,11 @@ before the first update. One adapter serves all front ends, in whatever order th
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, ContextManager, Mapping
 
 from chainer.training import Trainer
 
@@ -23,7 +24,13 @@ from chainer_ext._chainer.trigger_proxy import TriggerProxy
 from chainer_ext._npz import background
 from chainer_ext._run import snapshots
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
-from chainer_ext._run.ranks import Communicator, Ranks, find_ranks, mark_collective
+from chainer_ext._run.ranks import (
+    CommArgument,
+    Ranks,
+    aborting_if_other_groups_wait,
+    find_ranks,
+    mark_collective,
+)
 from chainer_ext._run.safe_point import require_same
 from chainer_ext._run.stateful import Notes
 
@@ -50,7 +57,7 @@ class TrainerAdapter:
     """
 
     @classmethod
-    def of(cls, trainer: Trainer, comm: Communicator | None = None) -> TrainerAdapter:
+    def of(cls, trainer: Trainer, comm: CommArgument = None) -> TrainerAdapter:
         """Return the trainer's adapter, installing it if need be. This is local to the rank."""
         adapter: TrainerAdapter = vars(trainer).get("_chainer_ext_adapter") or cls(trainer)
         adapter.install()
@@ -72,7 +79,7 @@ class TrainerAdapter:
             TrainerState(trainer, self.stop_condition) if is_real else StandInState(trainer)
         )
         self.interrupted_error: Callable[[], BaseException] | None = None
-        self._comm: Communicator | None = None
+        self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
         self._earlier_run: Callable[..., None] | None = None
@@ -94,7 +101,15 @@ class TrainerAdapter:
         """Note an extension that takes part, and hold its folder until it calls `detach`."""
         self._extensions.add(id(extension))
         if folder is not None:
-            self.engine.hold(extension, folder)
+            with self.taking_folder():
+                self.engine.hold(extension, folder)
+
+    def taking_folder(self) -> ContextManager[None]:
+        """Guard the locking of a folder, for which several groups of ranks may compete."""
+        comm = layout.communicator(self.trainer)
+        if comm is None or self._given_comm() is not None:
+            return contextlib.nullcontext()
+        return aborting_if_other_groups_wait(comm)
 
     def detach(self, extension: object) -> None:
         """Call this from an extension's ``finalize``. If only this rank is failing, it aborts."""
@@ -151,10 +166,14 @@ class TrainerAdapter:
             if self._earlier_run is not None:
                 trainer.run = self._earlier_run
 
-    def _find_ranks(self) -> Ranks:
+    def _given_comm(self) -> CommArgument:
         comm = self._comm
         for extension in self._our_extensions():
             comm = getattr(extension, "_comm", None) if comm is None else comm
+        return comm
+
+    def _find_ranks(self) -> Ranks:
+        comm = self._given_comm()
         return find_ranks(layout.communicator(self.trainer) if comm is None else comm)
 
     def _our_extensions(self) -> list[object]:

@@ -64,6 +64,18 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
         file.write(data)
 
 
+def truncate(path: Path, size: int) -> None:
+    """Cuts a file down to ``size`` bytes. Where the file system cannot, it is written anew."""
+    if os.path.getsize(path) <= size:
+        return
+    try:
+        os.truncate(path, size)
+    except OSError:  # An rclone mount, for one, answers with EIO.
+        with open(path, "rb") as old, commit(path) as new:
+            while chunk := old.read(min(size - new.tell(), 1 << 20)):
+                new.write(chunk)
+
+
 def sweep(directory: Path) -> None:
     """Removes the temporaries that dead processes left in ``directory``. Never raises.
 

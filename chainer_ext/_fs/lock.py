@@ -1,6 +1,8 @@
 """Keeps a second job out of a folder. The kernel drops the lock of a process that dies.
 
-It is a POSIX record lock, which works over NFS and is not inherited by loader workers.
+It is a POSIX record lock, which works over NFS and is not inherited by loader workers. Some
+file systems keep such a lock within one machine. So the holder also signs the file, and a process
+that finds another machine's signature still in force warns.
 """
 
 from __future__ import annotations
@@ -12,8 +14,9 @@ import json
 import os
 import sys
 import time
-from typing import Iterator
+from typing import Any, Iterator
 
+from chainer_ext._fs.urls import redact
 from chainer_ext._log import logger
 
 FILE_NAME = ".chainer_ext.lock"
@@ -27,6 +30,10 @@ _held: dict[str, _Hold] = {}
 os.register_at_fork(after_in_child=_held.clear)
 
 
+class FolderInUseError(RuntimeError):
+    """Another process holds the folder's lock."""
+
+
 class _Hold:
     """This process's lock on one folder, and the number of `hold` blocks that share it."""
 
@@ -38,6 +45,8 @@ class _Hold:
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 stack.callback(os.close, descriptor)
                 _take(descriptor, directory)
+                _warn_of_other_machine(descriptor, directory)
+                stack.enter_context(_signed(descriptor))
             except OSError as error:
                 logger.warning(
                     "%s cannot be locked (%s). Make sure that no other job uses it.",
@@ -97,26 +106,59 @@ def _take(descriptor: int, directory: str) -> None:
     deadline = time.monotonic() + _WAIT_SECONDS
     while not _try_lock(descriptor, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
-            raise RuntimeError(
+            raise FolderInUseError(
                 f"{directory} is in use by {_read_holder(descriptor)}. Stop that job, or give "
                 "this one a folder of its own."
             )
         time.sleep(0.02)
+
+
+def _warn_of_other_machine(descriptor: int, directory: str) -> None:
+    note, here = _read_note(descriptor), os.uname().nodename
+    if note.get("host", here) != here and not note.get("released"):
+        logger.warning(
+            "%s was locked by %s, which has not released it. If that job has died, all is well. If "
+            "it still runs, this file system's locks hold on one machine only: stop one job.",
+            directory,
+            _read_holder(descriptor),
+        )
+
+
+@contextlib.contextmanager
+def _signed(descriptor: int) -> Iterator[None]:
+    """Name this process in the lock's file, and mark that as released after the block."""
     note = {
         "format": FORMAT,
         "pid": os.getpid(),
         "host": os.uname().nodename,
         "since": time.strftime("%Y-%m-%d %H:%M:%S"),
-        "command": " ".join(sys.argv)[:200],
+        "command": " ".join(map(redact, sys.argv))[:200],
     }
+    _write_note(descriptor, note)
+    try:
+        yield
+    finally:
+        # Not from a forked child, and not over the note of a machine that got in as well.
+        if os.getpid() == note["pid"] and _read_note(descriptor) == note:
+            _write_note(descriptor, {**note, "released": True})
+
+
+def _write_note(descriptor: int, note: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):  # On a full disk the lock holds without its note.
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, json.dumps(note).encode())
+        # Padded over the last note, as some file systems cannot truncate.
+        os.pwrite(descriptor, json.dumps(note).encode().ljust(os.fstat(descriptor).st_size), 0)
+
+
+def _read_note(descriptor: int) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(os.pread(descriptor, 4096, 0)))
+    return {}
 
 
 def _read_holder(descriptor: int) -> str:
     try:
-        note = json.loads(os.pread(descriptor, 4096, 0))
-        return "process {pid} on {host} ({command}, since {since})".format(**note)
-    except (ValueError, KeyError, TypeError):
+        return "process {pid} on {host} ({command}, since {since})".format_map(
+            _read_note(descriptor)
+        )
+    except KeyError:
         return "another process"

@@ -17,6 +17,7 @@ class ReportedTraining:
 
     Attributes:
         pid: Its process id, or ``None`` if it is on another machine.
+        unfinished: How many of its loops have begun and not ended.
         stop_signals: The signal that makes it save and stop, once for each nested Manager or loop.
         asked: Whether we have sent it that signal since it last became ready.
         interrupted: Whether it has saved and stopped since then.
@@ -24,6 +25,7 @@ class ReportedTraining:
     """
 
     pid: int | None
+    unfinished: int = 0
     stop_signals: list[int] = dataclasses.field(default_factory=list)
     asked: bool = False
     interrupted: bool = False
@@ -57,6 +59,11 @@ class EventReader:
         concerned = [t for t in trainings if t.interrupted or t.asked or t.stop_signals]
         return bool(concerned) and all(t.interrupted for t in concerned)
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether a training has begun and not ended."""
+        return any(training.unfinished > 0 for training in self.trainings.values())
+
     def update(self) -> None:
         """Read the events that have been added since the last call."""
         for training in self.ready:
@@ -78,7 +85,11 @@ class EventReader:
         training = self.trainings.setdefault(
             name, ReportedTraining(launcher_events.local_pid(name))
         )
-        if event == "ready":
+        if event in ("began", "crashed"):
+            training.unfinished += 1
+        elif event == "ended":
+            training.unfinished -= 1
+        elif event == "ready":
             (number,) = details
             training.stop_signals.append(int(number))
             training.asked = training.interrupted = training.gone = False

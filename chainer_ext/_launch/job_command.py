@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import subprocess
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from chainer_ext._launch import processes
 from chainer_ext._run import launcher_events
@@ -24,7 +24,7 @@ class JobCommand:
         self.words = words
         self.events_path = events_path
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """Start it in a session of its own, so that it gets only the signals that it is sent."""
         # Slurm may signal every process of a job, and Open MPI's launcher would answer by killing
         # the ranks in mid-save. The ranks do not inherit its signal mask.
@@ -36,7 +36,7 @@ class JobCommand:
 
         return subprocess.Popen(
             self.words,
-            env={**os.environ, launcher_events.VARIABLE: self.events_path},
+            env={**os.environ, **variables, launcher_events.VARIABLE: self.events_path},
             close_fds=False,  # Ours are not inheritable, and the caller's are meant for the job.
             start_new_session=True,
             preexec_fn=prepare,
@@ -53,13 +53,17 @@ class JobCommand:
 
     def may_have_rank_0_elsewhere(self) -> bool:
         """Whether the command is ``mpiexec`` or ``srun``, and no rank 0 runs on this machine."""
-        if not self._is_mpi and os.path.basename(self._program) != "srun":
+        if not self._is_mpi and not self.is_srun:
             return False
         return not any(
             variables.get(launcher_events.VARIABLE) == self.events_path
             and "0" in map(variables.get, _RANK_VARIABLES)
             for variables in processes.environments()
         )
+
+    @property
+    def is_srun(self) -> bool:
+        return os.path.basename(self._program) == "srun"
 
     @property
     def _program(self) -> str:

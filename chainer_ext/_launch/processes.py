@@ -48,6 +48,13 @@ def reap() -> dict[int, int]:
     return statuses
 
 
+def wait_for_child(pid: int, seconds: float) -> None:
+    """Wait at most this long for a child to end, and leave its status for `reap`."""
+    deadline = time.monotonic() + seconds
+    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 def descendants(spared: Collection[int] = ()) -> list[int]:
     """List the children of this process and all below them, but for the ``spared`` children."""
     found = []

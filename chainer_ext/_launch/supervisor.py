@@ -14,13 +14,17 @@ import os
 import signal
 import sys
 import time
+from typing import NamedTuple
 
 from chainer_ext._launch import processes
 from chainer_ext._launch.event_reader import EventReader
 from chainer_ext._launch.guardian import StopRequest
+from chainer_ext._launch.hang_detector import HangDetector
 from chainer_ext._launch.job_command import JobCommand
 
 INTERRUPTED = os.EX_TEMPFAIL
+UNFINISHED = 1
+KILLED = 128 + signal.SIGKILL
 
 _MAX_RESTARTS_WITHOUT_PROGRESS = 2
 _RESTART_DELAY_SECONDS = 1.0
@@ -29,26 +33,40 @@ _RESTART_DELAY_SECONDS = 1.0
 _READY_TIMEOUT_SECONDS, _READY_TIMEOUT_FRACTION = 20.0, 0.8
 # What the command leaves running, such as a `tee`, may be about to end by itself.
 _LINGER_SECONDS = 1.0
+_SRUN_EXIT_SECONDS = 10.0
 
 
-def supervise(command: JobCommand, stop: StopRequest, grace: float, restarts: int) -> int:
+class Limits(NamedTuple):
+    """The options of ``chainer-ext run``. A time that was not given is infinite."""
+
+    grace: float
+    restarts: int
+    hang_timeout: float
+
+
+def supervise(command: JobCommand, stop: StopRequest, limits: Limits) -> int:
     """Run the command until it finishes, is interrupted or crashes too often.
 
     Returns:
         The exit status for ``chainer-ext run``.
     """
     highest_saved: dict[str, int] = {}
+    restarts = limits.restarts
     restart = without_progress = 0
     while True:
         events = EventReader(command.events_path)
         try:
-            attempt = _Attempt(command, events, stop, grace)
+            attempt = _Attempt(command, events, stop, limits)
         except OSError as error:
             _say(f"cannot start {command.words[0]}: {error.strerror}.{command.advice()}")
             return 127 if error.errno == errno.ENOENT else 126
         status = attempt.wait()
-        if events.interrupted_and_saved:
+        if events.interrupted_and_saved and not attempt.hung:
             return INTERRUPTED
+        if status == 0 and events.unfinished:
+            # Open MPI's mpiexec exits with 0 when it loses a node.
+            _say("the command gave status 0, but its training did not end. That is a crash.")
+            status = UNFINISHED
         if status in (0, INTERRUPTED) or stop.signal or stop.orphaned or not restarts:
             return status
         gains = {at: n for at, n in events.saved.items() if n > highest_saved.get(at, 0)}
@@ -71,18 +89,26 @@ def supervise(command: JobCommand, stop: StopRequest, grace: float, restarts: in
 
 
 class _Attempt:
-    """One execution of the command. Each restart is a new attempt."""
+    """One execution of the command. Each restart is a new attempt.
+
+    Attributes:
+        hung: Whether it was killed for making no progress.
+    """
 
     def __init__(
-        self, command: JobCommand, events: EventReader, stop: StopRequest, grace: float
+        self, command: JobCommand, events: EventReader, stop: StopRequest, limits: Limits
     ) -> None:
+        grace = limits.grace
         self._command, self._events, self._stop, self._grace = command, events, stop, grace
         self._ready_timeout = (
             _READY_TIMEOUT_SECONDS if math.isinf(grace) else _READY_TIMEOUT_FRACTION * grace
         )
         self._last_seen_ready = 0.0
-        self._announced = self._forwarded = self._killed = False
-        self._process = command.start()
+        self._announced = self._forwarded = self._killed = self.hung = False
+        self._detector = None
+        if not math.isinf(limits.hang_timeout):
+            self._detector = HangDetector(os.path.dirname(command.events_path), limits.hang_timeout)
+        self._process = command.start(self._detector.variables if self._detector else {})
         self._started = time.monotonic()
 
     def wait(self) -> int:
@@ -98,7 +124,12 @@ class _Attempt:
                 self._kill(f"the grace of {self._grace:g} s has run out")
             elif stop.signal:
                 self._ask_to_stop()
-            stop.wait(0.02 if stop.signal else 5.0)
+            if self._detector and not self._killed and (hang := self._detector.check()):
+                _say(hang)
+                self.hung = True
+                self._kill("the training hangs")
+            idle_seconds = self._detector.interval if self._detector else 5.0
+            stop.wait(0.02 if stop.signal else idle_seconds)
         self._process.returncode = ended[pid]
         deadline = time.monotonic() + _LINGER_SECONDS
         while ended[pid] == 0 and processes.descendants() and time.monotonic() < deadline:
@@ -107,7 +138,7 @@ class _Attempt:
         processes.send(-pid, signal.SIGKILL)
         processes.kill_descendants()
         self._events.update()
-        return ended[pid]
+        return KILLED if self.hung else ended[pid]
 
     def _ask_to_stop(self) -> None:
         """Signal each training that is ready. If none becomes ready, signal the command."""
@@ -148,6 +179,10 @@ class _Attempt:
     def _kill(self, reason: str) -> None:
         if not self._killed:
             self._killed = True
+            if self._command.is_srun:
+                # Its tasks are not our descendants. SIGTERM makes it kill them.
+                processes.send(self._process.pid, signal.SIGTERM)
+                processes.wait_for_child(self._process.pid, _SRUN_EXIT_SECONDS)
             for pid in (-self._process.pid, *processes.descendants()):
                 processes.send(pid, signal.SIGKILL)
             _say(f"{reason}, so the job is killed. Its last whole snapshot is unharmed.")

@@ -19,7 +19,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Protocol
 
 from chainer_ext._log import logger
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots, stateful
+from chainer_ext._run import launcher_events, progress, snapshots, stateful
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.safe_point import Participant, require_same
 from chainer_ext._run.stateful import Loading, Notes, Stateful
@@ -104,6 +104,7 @@ class Engine:
         self._find_ranks = find_ranks
         self._participants: list[Participant] = []
         self._participants_compared = False
+        self._reporting = contextlib.ExitStack()
         self._locks: dict[int, contextlib.ExitStack] = {}
 
     @functools.cached_property
@@ -155,6 +156,9 @@ class Engine:
         self.interruption = self.outcome = None
         while self.on_begin:
             self.on_begin.pop(0)()
+        if self.ranks.rank == 0:
+            self._reporting.enter_context(launcher_events.loop_running())
+        self._reporting.enter_context(progress.reporting(self.ranks))
 
     def sync(self, alert: bool = False) -> bool:
         """Pass the safe point: agree on all ranks' requests in one reduction, and handle them.
@@ -165,6 +169,7 @@ class Engine:
         Returns:
             Whether any rank had a request or an alert.
         """
+        progress.step()
         participants, ranks = self._participants, self.ranks
         if not self._participants_compared:
             require_same(ranks, [type(p).__name__ for p in participants])
@@ -183,6 +188,7 @@ class Engine:
         """Say, during `sync`, whether `end` will follow at this safe point."""
         return self.stopping or self.interruption is not None or self.is_finished()
 
+    @progress.saving()
     def save(self, state: LoopState, plan: PlannedSave) -> None:
         """Take one snapshot of all ranks. Call it only at a safe point, or outside the loop."""
         started = time.monotonic()
@@ -201,6 +207,7 @@ class Engine:
             plan.options._replace(on_saved=on_saved),
         )
 
+    @progress.saving()
     def end(self, outcome: str) -> None:
         """Take the last snapshots, and tell the front ends how the run ended."""
         reason = self.interruption if outcome == INTERRUPTED else outcome
@@ -213,6 +220,7 @@ class Engine:
     def close(self) -> None:
         """Wait for the write in flight, and release every folder. This is local to the rank."""
         background.wait()
+        self._reporting.close()
         while self._locks:
             self._locks.popitem()[1].close()
 

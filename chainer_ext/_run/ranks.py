@@ -13,10 +13,11 @@ import pickle
 import sys
 import time
 import traceback
-from typing import Any, Callable, Iterator, Protocol, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Literal, Protocol, Sequence, TypeVar, Union
 
 import numpy
 
+from chainer_ext._fs.lock import FolderInUseError
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 
@@ -38,6 +39,10 @@ class Communicator(Protocol):
     @property
     def size(self) -> int:
         """The number of processes."""
+
+
+#: The ``comm`` argument. ``None`` looks for the ranks, and ``False`` means this process alone.
+CommArgument = Union[Communicator, Literal[False], None]
 
 
 class Ranks:
@@ -133,11 +138,7 @@ class Ranks:
             return
         traceback.print_exception(type(error), error, error.__traceback__)
         logger.error("Rank %d ended alone (%r), so the job is aborted.", self.rank, error)
-        background.wait()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.2)  # Launchers drop the output that they have not yet forwarded.
-        self._mpi.COMM_WORLD.Abort(1)
+        _abort()
 
 
 def mark_collective(error: BaseException) -> BaseException:
@@ -146,7 +147,7 @@ def mark_collective(error: BaseException) -> BaseException:
     return error
 
 
-def find_ranks(communicator: Communicator | None = None) -> Ranks:
+def find_ranks(communicator: CommArgument = None) -> Ranks:
     """Return the ranks of a communicator, else those that the launcher started.
 
     The first call for a communicator is made by all its ranks; later calls are local.
@@ -163,7 +164,38 @@ def find_ranks(communicator: Communicator | None = None) -> Ranks:
     return ranks
 
 
-def own_rank(comm: Communicator | None = None) -> int:
+@contextlib.contextmanager
+def aborting_if_other_groups_wait(comm: Communicator) -> Iterator[None]:
+    """Abort the job if the block finds its folder in use, and ``comm`` is only a part of the job.
+
+    Groups of ranks with an optimizer each usually depend on each other, so an exception in one
+    group would leave the others waiting.
+    """
+    try:
+        yield
+    except FolderInUseError as error:
+        world = sys.modules["mpi4py.MPI"].COMM_WORLD
+        if comm.size < world.size:
+            logger.error(
+                "%s\nThe optimizer's communicator has %d of the job's %d ranks, so each group of "
+                "ranks was taken for a training of its own. If they train one model together, "
+                "pass comm=MPI.COMM_WORLD. Otherwise give each group its own folder. The job is "
+                "aborted.",
+                *(error, comm.size, world.size),
+            )
+            _abort()
+        raise
+
+
+def _abort() -> None:
+    background.wait()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.2)  # Launchers drop the output that they have not yet forwarded.
+    sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(1)
+
+
+def own_rank(comm: CommArgument = None) -> int:
     """Return this process's rank, as ``find_ranks`` would, without waiting for another."""
     comm = _communicator(comm)
     return 0 if comm is None else int(comm.rank)
@@ -172,8 +204,10 @@ def own_rank(comm: Communicator | None = None) -> int:
 _ALONE = Ranks()
 
 
-def _communicator(comm: Communicator | None) -> Any:
+def _communicator(comm: CommArgument) -> Any:
     """Return the mpi4py communicator to use, or ``None`` outside MPI."""
+    if comm is False:
+        return None
     comm = _launched_world() if comm is None else getattr(comm, "mpi_comm", comm)
     if comm is not None and not hasattr(comm, "Idup"):
         raise TypeError(f"comm must be an mpi4py or ChainerMN communicator, not {comm!r}.")
@@ -196,10 +230,12 @@ def _launched_world() -> Any:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_finalized():
         return None
+    # The first that is set counts, as an mpiexec inside an srun step inherits the step's variables.
     names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"]
     if "PMIX_RANK" in os.environ:
         names.append("SLURM_STEP_NUM_TASKS")
-    launched = max(int(os.environ.get(name) or 1) for name in names)
+    name = next(filter(os.environ.get, names), "")
+    launched = int(os.environ.get(name, 1))
     if launched == 1:
         return mpi.COMM_WORLD if mpi is not None and mpi.Is_initialized() else None
     try:
@@ -207,13 +243,14 @@ def _launched_world() -> Any:
     except ImportError as error:
         raise ImportError(
             f"This process is one of {launched} MPI ranks, but mpi4py cannot be imported. "
-            "Install it with `pip install mpi4py`."
+            "Install it with `pip install mpi4py`, or pass comm=False for independent trainings."
         ) from error
-    if MPI.COMM_WORLD.size == 1:
+    by_slurm = os.environ.get("PMIX_NAMESPACE", "").startswith("slurm")
+    if MPI.COMM_WORLD.size == 1 and (by_slurm or name != "SLURM_STEP_NUM_TASKS"):
         raise RuntimeError(
             f"The launcher started {launched} ranks, but mpi4py sees one: they belong to "
             "different MPIs. Use the mpiexec of the MPI that mpi4py loads, or pass "
-            "comm=MPI.COMM_SELF for independent trainings."
+            "comm=False for independent trainings."
         )
     return MPI.COMM_WORLD
 
@@ -223,7 +260,7 @@ def _duplicate(comm: Any) -> Any:
     if not _completes(request, _WARN_OF_WAITING_SECONDS):
         logger.warning(
             "Rank %d is waiting for the other ranks. Use chainer_ext's classes on every rank, "
-            "or pass comm=MPI.COMM_SELF for independent trainings.",
+            "or pass comm=False for independent trainings.",
             comm.rank,
         )
         request.Wait()

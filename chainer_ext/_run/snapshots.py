@@ -6,6 +6,7 @@ All ranks call each function, and an error on one is raised on all of them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Callable, Iterator, List, NamedTuple, Union
 
@@ -40,9 +41,22 @@ class OpenSnapshot(NamedTuple):
 @contextlib.contextmanager
 def holding(ranks: Ranks, directory: str | os.PathLike[str]) -> Iterator[None]:
     """Keep other jobs out of a folder. Leaving the block is local to the rank."""
+    folders = ranks.allgather(ranks.run_on_all(lambda: os.path.abspath(directory)))
+    other = next((rank for rank, folder in enumerate(folders) if folder != folders[0]), None)
+    if ranks.rank == 0 and other is not None:
+        _warn_of_other_folder(folders[0], other, folders[other])
     with contextlib.ExitStack() as stack:
         ranks.on_root(lambda: stack.enter_context(SnapshotStore(directory).locked()))
         yield
+
+
+@functools.lru_cache(maxsize=None)  # So that it is said once.
+def _warn_of_other_folder(own: str, rank: int, theirs: str) -> None:
+    logger.warning(
+        "Rank 0 names the folder %s and rank %d names %s. They count as one training, which is "
+        "saved only in rank 0's folder. If they are independent trainings, pass comm=False.",
+        *(own, rank, theirs),
+    )
 
 
 def save(

@@ -81,6 +81,7 @@ class Dispatcher:
     def has_work(self, listening: bool) -> bool:
         """Whether the file has changed or a command is due. This costs one ``stat`` at most."""
         queue = self.queue
+        self._heartbeat.note_step()
         if time.monotonic() > self._report_at:
             self._report_at = time.monotonic() + BEAT_SECONDS
             self._heartbeat.report = self._report()

@@ -37,6 +37,8 @@ class Heartbeat:
     ) -> None:
         self.report = report
         self._folder, self._after_beat = folder, after_beat
+        self._started = self._last_step = time.monotonic()
+        self._steps, self._longest_step = 0, 0.0
         self._locked = False
         with contextlib.suppress(OSError):
             # Where locks do not work, the lock's file stays empty.
@@ -47,6 +49,14 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._beat, name="chainer_ext heartbeat")
         self._thread.daemon = True
         self._thread.start()
+
+    def note_step(self) -> None:
+        """Notes that the loop has reached a safe point."""
+        now = time.monotonic()
+        if now - self._last_step > self._longest_step:
+            self._longest_step = now - self._last_step
+        self._last_step = now
+        self._steps += 1
 
     def end(self) -> None:
         """Stops beating, and marks the run as stopped."""
@@ -64,13 +74,18 @@ class Heartbeat:
             self._call_after_beat()
 
     def _call_after_beat(self) -> None:
-        # A method of its own, so that no reference to the after_beat's owner outlasts the call.
+        # A method of its own, so that no reference to its owner outlasts the call.
         after_beat = self._after_beat()
         if after_beat is not None:
             after_beat()
 
     def _write(self, state: str) -> None:
         beat = {"version": VERSION, "state": state, "time": time.time(), "pid": os.getpid()}
+        beat.update(
+            progress_time=time.time() - (time.monotonic() - self._last_step),
+            mean_step=(self._last_step - self._started) / self._steps if self._steps else None,
+            longest_step=self._longest_step,
+        )
         beat.update(host=os.uname().nodename, locked=self._locked, **self.report)
         with contextlib.suppress(OSError):
             atomic.write_bytes(self._folder.heartbeat, json.dumps(beat).encode(), durable=False)

@@ -138,11 +138,11 @@ class Journal:
         """
         if self._synced == len(self._content) and os.path.exists(self.path):
             return
+        if self._cut_at is not None and os.path.exists(self.path):
+            atomic.truncate(self.path, self._cut_at)
         with open(self.path, "ab") as file:
-            size = file.tell()
-            if self._cut_at is not None and size > self._cut_at:
-                size = file.truncate(self._cut_at)
             self._cut_at = None
+            size = file.tell()
             self._name_is_synced &= size > 0
             file.write(self._content[size:])
             file.flush()

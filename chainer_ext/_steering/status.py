@@ -38,6 +38,9 @@ def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
     latest = max(known, key=lambda row: row.get("iteration") or 0, default={})
     state = beat.get("state", heartbeat.RUNNING if held else heartbeat.STOPPED)
     logged = {k: v for k, v in (log[-1] if log else {}).items() if k not in _NOT_METRICS}
+    progress_age = (
+        max(time.time() - beat["progress_time"], 0.0) if "progress_time" in beat else None
+    )
     return {
         "version": 1,
         "state": state,
@@ -50,6 +53,8 @@ def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
         "host": beat.get("host"),
         "pid": beat.get("pid"),
         "heartbeat_age": max(time.time() - beat["time"], 0.0) if beat else None,
+        "progress_age": progress_age,
+        "stalled": state == heartbeat.RUNNING and _is_unusually_long(progress_age, beat),
         "error": beat.get("error"),
         "metrics": to_json(logged) or beat.get("metrics", {}),
         "hyperparams": beat.get("hyperparams", {}),
@@ -58,6 +63,14 @@ def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
         "answered": [{**c.entry(), "line": str(c)} for c in commands if c.response],
         "problem": problem or beat.get("problem"),
     }
+
+
+def _is_unusually_long(seconds: float | None, beat: dict[str, Any]) -> bool:
+    if seconds is None or beat["mean_step"] is None:
+        return False
+    # A healthy run's age is up to one beat too high. The longest step allows for evaluations.
+    usual = max(10 * beat["mean_step"], 2 * beat["longest_step"])
+    return seconds > usual + 3 * heartbeat.BEAT_SECONDS
 
 
 def read_commands(folder: Folder) -> tuple[list[Command], str | None]:

@@ -8,13 +8,16 @@ import functools
 import math
 import os
 
+_SHORTEST_HANG_TIMEOUT = 0.1
+
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     """Adds the subcommand."""
     parser = subparsers.add_parser(
         "run",
         help="start a job, and turn TERM, INT and USR1 into a clean save",
-        usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] -- COMMAND ...",
+        usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] [--hang-timeout SECONDS] "
+        "-- COMMAND ...",
         description="Start a command, such as `mpiexec -n 4 python train.py`. SIGTERM, SIGINT, "
         "SIGUSR1 and SIGHUP make its training save and stop, under any MPI. No process is left "
         "behind. The exit status is 75 if the run was interrupted and saved, else the command's.",
@@ -33,11 +36,20 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="N",
         help="start a crashed job again, up to N times, while that saves something new",
     )
+    parser.add_argument(
+        "--hang-timeout",
+        type=_timeout,
+        default=math.inf,
+        metavar="SECONDS",
+        help="treat a training that finishes no iteration for this long as crashed: name the rank "
+        "that lags, print stacks and kill the job. Set-up and saving do not count",
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to start")
     parser.set_defaults(run=functools.partial(_run, parser))
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    import shutil
     import tempfile
 
     from chainer_ext._launch import guardian, supervisor
@@ -46,17 +58,14 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         parser.error("give a command, as in `chainer-ext run -- mpiexec -n 4 python train.py`")
-    descriptor, events = tempfile.mkstemp(prefix="chainer-ext-run-")
-    with open(descriptor, "wb") as file:
-        file.write(b"\n")  # Takes a block now, so that reports still fit once the disk is full.
-
-    def remove_events() -> None:
-        with contextlib.suppress(OSError):
-            os.remove(events)
-
-    command = JobCommand(words, events)
+    folder = tempfile.mkdtemp(prefix="chainer-ext-run-")
+    command = JobCommand(words, os.path.join(folder, "events"))
+    with open(command.events_path, "wb") as file:
+        file.write(b"\n")  # Takes a block now, so that events still fit once the disk is full.
+    limits = supervisor.Limits(args.grace, args.restarts, args.hang_timeout)
     return guardian.run(
-        lambda stop: supervisor.supervise(command, stop, args.grace, args.restarts), remove_events
+        lambda stop: supervisor.supervise(command, stop, limits),
+        lambda: shutil.rmtree(folder, ignore_errors=True),
     )
 
 
@@ -66,6 +75,14 @@ def seconds(text: str) -> float:
         if float(text) >= 0:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 25")
+
+
+def _timeout(text: str) -> float:
+    if seconds(text) < _SHORTEST_HANG_TIMEOUT:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is too short: give {_SHORTEST_HANG_TIMEOUT} seconds or more"
+        )
+    return seconds(text)
 
 
 def _count(text: str) -> int:

@@ -89,6 +89,9 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     from chainer_ext._steering.command import remarks
 
     yield "state", _state(status)
+    if status["stalled"]:
+        age = _duration(status["progress_age"])
+        yield "warning", f"no iteration for {age}, far above the usual. The run may hang."
     if status["problem"]:
         yield "problem", status["problem"]
     if status["iteration"] is not None:
@@ -142,6 +145,8 @@ def _progress(status: dict[str, Any]) -> str:
         parts.append(f"{share:.0%} of {length['value']:.15g} {length['key']}s")
     if status["elapsed_time"] is not None:
         parts.append(f"{_duration(status['elapsed_time'])} trained")
+    if status["state"] == "running" and status["progress_age"] is not None:
+        parts.append(f"last iteration {_duration(status['progress_age'])} ago")
     if status["seconds_left"] is not None:
         parts.append(f"about {_duration(status['seconds_left'])} left")
     return ", ".join(parts)

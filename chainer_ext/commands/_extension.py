@@ -12,7 +12,7 @@ from chainer import training
 
 from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._run.engine import INTERRUPTED
-from chainer_ext._run.ranks import Communicator
+from chainer_ext._run.ranks import CommArgument
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.receivers import Receiver
@@ -49,7 +49,7 @@ class CommandsExtension(training.Extension):
         receivers: Mapping[str, Receiver] | None = None,
         file_name: str = "commands",
         *,
-        comm: Communicator | None = None,
+        comm: CommArgument = None,
     ) -> None:
         if isinstance(trigger, (str, os.PathLike)):
             raise TypeError(

@@ -14,7 +14,7 @@ from chainer_ext._run import launcher_events, safe_point, stateful
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine
 from chainer_ext._run.interrupter import Interrupter
-from chainer_ext._run.ranks import Communicator, Ranks, find_ranks, mark_collective
+from chainer_ext._run.ranks import CommArgument, Ranks, find_ranks, mark_collective
 from chainer_ext._run.signals import STOP_SIGNALS, SignalWatch
 from chainer_ext.hooked._data_position import DataPosition
 from chainer_ext.hooked._epoch_loop import EpochLoop
@@ -37,7 +37,7 @@ class LoopSetup:
         hook_kinds: The classes of the `SafePointHook` objects that were made for the iterator.
     """
 
-    comm: Communicator | None
+    comm: CommArgument
     resumption: Resumption | None = None
     hook_kinds: set[type] = dataclasses.field(default_factory=set)
 

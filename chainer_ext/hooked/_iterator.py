@@ -6,7 +6,7 @@ from typing import Any, Iterable, Mapping
 
 from chainer_ext._log import logger
 from chainer_ext._run.nesting import walk
-from chainer_ext._run.ranks import Communicator
+from chainer_ext._run.ranks import CommArgument
 from chainer_ext.hooked import _adapter
 from chainer_ext.hooked._hook import Hook
 from chainer_ext.hooked._interval_hooks import require_positive
@@ -32,7 +32,7 @@ class PyHookedModelIterator:
         nogpu: Has no effect.
         desc: The start of the bars' labels.
         comm: An mpi4py or ChainerMN communicator. The default is the world under ``mpiexec``;
-            ``MPI.COMM_SELF`` keeps the ranks independent.
+            ``False`` means this process alone.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class PyHookedModelIterator:
         nogpu: bool = False,
         desc: str = "",
         *,
-        comm: Communicator | None = None,
+        comm: CommArgument = None,
     ) -> None:
         require_splits("datasets", datasets, ["train", "validation"])
         require_positive("hook_freq", hook_freq)

@@ -15,7 +15,7 @@ from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._run import snapshots
 from chainer_ext._run.clocks import find_deadline
-from chainer_ext._run.ranks import Communicator, mark_collective
+from chainer_ext._run.ranks import CommArgument, mark_collective
 from chainer_ext._run.signals import SignalWatch
 from chainer_ext._run.stateful import Value
 from chainer_ext.manager import _result
@@ -42,7 +42,7 @@ class Manager:
         result: A dict with ``training_time`` and ``observation`` that several trainings share.
         is_snapshot: ``False`` stops on a signal as well, but never saves.
         comm: An mpi4py or ChainerMN communicator. The default is the ChainerMN optimizer's, else
-            the world under ``mpiexec``. ``MPI.COMM_SELF`` keeps the ranks independent.
+            the world under ``mpiexec``. ``False`` means this process alone.
         signals: The signals that interrupt the run.
         trigger: When to save in the background: any Chainer trigger, a time such as
             ``(30, "second")`` or ``(2, "hour")``, or ``None`` for never.
@@ -59,7 +59,7 @@ class Manager:
         result: dict[str, Any] | None = None,
         is_snapshot: bool = True,
         *,
-        comm: Communicator | None = None,
+        comm: CommArgument = None,
         signals: Iterable[int] = (SIGINT, SIGTERM, SIGUSR1),
         trigger: Any = (10, "minute"),
         exit_code: int | None = None,
@@ -211,7 +211,8 @@ class Manager:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watch)  # First, as starting MPI takes a while.
             ranks = self._adapter.ranks
-            stack.enter_context(snapshots.holding(ranks, self._trainer.out))
+            with self._adapter.taking_folder():
+                stack.enter_context(snapshots.holding(ranks, self._trainer.out))
             stack.callback(background.release)
             self._watch.ready(ranks)
             self._adapter.install()

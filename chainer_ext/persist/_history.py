@@ -80,7 +80,7 @@ class History:
             )
         self._written = 0
         self.write()
-        os.truncate(self._path, self._offset)
+        atomic.truncate(self._path, self._offset)
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._rows.append(row)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
 from chainer_ext._run.engine import INTERRUPTED
-from chainer_ext._run.ranks import Communicator, Ranks, own_rank
+from chainer_ext._run.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of
@@ -65,7 +65,7 @@ class Persist:
         sync_training_step: bool = False,
         only_best_states: bool = False,
         no_model_saving: bool = False,
-        comm: Communicator | None = None,
+        comm: CommArgument = None,
         **describe: Any,
     ) -> None:
         self.sync_training_step = sync_training_step

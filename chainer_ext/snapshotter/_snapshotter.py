@@ -14,7 +14,7 @@ from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run import snapshots
-from chainer_ext._run.ranks import Communicator, Ranks, own_rank
+from chainer_ext._run.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store import catalog
 from chainer_ext._store.params import pack
 from chainer_ext._store.record import Record
@@ -66,7 +66,7 @@ class Snapshotter:
         keep_best: tuple[str, str, int] | None = None,
         unit: str = "epoch",
         background: bool = False,
-        comm: Communicator | None = None,
+        comm: CommArgument = None,
     ) -> None:
         if snapshot_mode in ("gap", "gap_and_last", "gap_overwrite"):
             least = 2 if snapshot_mode == "gap_overwrite" else 1

@@ -5,8 +5,13 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+launcher=(mpiexec -n "$SLURM_NTASKS")
+if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ]; then
+    launcher=(srun --kill-on-bad-exit=1)  # Add the --mpi=... that your MPI needs.
+fi
+
 # In the background, because bash runs a trap only between commands.
-chainer-ext run --grace 110 --restarts 2 -- mpiexec -n "$SLURM_NTASKS" python train.py &
+chainer-ext run --grace 110 --restarts 2 -- "${launcher[@]}" python train.py &
 job=$!
 
 # USR1: the time limit is near. TERM: scancel, or a preemption, which Slurm requeues by itself.
@@ -19,6 +24,11 @@ wait $job
 status=$?
 
 if [ $status = 75 ] && [ $requeue = yes ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # In an array, one task's SLURM_JOB_ID stands for all the tasks.
+    if [ -n "$SLURM_ARRAY_TASK_ID" ]; then
+        scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+    else
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit $status

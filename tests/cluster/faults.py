@@ -7,8 +7,11 @@ import shutil
 import signal
 import time
 
+import psutil
+import pytest
 from cluster import damage, saboteur
 from cluster.trial import (
+    CHAINER_EXT,
     NEWEST,
     PERIOD,
     PREVIOUS,
@@ -22,7 +25,13 @@ from cluster.trial import (
 import harness
 
 CATALOGUE = {}
-SEVERAL_RANKS = {"no_shared_folder", "unequal_shards", "kill_one_rank", "sigterm_with_256_mib"}
+SEVERAL_RANKS = {
+    "lost_host",
+    "no_shared_folder",
+    "unequal_shards",
+    "kill_one_rank",
+    "sigterm_with_256_mib",
+}
 
 
 def fault(*variants):
@@ -90,6 +99,53 @@ def kill_and_restart(trial):
     process.wait_for("^waiting")
     process.signal(signal.SIGKILL, trial.rank())
     process.wait_for("Restart 1 of 1")
+    (trial.folder / "go").touch()
+    assert "Resumed from" in trial.end(process, 0)
+    trial.check()
+
+
+@fault("sleep", "stop", "gil")
+def rank_hangs(trial, how):
+    rank = trial.rank()
+    sabotage = [[trial.moment(), rank, "hang_once", how]]
+    process = trial.start(wrap=["--hang-timeout", "4", "--restarts", "1"], sabotage=sabotage)
+    output = trial.end(process, 0)
+    assert f"Lagging: rank {rank} (" in output and "Resumed from" in output, output
+    assert how == "stop" or "in hang_once" in output, output
+    trial.check()
+
+
+@fault()
+def lost_host(trial):
+    """The last rank is on a second host, whose daemon is killed.
+
+    Open MPI's mpiexec then exits with status 0, and MPICH's hangs.
+    """
+    ssh = trial.folder / "ssh"
+    ssh.write_text(
+        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nshift\n'
+        'exec unshare --uts sh -c "hostname far; $*"\n'
+    )
+    ssh.chmod(0o755)
+    hosts = f"localhost:{trial.ranks - 1},10.9.9.2:1"
+    flags = ["-launcher", "ssh", "-launcher-exec", ssh, "-hosts", hosts, "-localhost", "127.0.0.1"]
+    if harness.is_open_mpi():
+        flags = ["--prtemca", "plm_ssh_agent", ssh, "--host", hosts, "--mca", "pml", "ob1"]
+    network = (
+        "ip link set lo up && ip link add near type veth peer name far && ip link set far up && "
+        'ip address add 10.9.9.1/24 dev near && ip link set near up && exec "$@"'
+    )
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    prefix = [*need_namespaces("--net"), "sh", "-c", network, "-"]
+    mpiexec, *rest = trial.command(events=[[trial.moment(), 0, "wait"]])
+    limits = ["--restarts", "1", "--hang-timeout", "8"]
+    words = [*prefix, *CHAINER_EXT, "run", *limits, "--", mpiexec, *flags, *rest]
+    process = harness.Process(words, trial.folder, environment(trial.folder))
+    process.wait_for("^waiting")
+    psutil.Process(process.pid(trial.ranks - 1)).parent().kill()
+    process.wait_for("Restart 1 of 1")
+    assert ("did not end" if harness.is_open_mpi() else "no progress") in process.output
     (trial.folder / "go").touch()
     assert "Resumed from" in trial.end(process, 0)
     trial.check()
@@ -331,10 +387,25 @@ def no_locks(trial):
 
 
 @fault()
+def lock_of_one_machine(trial):
+    trial.end(trial.start(sabotage=[[0, 0, "other_machine"]], events=[[7, 0, "SIGKILL"]]))
+    assert trial.resume(3, 6).count("on elsewhere") == 1
+
+
+@fault()
+def no_truncate(trial):
+    trial.start_from_interrupted()
+    with (trial.out / "commands.journal").open("a") as file:
+        file.write('{"event": "cut sh')
+    trial.resume(11, sabotage=[[0, 0, "no_truncate"]])
+    assert "cut sh" not in (trial.out / "commands.journal").read_text()
+
+
+@fault()
 def no_shared_folder(trial):
     at, trial.out = trial.moment(), trial.folder / "result0"
     trial.interrupt(at, out="result{rank}")
-    trial.resume(at, out="result{rank}")
+    assert trial.resume(at, out="result{rank}").count("pass comm=False") == 1
     assert not list(trial.folder.glob("result[1-9]/*.npz"))
 
 

@@ -4,6 +4,7 @@ The option ``sabotage`` lists ``[iteration, rank or None, function of this file,
 Iteration 0 is the set-up, before there is a Manager.
 """
 
+import ctypes
 import errno
 import fcntl
 import itertools
@@ -140,10 +141,30 @@ def no_locks(trainer):
     fcntl.lockf = fcntl.flock = _failing(errno.ENOLCK)
 
 
+def no_truncate(trainer):
+    os.truncate = os.ftruncate = _failing(errno.EIO)
+
+
+def other_machine(trainer):
+    system, _, *rest = os.uname()
+    os.uname = lambda: os.uname_result([system, "elsewhere", *rest])
+
+
 def stall(trainer):
     os.write(1, b"waiting\n")
     while not os.path.exists("go"):
         time.sleep(0.005)
+
+
+def hang_once(trainer, how):
+    """Hang for good in the first launch, and pass in the next."""
+    if os.path.exists("hung"):
+        return
+    open("hung", "w").close()
+    if how == "stop":
+        _signal_self("SIGSTOP")
+    while True:
+        (ctypes.PyDLL(None) if how == "gil" else time).sleep(600)  # PyDLL keeps the GIL.
 
 
 def await_signal(trainer):

@@ -7,7 +7,8 @@ The cluster lives in a temporary folder, and in network and process namespaces o
 meets no other Slurm and nothing outlasts it. The MPI is the one beside that Python.
 
 One training with ``MultiprocessIterator`` workers reaches its time limit, is preempted and is
-cancelled. It must save at once each time, and end with the unbroken run's weights.
+cancelled. It must save at once each time, and end with the unbroken run's weights. Then one task
+of an array is requeued beside its sibling, and a job that hangs under ``srun`` is restarted.
 """
 
 import json
@@ -87,8 +88,12 @@ def start_cluster(folder):
 
 
 class Job:
-    def __init__(self, *flags):
-        self.id = call("sbatch", "--parsable", *flags, SCRIPT)
+    @classmethod
+    def submit(cls, *flags):
+        return cls(call("sbatch", "--parsable", *flags, SCRIPT))
+
+    def __init__(self, number):
+        self.id = number
         self._log = Path(f"slurm-{self.id}.out")
 
     @property
@@ -125,23 +130,60 @@ def require_saved(iteration, event):
     print(f"{event}: saved at iteration {iteration} ({newest['reason']}).", flush=True)
 
 
-def trial(folder):
+def write_script(folder, options):
+    """Enter ``folder``, and write the ``train.py`` that runs ``job.py`` there."""
+    folder.mkdir(exist_ok=True)
     os.chdir(folder)
-    start_cluster(folder / "cluster")
+    Path("train.py").write_text(
+        "import os, runpy, sys\n"
+        "task = os.environ.get('SLURM_ARRAY_TASK_ID', '')\n"
+        f"sys.argv[1:] = [{json.dumps(options, default=str)!r}.replace('TASK', task)]\n"
+        f"runpy.run_path({str(harness.JOB)!r}, run_name='__main__')\n"
+    )
+
+
+def array_trial(folder):
+    pause = [[5, 0, "await_signal"]]
+    write_script(folder, {"out": "resultTASK", "plugin": OPTIONS["plugin"], "sabotage": pause})
+    array = Job.submit("--array=0-1", "--ntasks=1").id
+    sibling, task = Job(f"{array}_0"), Job(f"{array}_1")
+    sibling.wait_for_pause(5)
+    task.wait_for_pause(5)
+    assert task.field("JobId") == array  # The one task whose id also names the whole array.
+    call("scancel", "--batch", "--signal=USR1", task.id)
+    task.restart()
+    task.wait_for("COMPLETED")
+    assert (task.field("Restarts"), "Resumed from" in task.output) == ("1", True)
+    assert (sibling.field("JobState"), sibling.field("Restarts")) == ("RUNNING", "0")
+    call("scancel", sibling.id)
+    sibling.wait_for("CANCELLED")
+    print("One task of an array was requeued, and its sibling ran on.", flush=True)
+
+
+def hang_trial(folder):
+    hang = [[8, 1, "hang_once", "sleep"]]
+    manager = {"trigger": [3, "iteration"]}
+    write_script(folder, {**OPTIONS, "sabotage": hang, "manager": manager})
+    srun = f"srun --mpi={'pmix' if harness.is_open_mpi() else 'pmi2'} --kill-on-bad-exit=1"
+    line = f"chainer-ext run --hang-timeout 10 --restarts 1 -- {srun} python train.py"
+    job = Job(call("sbatch", "--parsable", "--ntasks=2", f"--wrap={line}"))
+    job.wait_for("COMPLETED")
+    assert "Lagging: rank 1 (" in job.output and "Resumed from" in job.output, job.output
+    harness.assert_identical(harness.finals(folder), harness.finals(folder.parent / "unbroken"))
+    print("A job that hung under srun was restarted, and ended exactly.")
+
+
+def trial(folder):
     harness.run_job(folder / "unbroken", 2, manager=None, **OPTIONS)
     pauses = [
         [at, 0, action]
         for at in (TIME_LIMIT_AT, PREEMPTED_AT, CANCELLED_AT)
         for action in ("slow_disk", "await_signal")
     ]
-    options = json.dumps({**OPTIONS, "commands": True, "sabotage": pauses}, default=str)
-    Path("train.py").write_text(
-        f"import runpy, sys\nsys.argv[1:] = [{options!r}]\n"
-        f"runpy.run_path({str(harness.JOB)!r}, run_name='__main__')\n"
-    )
+    write_script(folder, {**OPTIONS, "commands": True, "sabotage": pauses})
     print(call("sinfo", "--version"), "with", "Open MPI" if harness.is_open_mpi() else "MPICH")
 
-    job = Job("--time=4")  # So the script's signal is due after one or two minutes.
+    job = Job.submit("--time=4")  # So the script's signal is due after one or two minutes.
     job.wait_for_pause(TIME_LIMIT_AT)
     job.restart()
     require_saved(TIME_LIMIT_AT, "Time limit")
@@ -156,7 +198,7 @@ def trial(folder):
     job.wait_for("CANCELLED")
     require_saved(CANCELLED_AT, "scancel")
 
-    again = Job()
+    again = Job.submit()
     again.wait_for("COMPLETED")
     assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "2")
     trained = re.findall(r"^iteration (\d+)$", job.output + again.output, re.MULTILINE)
@@ -181,7 +223,10 @@ def main():
     for name in ("state", "spool"):
         (folder / "cluster" / name).mkdir(parents=True)
     print(f"Working in {folder}, which stays if the trial fails.", flush=True)
+    start_cluster(folder / "cluster")
     trial(folder)
+    array_trial(folder / "array")
+    hang_trial(folder / "hang")
     shutil.rmtree(folder, ignore_errors=True)
 
 

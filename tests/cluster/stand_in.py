@@ -4,10 +4,11 @@ import sys
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
-from chainer_ext._run import signals, launcher_events
+from chainer_ext._run import launcher_events, progress, signals
 
 class Alone:
-    rank = 0
+    rank, size = 0, 1
+    broadcast = staticmethod(lambda value: value)
     allgather = staticmethod(lambda value: [value])
 
 def say(line):

@@ -19,6 +19,7 @@ QUICK = [
     ("newest_is_damaged.flip_weight", None),
     ("ctrl_c_with_workers", None),
     ("kill_one_rank", 2),
+    ("rank_hangs.sleep", 2),
     ("final_save_fails.failing_fsync", 2),
     ("sigterm_to_every_process", 2),
 ]

@@ -22,6 +22,7 @@ def start(tmp_path):
         "chainer-ext": f'exec {shlex.join(CHAINER_EXT)} "$@"',
         "python": f"exec {shlex.quote(sys.executable)} train.py",
         "mpiexec": '[ "$1" = -n ] && shift 2 && exec "$@"',
+        "srun": 'echo srun "$1"; shift; exec "$@"',
         "scontrol": 'echo scontrol "$@"',
     }
     for name, line in programs.items():
@@ -29,9 +30,9 @@ def start(tmp_path):
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42", "SLURM_NTASKS": "1"}
 
-    def call(command, source):
+    def call(command, source, **more):
         (tmp_path / "train.py").write_text(PRELUDE + source)
-        return harness.Process(command, tmp_path, env)
+        return harness.Process(command, tmp_path, {**env, **more})
 
     return call
 
@@ -54,6 +55,16 @@ def test_the_slurm_script_requeues_only_a_saved_run_that_was_not_cancelled(
     (tmp_path / "go").touch()
     process.wait(status)
     assert ("scontrol requeue 42" in process.output) == requeued
+
+
+def test_the_slurm_script_requeues_one_task_and_uses_srun_on_several_nodes(start):
+    slurm = {"SLURM_ARRAY_JOB_ID": "42", "SLURM_ARRAY_TASK_ID": "0", "SLURM_JOB_NUM_NODES": "2"}
+    process = start(["bash", DOCS / "examples/requeue.sbatch"], "train()", **slurm)
+    process.wait_for("^training")
+    process.signal(signal.SIGUSR1)
+    process.wait(75)
+    assert process.output.startswith("srun --kill-on-bad-exit=1\n")
+    assert process.output.endswith("scontrol requeue 42_0\n")
 
 
 @pytest.mark.parametrize(

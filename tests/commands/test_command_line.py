@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import chainer
@@ -212,3 +213,12 @@ def test_plot_marks_commands_snapshots_and_resumes(tmp_path, cli):
     cli("plot", tmp_path, "-o", tmp_path / "curves.svg")
     drawn = (tmp_path / "curves.svg").read_text(encoding="utf-8")
     assert [word for word in ("main/loss", "set lr=0.2", "resume") if word not in drawn] == []
+
+
+def test_status_flags_a_run_that_has_stopped_iterating(tmp_path, cli):
+    harness.start_job(tmp_path, commands=True, events=[[6, 0, "hang"]]).wait_for("^waiting")
+    out = tmp_path / "result"
+    harness.wait_until(lambda: time.sleep(0.2) or "far above the usual" in cli("status", out))
+    status = json.loads(cli("status", out, "--json"))
+    assert (status["state"], status["stalled"]) == ("running", True)
+    assert status["progress_age"] > 3

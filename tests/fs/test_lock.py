@@ -1,6 +1,9 @@
 import errno
 import fcntl
+import json
+import shutil
 import signal
+import sys
 
 import harness
 import job
@@ -38,3 +41,16 @@ def test_the_frozen_sample_of_the_lock_note_is_read():
     with open(harness.FROZEN / "lock_v1.json", "rb") as file:
         holder = lock._read_holder(file.fileno())
     assert holder == "process 4242 on node1 (train.py, since 2026-01-05 10:00:00)"
+
+
+def test_a_lock_that_another_machine_has_not_released_warns(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--mirror=sftp://me:hunter2@host/run?token=abc"])
+    path = tmp_path / lock.FILE_NAME
+    shutil.copy(harness.FROZEN / "lock_v1.json", path)
+    with lock.hold(tmp_path):
+        assert json.loads(path.read_text())["command"] == "train.py --mirror=sftp://host/run"
+    assert "process 4242 on node1" in caplog.text
+    caplog.clear()
+    path.write_text(json.dumps({**json.loads(path.read_text()), "host": "node1"}))
+    with lock.hold(tmp_path):
+        assert not caplog.text

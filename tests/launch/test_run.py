@@ -61,6 +61,7 @@ def test_input_and_options_after_the_command_reach_it(run):
         (["true"], ["--graze", "3"], 2, "usage: chainer-ext run"),
         ([], [], 2, "give a command"),
         (["true"], ["--grace", "nan"], 2, "'nan' is not a number of seconds"),
+        (["true"], ["--hang-timeout", "0"], 2, "'0' is too short"),
         (["true"], ["--restarts", "1.5"], 2, "'1.5' is not a whole number"),
     ],
 )
@@ -256,6 +257,68 @@ def test_a_crashed_job_restarts_while_it_saves_something_new(
     process.wait(status)
     assert message in process.output
     assert (tmp_path / "launches").read_text() == "x" * launches
+
+
+@pytest.mark.parametrize(
+    ("end", "status"), [("os._exit(0)", 1), ("1 / 0", 1), ("sys.exit()", 0), ("raise KeyError", 0)]
+)
+def test_status_0_is_only_for_a_training_that_ended(run, end, status):
+    source = f"""
+import contextlib
+with contextlib.suppress(KeyError), launcher_events.loop_running():
+    {end}
+"""
+    process = run(["sh", "-c", shlex.join(python(source)) + "; true"], "--restarts", "1")
+    process.wait(status)
+    assert ("did not end" in process.output) == ("Restart 1" in process.output) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("time.sleep(600)", "not waiting for another rank"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "its process is stopped"),
+        ("with progress.saving(): time.sleep(0.2); PyDLL(None).sleep(600)", "holds the GIL"),
+    ],
+)
+def test_a_hang_is_a_crash(run, how, reason):
+    source = f"""
+from ctypes import PyDLL
+def stuck():
+    time.sleep(0.3)
+    {how}
+with progress.reporting(Alone):
+    stuck()
+"""
+    process = run(source, "--hang-timeout", "1")
+    process.wait(137)
+    assert re.search(rf"no progress for 1 s. Lagging: rank 0 \(.*{reason}", process.output)
+    assert ("last seen at" if "STOP" in how else "in stuck") in process.output
+
+
+@pytest.mark.slow
+def test_set_up_saves_and_a_suspension_are_no_hang(run, tmp_path):
+    source = """
+import numpy
+from chainer_ext._npz.writer import write_npz
+time.sleep(2.5)
+with progress.reporting(Alone):
+    with progress.saving():
+        time.sleep(2.5)
+    progress.step()
+    os.fsync = lambda descriptor: time.sleep(1.3)
+    write_npz("model.npz", {"a": numpy.zeros(1)})
+    say("waiting")
+    until(lambda: progress.step() or os.path.exists("go"))
+time.sleep(2.5)
+"""
+    process = run(source, "--hang-timeout", "2")
+    process.wait_for("^waiting")
+    signal_all(tmp_path, signal.SIGSTOP)
+    time.sleep(2.5)
+    signal_all(tmp_path, signal.SIGCONT)
+    (tmp_path / "go").touch()
+    process.wait(0)
 
 
 def test_a_job_that_exits_75_by_itself_is_not_restarted(run):

@@ -149,3 +149,44 @@ with manager:
     assert process.wait() != 0
     assert "job finished at epoch 1, iteration 10. Saved" in process.output
     assert "resume() included, on every rank" in process.output
+
+
+def test_comm_false_keeps_tasks_apart_and_needs_no_mpi4py(tmp_path):
+    source = """
+sys.modules["mpi4py"] = None
+import os, job, chainer_ext, pytest
+out = f"out{os.getpid()}"
+with pytest.raises(ImportError, match="comm=False"):
+    chainer_ext.Manager("job", job.build(out)).resume()
+trainer = job.build(out, epochs=1)
+trainer.extend(chainer_ext.CommandsExtension())
+trainer.extend(chainer_ext.Snapshotter(out, comm=False))
+trainer.extend(chainer_ext.Persist(f"persist{os.getpid()}", comm=False))
+with chainer_ext.Manager("job", trainer, comm=False):
+    trainer.run()
+"""
+    harness.start_script(tmp_path, source, 2).wait(0)
+    assert len(list(tmp_path.glob("out*/trainer_snapshot.npz"))) == 2
+
+
+def test_the_size_of_an_outer_srun_step_is_not_taken_for_ours(tmp_path):
+    inherited = {"SLURM_STEP_NUM_TASKS": "4", "PMIX_RANK": "0"}
+    harness.run_job(tmp_path, 1, env=inherited, epochs=1)
+
+
+@pytest.mark.parametrize("comm", ["None", "MPI.COMM_WORLD"])
+def test_groups_with_an_optimizer_each_need_the_worlds_communicator(tmp_path, comm):
+    source = f"""
+import chainermn, job, chainer_ext
+from mpi4py import MPI
+world = chainermn.create_communicator("naive")
+chainermn.create_communicator = lambda name: world.split(world.rank, 0)
+trainer = job.build("result", style="chainermn", epochs=1)
+trainer.extend(lambda trainer: world.mpi_comm.Barrier(), name="exchange")
+with chainer_ext.Manager("job", trainer, comm={comm}):
+    trainer.run()
+"""
+    process = harness.start_script(tmp_path, source, 2)
+    assert (
+        bool(process.wait()) == ("pass comm=MPI.COMM_WORLD" in process.output) == (comm == "None")
+    )

@@ -269,3 +269,14 @@ assert persist.path == os.path.abspath("m0@1") and trainer.updater.iteration == 
     harness.start_script(tmp_path, source, ranks=2).wait(0)
     assert [path.name for path in tmp_path.glob("m*")] == ["m0@1"]
     assert_unfinished("m0@1")
+
+
+def test_it_starts_and_rewinds_on_a_file_system_that_cannot_truncate(monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "truncate", refuse)
+    with pytest.raises(ZeroDivisionError):
+        managed(build("a", at={8: crash}))
+    managed(build("a"))
+    assert rig.contents("a/m@1") == unbroken()

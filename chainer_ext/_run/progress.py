@@ -1,0 +1,152 @@
+"""What each rank tells ``chainer-ext run --hang-timeout`` about its progress.
+
+A stuck process cannot be trusted to notice that it is stuck, so the judging is done by the
+launcher, in ``_launch/hang_detector.py``. Here a thread only writes a small `RankStatus` file a few
+times per timeout. Without ``--hang-timeout`` there is no thread and no file.
+
+The counters belong to the process, so a training inside another's extension is progress too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import itertools
+import json
+import linecache
+import os
+import re
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Iterator, NamedTuple
+
+from chainer_ext._fs import atomic
+from chainer_ext._run import launcher_events
+
+if TYPE_CHECKING:
+    from chainer_ext._run.ranks import Ranks
+
+#: Holds the seconds between two reports, a space, and the folder that takes them.
+VARIABLE = "CHAINER_EXT_PROGRESS"
+STATUS_SUFFIX, STACK_SUFFIX = ".json", ".stack"
+#: Makes a rank write its stacks, even while it holds the GIL. No launcher or scheduler sends it.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
+
+_MPI_MODULES = ("chainermn.communicators.", "mpi4py.", "chainer_ext._run.ranks")
+_MPI_CALL = re.compile(r"\.(all_?(reduce|gather|toall)|barrier|bcast|gather|scatter|recv)", re.I)
+_WRITING_MODULE = "chainer_ext._npz.writer"
+
+_steps = 0
+_saves = 0
+_reporting = False
+
+
+class RankStatus(NamedTuple):
+    """One report of one rank.
+
+    Attributes:
+        training: The process name of rank 0, which tells independent trainings apart.
+        size: The number of ranks in the training.
+        beat: Grows with each report. It stands still if the process is stopped or holds the GIL.
+        steps: How often this process has arrived at a safe point.
+        saving: Whether a save is in progress.
+        waiting: Whether the training's thread is in a call that waits for other ranks.
+        where: The file and line at which that thread is.
+    """
+
+    training: str
+    rank: int
+    size: int
+    beat: int
+    steps: int
+    saving: bool
+    waiting: bool
+    where: str
+
+
+def step() -> None:
+    """Count an arrival at the safe point."""
+    global _steps
+    _steps += 1
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """Mark a save, which is no hang however long it takes."""
+    global _saves
+    _saves += 1
+    try:
+        yield
+    finally:
+        _saves -= 1
+
+
+@contextlib.contextmanager
+def reporting(ranks: Ranks) -> Iterator[None]:
+    """Report this rank's progress during the block, if the launcher asks. All ranks call it."""
+    global _reporting
+    name = launcher_events.process_name()
+    # From rank 0, because Open MPI passes no variables on to other machines.
+    training, setting = ranks.broadcast((name, os.environ.get(VARIABLE)))
+    interval, _, folder = (setting or "").partition(" ")
+    if _reporting or not os.path.isdir(folder):
+        yield
+        return
+    path, done = os.path.join(folder, name), threading.Event()
+    training_thread = threading.get_ident()
+
+    def report() -> None:
+        for beat in itertools.count():
+            frames = sys._current_frames()
+            writing = any(map(_is_writing, frames.values()))
+            waiting, where = _locate(frames.get(training_thread))
+            del frames  # They would keep the training's arrays alive.
+            status = RankStatus(
+                training,
+                ranks.rank,
+                ranks.size,
+                beat,
+                _steps,
+                _saves > 0 or writing,
+                waiting,
+                where,
+            )
+            with contextlib.suppress(OSError):
+                data = json.dumps(status._asdict()).encode()
+                atomic.write_bytes(path + STATUS_SUFFIX, data, durable=False)
+            if done.wait(float(interval)):
+                break
+        with contextlib.suppress(OSError):
+            os.remove(path + STATUS_SUFFIX)
+
+    thread = threading.Thread(target=report, name="chainer_ext progress", daemon=True)
+    with open(path + STACK_SUFFIX, "wb") as stacks:
+        faulthandler.register(STACK_SIGNAL, stacks)
+        _reporting = True
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            _reporting = False
+            faulthandler.unregister(STACK_SIGNAL)
+
+
+def _is_writing(frame: FrameType | None) -> bool:
+    """Whether this thread is writing an npz file: in the background, or for ``save_npz``."""
+    while frame is not None and frame.f_globals.get("__name__") != _WRITING_MODULE:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _locate(frame: FrameType | None) -> tuple[bool, str]:
+    """Return whether a thread seems to wait for other ranks, and its file and line."""
+    if frame is None:
+        return False, "an unknown line"
+    file, line = frame.f_code.co_filename, frame.f_lineno or 0
+    in_mpi = str(frame.f_globals.get("__name__")).startswith(_MPI_MODULES)
+    # mpi4py is compiled and has no frames, so a direct call shows only in the caller's source.
+    return in_mpi or bool(_MPI_CALL.search(linecache.getline(file, line))), f"{file}:{line}"
