@@ -21,6 +21,15 @@ def is_link(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("chainer"), "Link", ()))
 
 
+def hooks_of(optimizer: object) -> dict[str, object]:
+    """Return a Chainer optimizer's hooks by name. Any other kind of optimizer has none."""
+    if "_hookable" not in getattr(optimizer, "__dict__", ()):
+        return {}
+    from chainer_ext._chainer import layout
+
+    return {name: h for name, h in layout.hooks(optimizer).items() if hasattr(h, "__dict__")}
+
+
 def state_of(value: Any) -> State | None:
     """Return the live arrays of a link, optimizer, updater or trainer, and otherwise ``None``."""
     chainer: Any = sys.modules.get("chainer")

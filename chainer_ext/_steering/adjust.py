@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any, Mapping, MutableMapping
 
 import six
@@ -19,11 +20,33 @@ _FIXED = ("amsgrad", "adabound")
 _FLOAT32_RANGE = 1.5e-45, 3.4e38
 
 
+class _Hook:
+    """An optimizer's hook as a target of ``set``. Its public numbers are its hyperparameters."""
+
+    def __init__(self, hook: object) -> None:
+        self.kind = type(hook).__name__
+        self.hyperparam = vars(hook)
+
+
+def targets(loop: Loop) -> dict[str, Optimizer]:
+    """All that ``set`` can change: the optimizers, and their hooks as in ``main.WeightDecay``."""
+    optimizers = loop.optimizers()
+    hooks: dict[str, Optimizer] = {
+        f"{owner}.{name}": _Hook(hook)
+        for owner, optimizer in optimizers.items()
+        for name, hook in loop.hooks(optimizer).items()
+    }
+    return {**{name: hook for name, hook in hooks.items() if current(hook)}, **optimizers}
+
+
 def current(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
     hyperparam = getattr(optimizer, "hyperparam", None)
     if hyperparam is None:
         return {}
+    if isinstance(optimizer, _Hook):
+        public = {key: value for key, value in hyperparam.items() if not key.startswith("_")}
+        return {key: value for key, value in public.items() if isinstance(value, numbers.Real)}
     return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
 
 
@@ -34,7 +57,7 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 
 def adjust(loop: Loop, body: object) -> dict[str, Any]:
     """Carries out a request, and returns the response's body."""
-    optimizers = loop.optimizers()
+    optimizers = targets(loop)
     changes, ignored = plan(loop, body)
     answers: dict[str, dict[str, Any]] = {}
     notes = []
@@ -52,7 +75,8 @@ def adjust(loop: Loop, body: object) -> dict[str, Any]:
     answer: dict[str, Any] = {"targets": answers}
     if len(answers) == 1:
         target, answer = answers.popitem()
-        answer.update({"target": target} if len(optimizers) > 1 else {})
+        if list(loop.optimizers()) != [target]:
+            answer["target"] = target
     if ignored:
         answer["ignored"] = ignored
     if notes:
@@ -84,7 +108,7 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
     Raises:
         CommandError: It cannot be carried out.
     """
-    fields, optimizers = _fields(body), loop.optimizers()
+    fields, optimizers = _fields(body), targets(loop)
     changes: dict[str, dict[str, Any]] = {}
     unknown: dict[str, tuple[str, Optimizer]] = {}
     if not fields["hyperparam"]:
@@ -118,6 +142,8 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
 
 
 def _kind(optimizer: Optimizer) -> str:
+    if isinstance(optimizer, _Hook):
+        return optimizer.kind
     return str(optimizer.__class__.__name__)  # Unlike type(), this sees through a mock or a proxy.
 
 
@@ -145,9 +171,10 @@ def _target(optimizers: Mapping[str, Optimizer], target: object, kind: object) -
     if not optimizers:
         raise CommandError("this run has no optimizer to adjust")
     listed = ", ".join(f"{name} ({_kind(o)})" for name, o in six.iteritems(optimizers))
-    names = list(optimizers)
+    names = [name for name, one in optimizers.items() if not isinstance(one, _Hook)]
     if target:
-        found = _spelling(str(target).strip(), optimizers)
+        word = str(target).strip()
+        found = _spelling(word, optimizers) or _hook_named(word, optimizers)
         if found is None:
             hint = did_you_mean(str(target), optimizers)
             raise CommandError(
@@ -164,6 +191,16 @@ def _target(optimizers: Mapping[str, Optimizer], target: object, kind: object) -
         f'the run has the optimizers {listed}: pick one with "target", or as in '
         f"set {names[0]}.KEY=VALUE"
     )
+
+
+def _hook_named(word: str, targets: Mapping[str, Optimizer]) -> str | None:
+    """The hook that ``WeightDecay`` stands for: the main optimizer's, or else the only one."""
+    hooks = [name for name, target in targets.items() if isinstance(target, _Hook)]
+    same = [name for name in hooks if fold(name).endswith(f".{fold(word)}")]
+    same = [name for name in same if name.startswith("main.")] or same
+    if len(same) > 1:
+        raise CommandError(f"several optimizers have that hook: pick one of {', '.join(same)}")
+    return same[0] if same else None
 
 
 def _no_such_key(word: str, optimizer: Optimizer) -> str:

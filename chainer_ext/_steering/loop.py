@@ -54,6 +54,9 @@ class Loop(Protocol):
     def optimizers(self) -> Mapping[str, Optimizer]:
         """The optimizers by name, without ChainerMN's wrappers."""
 
+    def hooks(self, optimizer: Optimizer) -> Mapping[str, object]:
+        """An optimizer's hooks by name, such as ``WeightDecay``. ``set`` changes their numbers."""
+
     def shifters(self, optimizer: Optimizer) -> Mapping[str, str]:
         """For each hyperparameter that an extension overwrites, the name of that extension."""
 

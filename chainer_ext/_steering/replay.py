@@ -121,6 +121,6 @@ def settings(loop: Loop) -> dict[str, Any]:
     """Every hyperparameter of the loop, named as in ``main.lr``."""
     return {
         f"{name}.{key}": to_json(value)
-        for name, optimizer in loop.optimizers().items()
+        for name, optimizer in adjust.targets(loop).items()
         for key, value in adjust.current(optimizer).items()
     }

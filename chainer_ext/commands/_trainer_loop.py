@@ -8,6 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._chainer.conversion import hooks_of
 from chainer_ext._run.engine import PlannedSave, Restored
 from chainer_ext._steering.loop import Origin, Progress
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
@@ -47,6 +48,9 @@ class TrainerLoop:
         if not isinstance(found, Mapping):
             found = {"main": updater.get_optimizer("main")}
         return {name: layout.unwrap(optimizer) for name, optimizer in found.items()}
+
+    def hooks(self, optimizer: object) -> Mapping[str, object]:
+        return hooks_of(optimizer)
 
     def shifters(self, optimizer: Any) -> Mapping[str, str]:
         return layout.shifters(self.subject, optimizer)

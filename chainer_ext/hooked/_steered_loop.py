@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping
 
+from chainer_ext._chainer.conversion import hooks_of
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._run.checkpointer import PERIODIC
 from chainer_ext._run.engine import Restored
@@ -103,6 +104,9 @@ class SteeredLoop:
 
     def optimizers(self) -> Mapping[str, Any]:
         return self._optimizers
+
+    def hooks(self, optimizer: object) -> Mapping[str, object]:
+        return hooks_of(optimizer)
 
     def shifters(self, optimizer: Any) -> Mapping[str, str]:
         return {}

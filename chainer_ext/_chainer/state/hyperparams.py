@@ -38,6 +38,7 @@ class Hyperparams(Stateful):
         self._optimizers = optimizers
         self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
         self._restored: dict[str, Any] = {}
+        self._met: set[str] = set()  # The settings that existed at the restore.
         # What an earlier training left in a shared optimizer is no value of the script's.
         self._inherited = {
             f"{name}.{key}": origin
@@ -115,6 +116,7 @@ class Hyperparams(Stateful):
         ]
         self._restored = {name: value for name, value in wanted.items() if name not in leave}
         self._write(self._restored)
+        self._met = set(self._read())
         return lines
 
     def _is_optimizers(self, name: str) -> bool:
@@ -212,6 +214,8 @@ class TrainerHyperparams(Hyperparams):
         Returns:
             Lines to tell the user.
         """
+        # A script may add a hook after the resume, which could not restore its numbers.
+        self._write({name: self._restored[name] for name in self._restored.keys() - self._met})
         now = self._read()
         lines = [
             f"{shift} will overwrite {setting}, which the script has just set to {now[setting]}."
