@@ -225,7 +225,7 @@ class TrainerAdapter:
             self.engine.report(notes)
             if self.ranks.rank == 0:
                 warn_of_prefetching(layout.iterators(self.trainer))
-            self.engine.begin()
+            self.engine.begin(self.trainer.updater.iteration)
 
     def _sync(self, trainer: Trainer) -> bool:
         """Stand in for the stop trigger: pass the safe point, and say whether the loop is over."""

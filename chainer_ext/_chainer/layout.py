@@ -64,6 +64,15 @@ def stored_parameters(obj: Any) -> Iterator[tuple[str, Any]]:
         yield from ((prefix + name[1:], param) for name, param in link.namedparams())
 
 
+def persistent_keys(link: chainer.Link, prefix: str) -> set[str]:
+    """Return the keys of a link's persistent values, such as masks, which are not weights."""
+    return {
+        f"{prefix}{path[1:]}/{name}" if path != "/" else prefix + name
+        for path, part in link.namedlinks()
+        for name in part._persistent
+    }
+
+
 def update_rules(obj: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yield the key prefix, the parameter and the update rule of each optimized parameter."""
     for prefix, optimizer in optimizers(obj).items():

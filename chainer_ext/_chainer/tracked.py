@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import numpy
 
@@ -55,6 +55,15 @@ class TrackedObjects(Stateful):
         chainer_objects = self.chainer_objects.parts() if self.chainer_objects else {}
         # The plain arrays come last, as no copy is kept to put them back from.
         return {**{f"{path}/{name}": part for name, part in chainer_objects.items()}, path: self}
+
+    def weight_keys(self) -> Callable[[str], bool]:
+        """Return a test for the keys of weights: the links' parameters, else all plain arrays.
+
+        A single number does not count, as a best loss may well start as infinity.
+        """
+        keys = self.chainer_objects.weight_keys() if self.chainer_objects else set()
+        keys = keys or {key for key, array in self.arrays().items() if array.size > 1}
+        return keys.__contains__
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         arrays.update(self.arrays())

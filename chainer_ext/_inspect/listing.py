@@ -23,6 +23,7 @@ class Row:
     Attributes:
         kind: That of its record, or ``arrays`` for a plain npz file.
         time: Seconds since 1970. That of the file, where it has no record of its own.
+        finite: Whether its weights are free of NaN and infinities.
         resume: Whether a resume would pick it.
         problem: Why it cannot be loaded.
     """
@@ -36,6 +37,7 @@ class Row:
     ranks: int | None = None
     reason: str | None = None
     tag: str | None = None
+    finite: bool | None = None
     resume: bool = False
     problem: str | None = None
 
@@ -44,6 +46,7 @@ def rows(folder: str) -> list[Row]:
     """List the folder's snapshots from the newest down, and then its other npz files."""
     entries = catalog.in_resume_order(folder)
     picked, problems = _try_resume(entries)
+    entries += catalog.scan(os.path.join(folder, catalog.OLDER))
     entries += [_other(path) for path in _other_paths(folder, {e.path for e in entries})]
     found = []
     for entry in entries:
@@ -110,4 +113,5 @@ def _row(path: str, record: Record | None, problem: Exception | None) -> Row:
         ranks=None if record.reason == "stock" else record.world_size,
         reason=record.reason or None,
         tag=record.tag,
+        finite=record.notes.get("finite"),
     )

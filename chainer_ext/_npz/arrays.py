@@ -13,6 +13,7 @@ from chainer_ext._npz.slicing import Array, as_bytes, blocks
 
 # Small enough to stay in the processor's cache between a checksum and a write.
 PIECE_BYTES = 1 << 20
+_CACHED_ITEMS = 1 << 17
 
 
 def is_array(value: object) -> bool:
@@ -23,6 +24,13 @@ def is_array(value: object) -> bool:
 def to_host(array: Array) -> numpy.ndarray:
     """Gives a NumPy array as it is, and a CuPy array as a copy on the host."""
     return cuda.to_host(array) if cuda.is_cuda(array) else numpy.asarray(array)
+
+
+def is_finite(array: Array) -> bool:
+    """Says whether an array is free of NaN and infinities, without a mask of its full size."""
+    if array.dtype.kind not in "fc":
+        return True
+    return all(numpy.isfinite(part).all() for part in blocks(to_host(array), _CACHED_ITEMS))
 
 
 def copy_into(out: Array, host_array: numpy.ndarray) -> None:

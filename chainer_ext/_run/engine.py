@@ -19,10 +19,13 @@ from typing import Any, Callable, Mapping, NamedTuple, Protocol
 
 from chainer_ext._log import logger
 from chainer_ext._npz import background
-from chainer_ext._run import launcher_events, progress, snapshots, stateful
+from chainer_ext._run import history, launcher_events, progress, snapshots, stateful
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.safe_point import Participant, require_same
 from chainer_ext._run.stateful import Loading, Notes, Stateful
+from chainer_ext._store import finite
+from chainer_ext._store.catalog import SnapshotFile
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
@@ -45,6 +48,9 @@ class LoopState(Protocol):
 
     def record(self, reason: str) -> Record:
         """Return the metadata for a snapshot that is taken now."""
+
+    def weight_keys(self) -> Callable[[str], bool]:
+        """Return a test for the keys of the weights. The writer thread will call it."""
 
 
 class PlannedSave(NamedTuple):
@@ -87,6 +93,8 @@ class Engine:
         outcome: ``FINISHED``, ``STOPPED`` or ``INTERRUPTED``. ``None`` until then, or on a crash.
         resume_asked: Whether `resume` was called, even if there was nothing to restore.
         restored: What it restored.
+        folders: Where the run saves. Add to it before `begin` is over.
+        lineage: The history that new snapshots belong to.
         longest_save: The seconds that the slowest save took, on rank 0.
     """
 
@@ -100,11 +108,13 @@ class Engine:
         self.outcome: str | None = None
         self.resume_asked = False
         self.restored: Restored | None = None
+        self.folders: list[history.RunFolder] = []
+        self.lineage: Lineage | None = None
         self.longest_save = 0.0
         self._find_ranks = find_ranks
         self._participants: list[Participant] = []
-        self._participants_compared = False
         self._reporting = contextlib.ExitStack()
+        self._participants_compared = self._has_begun = False
         self._locks: dict[int, contextlib.ExitStack] = {}
 
     @functools.cached_property
@@ -149,9 +159,12 @@ class Engine:
         self.restored = Restored(snapshot.path, snapshot.record, document, snapshot.damaged)
         self.say("Resumed from %s, at %s %d.", snapshot.path, state.unit, snapshot.record.iteration)
         self.report(loading)
+        self.lineage = Lineage.of(snapshot.record)
+        if not snapshot.record.is_finite and ranks.rank == 0:
+            finite.warn(snapshot.path, os.path.dirname(snapshot.path) or ".", snapshot.record)
         return self.restored
 
-    def begin(self) -> None:
+    def begin(self, iteration: int) -> None:
         """Start the run, with the loop's state as it will be in the first step."""
         self.interruption = self.outcome = None
         while self.on_begin:
@@ -159,6 +172,14 @@ class Engine:
         if self.ranks.rank == 0:
             self._reporting.enter_context(launcher_events.loop_running())
         self._reporting.enter_context(progress.reporting(self.ranks))
+        restored, folders = self.restored, self.folders
+        file = SnapshotFile(restored.path, restored.record) if restored else None
+        damaged = restored.damaged if restored else []
+        if not self._has_begun:
+            self._has_begun = True
+            self.lineage = self.ranks.on_root(
+                lambda: history.lineage_to_continue(folders, iteration, file, damaged)
+            )
 
     def sync(self, alert: bool = False) -> bool:
         """Pass the safe point: agree on all ranks' requests in one reduction, and handle them.
@@ -199,12 +220,13 @@ class Engine:
                 plan.options.on_saved()
 
         record = state.record(plan.reason)
+        lineage = self.lineage.notes() if self.lineage else {}
         snapshots.save(
             self.ranks,
             plan.store,
             lambda: stateful.capture(state.parts()),
-            record._replace(notes={**record.notes, **plan.notes}),
-            plan.options._replace(on_saved=on_saved),
+            record._replace(notes={**record.notes, **lineage, **plan.notes}),
+            plan.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
         )
 
     @progress.saving()

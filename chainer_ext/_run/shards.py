@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-import re
 from typing import Any, Callable, Iterable, Mapping, Union
 
 import numpy
@@ -17,10 +16,9 @@ from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._store import tree
-from chainer_ext._store.record import PREFIX
+from chainer_ext._store.record import OTHER_RANK, PREFIX
 
 _ABSENT = PREFIX + "absent"  # Rank 0's keys that this rank does not have.
-_OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 _SMALL = 64 << 10
 _BATCH = 16 << 20
 
@@ -91,7 +89,7 @@ def scatter(ranks: Ranks, archive: Archive | None, name: str, *, allow_pickle: b
 
 def _send_shard(ranks: Ranks, rank: int, archive: Archive) -> None:
     prefix = _prefix(rank)
-    stored_as = {key: key for key in archive.members if not _OTHER_RANK.match(key)}
+    stored_as = {key: key for key in archive.members if not OTHER_RANK.match(key)}
     stored_as.update((key[len(prefix) :], key) for key in archive.members if key.startswith(prefix))
     if _ABSENT in stored_as:
         for key in tree.from_member(archive.read(stored_as.pop(_ABSENT))):

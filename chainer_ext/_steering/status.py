@@ -119,6 +119,7 @@ def _summaries(files: list[catalog.SnapshotFile]) -> list[dict[str, Any]]:
             "epoch": record.epoch,
             "reason": record.reason,
             "time": record.time or None,
+            "finite": record.notes.get("finite"),
         }
         for path, record, _ in files
         if record is not None

@@ -22,6 +22,7 @@ from chainer_ext._store.record import Record, read_record
 if TYPE_CHECKING:
     from chainer_ext._npz.reader import Archive
 
+OLDER = "older"
 NUMBERED_NAME = re.compile(r"itr_(0|-?[1-9]\d*)\.(npz|pkl)")
 # Only snapshots have these names, so such a file that cannot be read is a loss to report.
 _SNAPSHOT_NAME = re.compile(
@@ -70,6 +71,10 @@ def scan(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
             names = sorted(set(os.listdir(directory)) - found.keys())
         except FileNotFoundError:
             return []
+        except NotADirectoryError:
+            if os.path.basename(directory) == OLDER:  # The user has a file of that name.
+                return []
+            raise
         is_current = True
         for name in names:
             try:
@@ -124,6 +129,11 @@ def describe(archive: Archive) -> Record:
 def may_be_snapshot(name: str) -> bool:
     """Say whether a file of this name is listed, if it turns out to be a snapshot."""
     return bool(_SNAPSHOT_NAME.fullmatch(name)) or ("snapshot" in name and not name.startswith("."))
+
+
+def is_managers(path: str) -> bool:
+    """Say whether a file has one of the two names that the Manager keeps replacing."""
+    return os.path.basename(path).startswith("trainer_snapshot")
 
 
 def examine(path: str) -> SnapshotFile | None:

@@ -8,7 +8,8 @@ from typing import Iterable, NamedTuple
 
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._npz.reader import Archive
-from chainer_ext._store.catalog import NotASnapshotError, SnapshotFile, describe
+from chainer_ext._store import catalog
+from chainer_ext._store.catalog import NotASnapshotError, SnapshotFile, describe, is_managers
 from chainer_ext._store.record import Record
 
 
@@ -47,7 +48,7 @@ def open_first_undamaged(
     for file in files:
         if isinstance(file.problem, DamagedError):
             damaged.append(file)
-        elif isinstance(file.problem, NotASnapshotError) and not _is_managers(file.path):
+        elif isinstance(file.problem, NotASnapshotError) and not is_managers(file.path):
             foreign.append(file.problem)  # `snapshot_object` gives a model's file such names.
         elif file.problem is not None:
             raise file.problem
@@ -57,15 +58,13 @@ def open_first_undamaged(
             except DamagedError as error:
                 damaged.append(SnapshotFile(file.path, problem=error))
     if damaged:
+        older = catalog.scan(os.path.join(os.path.dirname(damaged[0].path), catalog.OLDER))
+        spare = next((f" An older one is {file.path}." for file in older if file.record), "")
         raise DamagedError(
             "\n".join(str(file.problem) for file in damaged)
             + "\nNo whole snapshot is left. Restore one from a backup, or move these files away "
-            "to start afresh."
+            f"to start afresh.{spare}"
         )
     if foreign:
         raise foreign[0]
     return None
-
-
-def _is_managers(path: str) -> bool:
-    return os.path.basename(path).startswith("trainer_snapshot")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
 from chainer_ext._npz.errors import DamagedError, SnapshotError
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 FORMAT = 1
 PREFIX = "_chainer_ext/"
 RECORD_KEY = PREFIX + "record"
+# Matches the start of the keys of any rank but 0.
+OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 
 
 class Record(NamedTuple):
@@ -36,6 +39,11 @@ class Record(NamedTuple):
     order: int = 0
     time: float = 0.0
     notes: Mapping[str, Any] = {}
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the weights are free of NaN and infinities. True if the file does not say."""
+        return self.notes.get("finite") is not False
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that is stored under ``RECORD_KEY``."""

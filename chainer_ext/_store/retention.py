@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import math
 import numbers
-from typing import Any, Mapping, Tuple
+from typing import Any, Mapping, Sequence, Tuple
 
 # Where a file stands: lower is better. The integer identifies the file, and decides a tie.
 Standing = Tuple[float, int]
@@ -63,6 +63,20 @@ class Leaderboard:
         dropped = self.standings[self._size :]
         del self.standings[self._size :]
         return dropped
+
+
+def least_missed(iterations: Sequence[int], now: int) -> int:
+    """Pick one of the sorted iterations to drop, so that the gaps grow wider into the past.
+
+    It is the one that would leave the smallest gap for its age. The oldest goes last, as it decides
+    how far back a run can be rolled.
+    """
+    bounds = [*iterations, now]
+    costs = [
+        ((bounds[i + 1] - bounds[i - 1]) / max(now - bounds[i], 1), bounds[i])
+        for i in range(1, len(iterations))
+    ]
+    return min(costs)[1] if costs else iterations[0]
 
 
 class Retention:

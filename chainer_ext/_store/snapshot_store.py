@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import time
 from typing import Callable, Iterator, NamedTuple
@@ -11,8 +12,10 @@ from chainer_ext._fs import atomic, files, lock
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._npz.writer import write_npz
-from chainer_ext._store import catalog, tree
-from chainer_ext._store.catalog import SnapshotFile
+from chainer_ext._store import catalog, finite, tree
+from chainer_ext._store.catalog import OLDER, SnapshotFile
+from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.older import OlderLimit, OlderSnapshots
 from chainer_ext._store.record import RECORD_KEY, Record
 from chainer_ext._store.write_order import WriteOrder
 
@@ -24,6 +27,8 @@ class SaveOptions(NamedTuple):
         name: The file's name in the folder.
         in_background: Return once the state is copied. A failure is then only a warning.
         previous: The name that the file now called ``name`` gets, rather than being replaced.
+        older: Keep the file that ``previous`` pushes out in ``older``, within this limit.
+        is_weight: Says by their keys which arrays must be finite for the snapshot to be of use.
         on_saved: Called once the file is durable, perhaps on the writer thread.
         on_failure: Called on the writer thread when a background write fails.
     """
@@ -31,6 +36,8 @@ class SaveOptions(NamedTuple):
     name: str
     in_background: bool = False
     previous: str | None = None
+    older: OlderLimit | None = None
+    is_weight: Callable[[str], bool] | None = None
     on_saved: Callable[[], object] | None = None
     on_failure: Callable[[], object] | None = None
 
@@ -68,14 +75,22 @@ class SnapshotStore:
         background.wait()
         return catalog.scan(self.directory)
 
-    def resume_candidates(self, path: str | os.PathLike[str] | None) -> str | list[SnapshotFile]:
+    def resume_candidates(
+        self, path: str | os.PathLike[str] | None, fallback: str | os.PathLike[str] | None = None
+    ) -> str | list[SnapshotFile]:
         """Return what ``resume(path)`` tries: this folder's files, another's, or one file.
+
+        Args:
+            fallback: Stands for ``path`` if this folder has no snapshot.
 
         Raises:
             FileNotFoundError: If ``path`` is a folder with no snapshot.
         """
+        if path and fallback:
+            raise ValueError("Give resume() a path or a fallback, not both.")
         if not path:  # Chainer's examples give `--resume` the default "".
-            return self.newest_first()
+            own = self.newest_first()
+            return self.resume_candidates(fallback) if fallback and not own else own
         if not os.path.isdir(path):
             background.wait()
             return os.fspath(path)
@@ -90,15 +105,12 @@ class SnapshotStore:
         The record's ``order`` and ``time`` are filled in here.
         """
         folder = os.path.abspath(self.directory)  # The working directory may change meanwhile.
-        previous = options.previous and os.path.join(folder, options.previous)
         record = record._replace(time=time.time())
 
         def write(members: tree.Arrays) -> None:
             os.makedirs(folder, exist_ok=True)
             order = WriteOrder.of(folder)
-            label = tree.to_member(record._replace(order=order.next()).to_json())
-            target = os.path.join(folder, options.name)
-            write_npz(target, {**members, RECORD_KEY: label}, keep_previous=previous)
+            self._write(folder, members, record._replace(order=order.next()), options)
             if options.on_saved is not None:
                 options.on_saved()
             order.note_own_changes()
@@ -125,9 +137,57 @@ class SnapshotStore:
         except MemoryError:  # With no room for a copy of the state, pause rather than not save.
             write_or_warn(arrays)
 
+    def _write(
+        self, folder: str, arrays: tree.Arrays, record: Record, options: SaveOptions
+    ) -> None:
+        """Write the file, having first kept what it must not push out."""
+        bad_key, is_first_bad = None, False
+        if options.is_weight is not None:
+            bad_key = finite.first_not_finite(arrays, options.is_weight)
+            record = record._replace(notes={**record.notes, "finite": bad_key is None})
+        if bad_key is not None:
+            is_first_bad = finite.keep_last_finite(folder, record)
+        older, lineage = OlderSnapshots(folder, record), Lineage.of(record)
+        target = os.path.join(folder, options.name)
+        previous = os.path.join(folder, options.previous) if options.previous else None
+        pushed_out = _record_at(previous) if previous else None
+        replaced = _record_at(target) if previous else None
+        # A snapshot of another history has been set aside, and is no stand-in for this one.
+        rotates = previous is not None and (replaced is None or lineage.includes(replaced))
+        is_ours = pushed_out is not None and lineage.includes(pushed_out)
+        if previous and pushed_out and rotates and is_ours and options.older:
+            with contextlib.suppress(OSError):  # Saving matters more.
+                if options.older.files and os.path.getsize(previous) <= options.older.size:
+                    older.add(previous, pushed_out)
+        members = {**arrays, RECORD_KEY: tree.to_member(record.to_json())}
+        while True:
+            try:
+                write_npz(target, members, keep_previous=previous if rotates else None)
+                break
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not older.make_room():
+                    raise
+                logger.warning(
+                    "The disk is full, so a snapshot in %s is deleted.", self.path(OLDER)
+                )
+        with contextlib.suppress(OSError):  # The next save tries again.
+            if previous and pushed_out and not rotates and not is_ours:
+                files.remove(previous)
+            if options.older is not None:
+                older.prune(options.older)
+        if is_first_bad:
+            finite.warn(self.path(options.name), self.directory, record, bad_key)
+
     def prune(self, name: str) -> None:
         """Delete a snapshot that is no longer wanted. A failure is only a warning."""
         try:
             files.remove(self.path(name))
         except OSError as error:
             logger.warning("%s could not be pruned (%s).", self.path(name), error.strerror)
+
+
+def _record_at(path: str) -> Record | None:
+    with contextlib.suppress(FileNotFoundError):
+        file = catalog.examine(path)
+        return file.record if file else None
+    return None

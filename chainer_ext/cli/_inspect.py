@@ -86,7 +86,7 @@ def _cells(row: Row, folder: str) -> tuple[object, ...]:
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row.time)),
         _size(row.size),
         row.ranks,
-        row.reason,
+        f"{row.reason}, NOT FINITE" if row.finite is False else row.reason,
     )
 
 

@@ -107,6 +107,8 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "snapshot",
             "{path}, at iteration {iteration} ({reason}".format(**snapshot) + age + ")",
         )
+        if snapshot["finite"] is False:
+            yield "warning", "its weights are not finite; `chainer-ext rollback` goes back"
     waiting, answered = status["waiting"], status["answered"]
     for entry in waiting[:_COMMANDS_SHOWN]:
         yield "waiting", entry["line"]

@@ -140,8 +140,9 @@ class HookedAdapter:
         for hook in ours:
             hook._attach(self, stack)
         if self.resumption is not None:
+            engine.restored = self.resumption.snapshot
             self._complete(self.resumption)
-        engine.begin()
+        engine.begin(self.iterator.get_global_step())
         loop.run()
         self._shut_down_on_signal()  # One may have come during the last save.
 

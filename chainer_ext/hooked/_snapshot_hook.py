@@ -16,6 +16,7 @@ from chainer_ext._run import stateful
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import find_deadline, timer_for
 from chainer_ext._run.engine import Engine, PlannedSave
+from chainer_ext._run.history import RunFolder
 from chainer_ext._run.ranks import find_ranks
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import Leaderboard, require_count
@@ -85,7 +86,11 @@ class SnapshotHook(SafePointHook):
         self._commanded_step: int | None = None
 
     def resume(
-        self, path: str | os.PathLike[str] | None = None, *, allow_pickle: bool = False
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        fallback: str | os.PathLike[str] | None = None,
+        allow_pickle: bool = False,
     ) -> bool:
         """Restore the newest undamaged snapshot in the folder, or the file at ``path``.
 
@@ -93,6 +98,7 @@ class SnapshotHook(SafePointHook):
 
         Args:
             path: A snapshot of a hooked loop, or a folder of them.
+            fallback: Resume from this instead, but only if the folder has no snapshot.
             allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object.
 
         Returns:
@@ -107,7 +113,7 @@ class SnapshotHook(SafePointHook):
         self._resume_asked = True
         snapshot = Engine(lambda: find_ranks(self._setup.comm)).resume(
             HookedState(iterator, self._objects),
-            lambda: self._store.resume_candidates(path),
+            lambda: self._store.resume_candidates(path, fallback),
             allow_pickle,
         )
         self._found_nothing = snapshot is None
@@ -132,12 +138,17 @@ class SnapshotHook(SafePointHook):
             stack.callback(cuda.close)
         record = resumption.snapshot.record if resumption else None
         self._commanded_step = record.iteration if record and record.notes["commanded"] else None
+        is_resumed = resumption is not None and resumption.objects is objects
+        is_main = is_resumed or resumption is None
+        engine.folders.append(
+            RunFolder(self._store.directory, HookedState.kind, "the hook's resume({!r})", is_main)
+        )
         checkpointer = Checkpointer(
             engine,
             HookedState(self._iterator, objects, adapter),
             self._timer or self._step_trigger(adapter),
             self._plan,
-            resumed_from=record if resumption and resumption.objects is objects else None,
+            resumed_from=record if is_resumed else None,
         )
         adapter.checkpointers.append(checkpointer)
         checkpointer.attach()

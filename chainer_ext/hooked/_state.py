@@ -54,6 +54,9 @@ class HookedState:
         step, epochs = int(self._iterator.get_global_step()), int(adapter.loop.epochs_done)
         return Record(self.kind, step, epochs, reason, notes={"elapsed_time": adapter.elapsed_time})
 
+    def weight_keys(self) -> Callable[[str], bool]:
+        return self._objects.weight_keys()
+
     def _restored_in_iterate(self, capture: Callable[[HookedAdapter], object]) -> Value:
         """Return a part that needs the data, so that a ``Resumption`` restores it later."""
         return Value(lambda: capture(self._running()), lambda saved: None)

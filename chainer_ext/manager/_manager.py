@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import math
 import os
 import pickle
 from signal import SIGINT, SIGTERM, SIGUSR1
@@ -18,9 +19,13 @@ from chainer_ext._run.clocks import find_deadline
 from chainer_ext._run.ranks import CommArgument, mark_collective
 from chainer_ext._run.signals import SignalWatch
 from chainer_ext._run.stateful import Value
+from chainer_ext._store.older import DEFAULT_LIMIT, OlderLimit
+from chainer_ext._store.record import Record
+from chainer_ext._store.retention import require_count
 from chainer_ext.manager import _result
 from chainer_ext.manager._names import INTERIM_RESULT, NEWEST
 from chainer_ext.manager._schedule import make_trigger
+from chainer_ext.manager._series import series_of
 
 if TYPE_CHECKING:
     from chainer.training import Trainer
@@ -50,6 +55,8 @@ class Manager:
         time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
             passed since the Manager was made. The default follows ``SLURM_JOB_END_TIME``;
             ``math.inf`` sets no limit.
+        keep: How many older snapshots to keep in ``older/``, spaced ever wider into the past. The
+            default is up to 8, as far as they fit in 1 GiB.
     """
 
     def __init__(
@@ -64,6 +71,7 @@ class Manager:
         trigger: Any = (10, "minute"),
         exit_code: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
+        keep: int | None = None,
     ) -> None:
         require_chainer()
         import chainer
@@ -77,9 +85,13 @@ class Manager:
             raise TypeError(f"Manager takes a tag and then a Chainer Trainer, not {trainer!r}.")
         if exit_code is not None and exit_code not in range(256):
             raise ValueError(f"exit_code must be from 0 to 255, or None; not {exit_code!r}.")
+        if keep is not None:
+            require_count("keep", keep, 0)
+        older = DEFAULT_LIMIT if keep is None else OlderLimit(keep, math.inf)
         periodic, deadline = make_trigger(trigger), find_deadline(time_limit)
         self._tag = tag
         self._trainer = trainer
+        self._given_result = result
         self._result = _result.completed(result)
         self._exit_code = exit_code
         self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
@@ -90,7 +102,7 @@ class Manager:
         adapter.state.more_parts["run/result"] = Value(lambda: self._result, lambda saved: None)
         adapter.engine.on_begin.append(self._warn_if_not_entered)
         self._policy = ManagerPolicy(
-            adapter, self._watch, periodic, deadline, is_snapshot, self._result
+            adapter, self._watch, periodic, deadline, is_snapshot, older, self._result
         )
         self._allow_to_run = True
         self._recorded = has_finished(trainer)
@@ -122,7 +134,11 @@ class Manager:
         self._adapter.track(objects)
 
     def resume(
-        self, path: str | os.PathLike[str] | None = None, *, allow_pickle: bool = False
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        fallback: str | os.PathLike[str] | None = None,
+        allow_pickle: bool = False,
     ) -> bool:
         """Restore the newest undamaged snapshot in ``trainer.out``, or the file at ``path``.
 
@@ -130,6 +146,8 @@ class Manager:
             path: One of our snapshots, one of stock Chainer's, or a folder of them.
             allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object, or
                 if a save has said that a tracked value is pickled.
+            fallback: Resume from this instead, but only if ``trainer.out`` has no snapshot. A
+                script that branches from another run's file can then be requeued.
 
         Returns:
             Whether there was a snapshot.
@@ -141,7 +159,7 @@ class Manager:
         """
         policy, ranks = self._policy, self._adapter.ranks
         snapshot = self._adapter.resume(
-            lambda: policy.store.resume_candidates(path), allow_pickle=allow_pickle
+            lambda: policy.store.resume_candidates(path, fallback), allow_pickle=allow_pickle
         )
         if snapshot is None:
             return False
@@ -167,14 +185,19 @@ class Manager:
     def check_to_resume(self, resume_tag: Any, *, allow_pickle: bool = False) -> None:
         """Decide ``allow_to_run`` in a loop of trainings that was interrupted at ``resume_tag``.
 
-        That training is resumed. Any other may run only if its folder holds no snapshot.
+        That training is resumed. One that had finished before it is skipped. Any other may run:
+        from its own snapshot if this series of trainings wrote that, and otherwise afresh.
 
         Raises:
             FileNotFoundError: If the tag is this one's, and there is no snapshot.
         """
         out = self._trainer.out
+        series = series_of(str(self._tag), str(resume_tag), self._given_result)
         if resume_tag != self._tag:
-            self._allow_to_run = not self._adapter.ranks.on_root(self._has_snapshot)
+            newest = self._adapter.ranks.on_root(self._newest_record)
+            self._allow_to_run = newest is None or not series.skips(newest)
+            if self._allow_to_run and (newest is None or series.includes(newest)):
+                self.resume(allow_pickle=allow_pickle)
             return
         if not self.resume(allow_pickle=allow_pickle):
             raise mark_collective(
@@ -183,10 +206,13 @@ class Manager:
                     "call resume(), which starts afresh when there is none."
                 )
             )
+        restored = self._adapter.engine.restored
+        series.resumed_time = restored.record.time if restored else None
         self._allow_to_run = True
 
-    def _has_snapshot(self) -> bool:
-        return bool(self._policy.store.newest_first())
+    def _newest_record(self) -> Record | None:
+        records = (file.record for file in self._policy.store.newest_first())
+        return next((record for record in records if record and record.kind == "trainer"), None)
 
     def _warn_if_not_entered(self) -> None:
         if self._adapter.interrupted_error is None and self._adapter.ranks.rank == 0:

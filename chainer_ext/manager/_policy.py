@@ -16,8 +16,10 @@ from chainer_ext._run import launcher_events
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import Deadline, Timer
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, PlannedSave
+from chainer_ext._run.history import RunFolder
 from chainer_ext._run.interrupter import Interrupter
 from chainer_ext._run.signals import SignalWatch, hide_traceback
+from chainer_ext._store.older import OlderLimit
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 from chainer_ext.manager._names import INTERIM_RESULT, NEWEST, PREVIOUS
 from chainer_ext.manager._schedule import Trigger
@@ -41,6 +43,7 @@ class ManagerPolicy:
         trigger: Trigger | Timer | None,
         deadline: Deadline | None,
         saves: bool,
+        older: OlderLimit,
         result: dict[str, Any],
     ) -> None:
         self.newest_is_damaged = False
@@ -53,6 +56,7 @@ class ManagerPolicy:
         self._trigger = trigger
         self._deadline = deadline
         self._saves = saves
+        self._older = older
         self._result = result
 
     @property
@@ -98,6 +102,9 @@ class ManagerPolicy:
                 resumed_from=engine.restored.record if engine.restored else None,
             )
             self._checkpointer.attach()
+            engine.folders.insert(
+                0, RunFolder(self.store.directory, "trainer", "manager.resume({!r})", is_main=True)
+            )
         if self._saves and engine.ranks.rank == 0:
             weights = (param.array for param in layout.parameters(trainer))
             weight_bytes = sum(array.nbytes for array in weights if array is not None)
@@ -131,6 +138,7 @@ class ManagerPolicy:
         options = SaveOptions(
             NEWEST,
             previous=None if self.newest_is_damaged else PREVIOUS,
+            older=self._older,
             on_saved=lambda: setattr(self, "newest_is_damaged", False),
         )
         return PlannedSave(self.store, options, reason)

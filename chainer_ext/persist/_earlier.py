@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from typing import Iterable
 
 from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._store import run_archive
+from chainer_ext._store import earlier_runs, run_archive
 from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import JSON_FILES, Checker
 from chainer_ext.persist._documents import MARKER
@@ -36,13 +37,17 @@ class EarlierRuns:
         self._folder = checker.path
         self._checkpoints = checker.checkpoints.path
         self._marker = checker._marker
-        self._archive = run_archive.RunArchive(os.path.join(checker.path, "earlier_runs"))
+        self._archive = run_archive.RunArchive(checker.path)
         self._stores_model = stores_model
 
     def start_afresh(self) -> int:
         current = _documents.read_note(self._marker).get("run", 0)
         if number := self._clear():
-            self._archive.prune(number, _length_if_unfinished)
+            self._archive.prune(
+                number,
+                _length_if_unfinished,
+                lambda folder: shutil.rmtree(folder, ignore_errors=True),
+            )
             logger.warning(
                 "Starting afresh in %s. The run that it held is now in %s, and a resume from that "
                 "run's snapshot brings it back. %s",
@@ -99,10 +104,13 @@ class EarlierRuns:
             return
         if os.path.exists(os.path.join(archived, MARKER)):
             files.move(os.path.join(archived, MARKER), self._marker)
+        # If this is also the trainer's folder, its snapshots were set aside here, and stay.
+        snapshots = earlier_runs.snapshot_paths(archived)
         for folder, _, names in os.walk(archived, topdown=False):
             home = os.path.normpath(os.path.join(self._folder, os.path.relpath(folder, archived)))
             for name in names:
-                files.move(os.path.join(folder, name), os.path.join(home, name))
+                if os.path.join(folder, name) not in snapshots:
+                    files.move(os.path.join(folder, name), os.path.join(home, name))
             if names:
                 atomic.sync_folder(home)
             with contextlib.suppress(OSError):
@@ -159,6 +167,7 @@ def _is_irreplaceable(path: str) -> bool:
 def _length_if_unfinished(archived: str) -> int | None:
     with contextlib.suppress(OSError, SnapshotError):
         is_open = _documents.read_note(os.path.join(archived, MARKER)).get("finished_at", 0) is None
-        if is_open and "final_state" not in _values.names_in(archived):
+        has_snapshots = earlier_runs.snapshot_paths(archived)
+        if is_open and not has_snapshots and "final_state" not in _values.names_in(archived):
             return _history.length(os.path.join(archived, _history.FILE_NAME))
     return None

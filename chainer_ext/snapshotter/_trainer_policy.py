@@ -9,6 +9,7 @@ from chainer_ext._chainer import metrics
 from chainer_ext._log import logger
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.engine import INTERRUPTED, PlannedSave
+from chainer_ext._run.history import RunFolder
 from chainer_ext.snapshotter import _finding
 from chainer_ext.snapshotter._numbered import NumberedSnapshots
 
@@ -44,6 +45,9 @@ class TrainerPolicy:
     def attach(self, trigger: object) -> None:
         """Take part in the run that is starting, given the trigger of the extension."""
         self._checkpointer.attach()
+        way_back = "Snapshotter({!r}).restore(trainer)"
+        folder = RunFolder(self._series.store.directory, "trainer", way_back, is_main=False)
+        self.adapter.engine.folders.append(folder)
         self.adapter.engine.on_begin.append(lambda: self._begin(trigger))
         self.adapter.engine.on_end.append(self._end)
 

@@ -77,6 +77,7 @@ def test_ls_tells_when_and_why_each_snapshot_was_taken(ls, out):
         (NEWEST, 13, 1, 1, "SIGTERM"),
         (PREVIOUS, 12, 1, 1, "periodic"),
         ("snapshot_iter_4", 4, 0, 1, "command"),
+        ("older/snapshot_iter_6.npz", 6, 0, 1, "periodic"),
     ]
     assert marked(rows) == [NEWEST]
     assert rows[NEWEST]["size"] == (out / NEWEST).stat().st_size
@@ -127,6 +128,7 @@ def test_nothing_is_marked_where_a_resume_would_refuse(cli, ls, out, spoil, mess
 
 
 def test_each_is_named_when_all_are_damaged(ls, out):
+    shutil.rmtree(out / "older")
     for name in ls(out):
         damage.flip_weight(out / name, random.Random(0))
     assert ["bad CRC" in row["problem"] for row in ls(out).values()] == [True] * 3

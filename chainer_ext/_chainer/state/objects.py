@@ -47,6 +47,10 @@ class ChainerObjects:
     def cuda_random(self) -> CudaRandom:
         return CudaRandom(self._params(), self._seeds)
 
+    def weight_keys(self) -> set[str]:
+        """Return the keys of the links' parameters."""
+        return {name + path for name, link in self.links.items() for path, _ in link.namedparams()}
+
     def parts(self) -> dict[str, Stateful]:
         """Return the parts by path, in the order to restore them."""
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 from urllib.parse import quote
 
 import chainer
@@ -55,6 +55,13 @@ class StandInState:
             self.tag,
             notes={"elapsed_time": models.seconds_of(self._trainer)},
         )
+
+    def weight_keys(self) -> Callable[[str], bool]:
+        others: set[str] = set()
+        for prefix, optimizer in layout.optimizers(self._trainer).items():
+            at = prefix.replace("optimizer:", "model:", 1)
+            others |= layout.persistent_keys(optimizer.target, at)
+        return lambda key: key.startswith("updater/model:") and key not in others
 
 
 class TrainerState(StandInState):

@@ -1,0 +1,110 @@
+"""Decides, when a run begins, whether it continues its folders' history or starts another."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from chainer_ext._log import logger
+from chainer_ext._npz import background
+from chainer_ext._store import catalog, earlier_runs
+from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.record import Record
+
+
+class RunFolder(NamedTuple):
+    """A folder that a run saves to.
+
+    Attributes:
+        way_back: The call that resumes from another folder, with ``{!r}`` for that folder.
+        is_main: Whether the run would normally resume from here. Any other folder may well be
+            ahead of the restored snapshot after a kill, and that is not going back.
+    """
+
+    directory: str
+    kind: str
+    way_back: str
+    is_main: bool
+
+
+def lineage_to_continue(
+    folders: list[RunFolder],
+    iteration: int,
+    restored: catalog.SnapshotFile | None,
+    damaged: list[str],
+) -> Lineage:
+    """Return the history of a run that begins at ``iteration``. Set aside what it would replace.
+
+    Call it on rank 0.
+
+    Args:
+        restored: The snapshot that it was resumed from.
+        damaged: The newer snapshots that the resume skipped.
+    """
+    background.wait()
+    skipped = set(map(os.path.realpath, damaged))
+    saved = {
+        folder: [
+            record
+            for path, record, _ in earlier_runs.replaceable(folder.directory, folder.kind)
+            if record is not None and os.path.realpath(path) not in skipped
+        ]
+        for folder in folders
+    }
+    continued = _continued(saved, iteration, restored)
+    lineage = continued or _new_history(folders, restored)
+    for folder, records in saved.items():
+        if continued is None or (records and not lineage.includes(records[0])):
+            set_aside(folder, lineage, restored.path if restored else None)
+    return lineage
+
+
+def set_aside(folder: RunFolder, lineage: Lineage, in_use: str | None) -> None:
+    """Keep the folder's snapshots that ``lineage`` leaves behind, and say how to get them back."""
+    kept = earlier_runs.set_aside(folder.directory, folder.kind, lineage, in_use)
+    if kept is not None:
+        logger.info(
+            "The snapshots that this run would replace, up to iteration %d, are kept in %s. "
+            "To go back to them, call %s.",
+            kept.iteration,
+            kept.folder,
+            folder.way_back.format(kept.folder),
+        )
+
+
+def _continued(
+    saved: dict[RunFolder, list[Record]], iteration: int, restored: catalog.SnapshotFile | None
+) -> Lineage | None:
+    """Return the history that the run goes on with, or ``None`` if it needs a new one."""
+    if restored is None or restored.record is None:
+        # The script may have loaded the newest snapshot by other means.
+        newest = [records[0] for records in saved.values() if records]
+        same = [record for record in newest if iteration and record.iteration == iteration]
+        return Lineage.of(same[0]) if same else None
+    start, lineage = restored.record, Lineage.of(restored.record)
+    sources = [folder for folder in saved if _is_in(restored.path, folder.directory)]
+    goes_back = any(
+        lineage.includes(record) and record.order >= start.order and record.iteration > iteration
+        for folder, records in saved.items()
+        if folder.is_main or folder in sources
+        for record in records
+    )
+    # A branch that was left earlier must not grow again: its later snapshots may still be there.
+    is_latest = all(saved[folder] and lineage.includes(saved[folder][0]) for folder in sources)
+    return lineage if sources and not goes_back and (is_latest or not start.order) else None
+
+
+def _new_history(folders: list[RunFolder], restored: catalog.SnapshotFile | None) -> Lineage:
+    if restored is None or restored.record is None:
+        return Lineage.new()
+    lineage = Lineage.of(restored.record)
+    is_ours = any(_is_in(restored.path, folder.directory) for folder in folders)
+    # Files that name no branch are of one history only as long as they are in one folder.
+    if lineage.branch or is_ours:
+        return lineage.branched_at(restored.record.iteration)
+    return Lineage.new()
+
+
+def _is_in(path: str, directory: str) -> bool:
+    parent, folder = os.path.realpath(os.path.dirname(path)), os.path.realpath(directory)
+    return parent in (folder, os.path.join(folder, catalog.OLDER))

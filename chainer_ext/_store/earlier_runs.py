@@ -1,0 +1,97 @@
+"""Sets aside, in ``earlier_runs/N``, the snapshots that a new history of a run would replace.
+
+They get a second name and also stay where they are, so that a resume finds the old run until the
+new one has saved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple
+
+from chainer_ext._fs import files
+from chainer_ext._npz.errors import DamagedError
+from chainer_ext._store import catalog
+from chainer_ext._store.catalog import SnapshotFile
+from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.run_archive import RunArchive
+
+
+class SetAside(NamedTuple):
+    """The folder that now holds the snapshots, and the highest iteration among them."""
+
+    folder: str
+    iteration: int
+
+
+def replaceable(directory: str, kind: str) -> list[SnapshotFile]:
+    """List, newest first, the snapshots of this kind that our saves may overwrite or prune."""
+    return [
+        file
+        for file in catalog.scan(directory)
+        if file.record is not None and file.record.kind == kind
+        if file.record.order or catalog.is_managers(file.path)  # Or it is stock Chainer's own.
+    ]
+
+
+def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -> SetAside | None:
+    """Keep the folder's latest run, as far as ``lineage`` does not include it.
+
+    Args:
+        in_use: The file that the new history starts from. Its own folder is not pruned.
+    """
+    top = replaceable(directory, kind)
+    # Snapshots of yet earlier runs may be left in the folder. They were set aside in their time.
+    latest = Lineage.of(top[0].record) if top and top[0].record else Lineage.new()
+    found = [file for file in top if file.record and latest.includes(file.record)]
+    found += replaceable(os.path.join(directory, catalog.OLDER), kind)
+    leaving = {path: record for path, record, _ in found if record and not lineage.includes(record)}
+    if not leaving:
+        return None
+    damaged = [
+        file.path
+        for file in catalog.scan(directory)
+        if isinstance(file.problem, DamagedError) and os.path.isfile(file.path)
+    ]
+    archive = RunArchive(directory)
+    newest = max((record.order, record.time) for record in leaving.values())
+    # A launch that was killed before its first save has set the very same run aside.
+    number = next((n for n in archive.numbers() if _newest(archive.folder_of(n)) == newest), None)
+    number = number or archive.next_number()
+    folder = archive.folder_of(number)
+    # Newest first, so that a folder which a kill leaves incomplete is found again.
+    for path in [*sorted(leaving, key=lambda path: -leaving[path].order), *damaged]:
+        files.link(path, os.path.join(folder, os.path.relpath(path, directory)))
+    archive.sync(number)
+
+    def length(run: str) -> int | None:
+        if in_use is not None and os.path.realpath(in_use).startswith(os.path.realpath(run) + "/"):
+            return None
+        return max((file.record.iteration for file in _all_in(run) if file.record), default=None)
+
+    archive.prune(number, length, _delete_snapshots)
+    return SetAside(folder, max(record.iteration for record in leaving.values()))
+
+
+def snapshot_paths(folder: str) -> set[str]:
+    """Return the paths of the snapshots in one ``earlier_runs/N``."""
+    return {file.path for file in _all_in(folder)}
+
+
+def _all_in(folder: str) -> list[SnapshotFile]:
+    found = catalog.scan(folder) + catalog.scan(os.path.join(folder, catalog.OLDER))
+    return [file for file in found if file.record is None or file.record.kind != "params"]
+
+
+def _newest(folder: str) -> tuple[int, float] | None:
+    return max(((f.record.order, f.record.time) for f in _all_in(folder) if f.record), default=None)
+
+
+def _delete_snapshots(folder: str) -> None:
+    """Delete only the snapshots, as a Persist may keep an earlier run in this folder too."""
+    for file in _all_in(folder):
+        files.remove(file.path)
+    for emptied in (os.path.join(folder, catalog.OLDER), folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(emptied)

@@ -1,0 +1,261 @@
+"""No mistake overwrites a good snapshot: NaN, a forgotten resume, going back, a full disk."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+
+import numpy
+import pytest
+from hooked.rig import Training, lists
+from manager.test_interface import at, saved, signalled
+
+import harness
+import job
+from chainer_ext import Manager, Persist, Snapshotter
+from chainer_ext._npz import background
+from chainer_ext._store import catalog, snapshot_store
+from chainer_ext._store.older import OlderLimit
+from chainer_ext._store.retention import least_missed
+from chainer_ext.cli import main
+
+
+def launch(trainer, until=None, resume=lambda manager: manager.resume(), every=5, **options):
+    if until is not None:
+        signalled(trainer, until)
+    manager = Manager("test", trainer, trigger=(every, "iteration"), **options)
+    with contextlib.suppress(InterruptedError), manager:
+        resume(manager)
+        trainer.run()
+    return trainer
+
+
+def afresh(manager):
+    pass
+
+
+def iterations(folder):
+    return sorted(iteration for iteration, _ in saved(folder))
+
+
+def poisoned(trainer, iteration, value=numpy.nan):
+    weights = trainer.updater.get_optimizer("main").target.predictor.l1
+    return at(trainer, iteration, lambda: weights.W.array.fill(value))
+
+
+def assert_unbroken(trainer, tmp_path):
+    unbroken = launch(job.build(tmp_path / "unbroken"))
+    harness.assert_identical(job.fingerprint(trainer), job.fingerprint(unbroken))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [numpy.nan, numpy.inf])
+def test_the_last_finite_snapshot_stays_and_the_first_bad_one_warns(
+    tmp_path, caplog, capsys, value
+):
+    out = tmp_path / "out"
+    launch(poisoned(job.build(out), 12, value), keep=0)
+    kept = out / "older/snapshot_iter_10.npz"
+    assert os.listdir(out / "older") == [kept.name]
+    (warning,) = [line for line in caplog.messages if "not finite" in line]
+    assert "trainer_snapshot.npz, at iteration 15" in warning and str(kept) in warning
+    assert (main(["ls", str(out)]), main(["status", str(out)])) == (0, 0)
+    shown = capsys.readouterr().out
+    assert shown.count("NOT FINITE") == 2 and "its weights are not finite" in shown
+    caplog.clear()
+    Manager("test", job.build(out)).resume()
+    assert str(kept) in caplog.messages[-1]
+    assert_unbroken(launch(job.build(out), resume=lambda manager: manager.resume(kept)), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_snapshotter_and_a_hook_keep_their_last_finite_snapshot_too(tmp_path):
+    trainer = poisoned(job.build(tmp_path / "out"), 22)
+    trainer.extend(Snapshotter(tmp_path / "last"))
+    trainer.run()
+    assert iterations(tmp_path / "last/older") == [20]
+    training = Training(tmp_path / "loop", interval=2, keep=1)
+    training.actions[12] = lambda: training.weights.fill(numpy.nan)
+    training.go()
+    (kept,) = catalog.scan(tmp_path / "loop/older")
+    assert kept.record.iteration == 4
+    assert numpy.isfinite(harness.read_npz(kept.path)["weights"]).all()
+
+
+def test_a_mask_of_infinities_is_not_a_weight(tmp_path):
+    trainer = job.build(tmp_path, epochs=1)
+    model = trainer.updater.get_optimizer("main").target
+    model.add_persistent("mask", numpy.full(3, -numpy.inf))
+    model.predictor.l1.add_persistent("mask", numpy.full(3, -numpy.inf))
+    launch(trainer)
+    assert catalog.scan(tmp_path)[0].record.notes["finite"] is True
+
+
+@pytest.mark.parametrize("keep", [3, 8])
+@pytest.mark.parametrize("saves", [50, 1000, 4321])
+def test_older_snapshots_are_spaced_ever_wider_into_the_past(keep, saves):
+    kept = []
+    for iteration in range(1, saves + 1):
+        kept.append(iteration)
+        if len(kept) > keep:
+            kept.remove(least_missed(kept, iteration + 2))
+    gaps = numpy.diff([*kept, saves + 2])
+    assert kept[0] == 1 and gaps[:2].sum() > gaps[-2:].sum()
+    if keep == 8:
+        assert gaps[-1] <= 8 and gaps[:2].sum() > saves / 2
+
+
+@pytest.mark.parametrize(("keep", "count"), [(None, 8), (3, 3), (0, 0)])
+def test_keep_limits_the_older_snapshots(tmp_path, keep, count):
+    launch(job.build(tmp_path), until=20, every=1, keep=keep)
+    older = iterations(tmp_path / "older")
+    assert iterations(tmp_path) == [19, 20] and len(older) == count
+    assert older[:1] == [1][:count]
+
+
+def test_by_default_older_snapshots_stay_within_a_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("chainer_ext.manager._manager.DEFAULT_LIMIT", OlderLimit(8, 150_000))
+    launch(job.build(tmp_path), until=20, every=1)
+    sizes = [path.stat().st_size for path in (tmp_path / "older").iterdir()]
+    assert sum(sizes) <= 150_000 < sum(sizes) + max(sizes)
+
+
+def test_older_snapshots_make_room_on_a_full_disk(tmp_path, monkeypatch):
+    launch(job.build(tmp_path), until=20, every=2)
+    write = snapshot_store.write_npz
+
+    def on_a_small_disk(*args, **kwargs):
+        if len(os.listdir(tmp_path / "older")) > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*args, **kwargs)
+
+    monkeypatch.setattr(snapshot_store, "write_npz", on_a_small_disk)
+    launch(job.build(tmp_path), until=21)
+    assert iterations(tmp_path) == [20, 21] and len(iterations(tmp_path / "older")) == 2
+
+
+def test_a_forgotten_resume_sets_the_old_run_aside_and_says_how_to_get_it_back(tmp_path, caplog):
+    out, aside = tmp_path / "out", tmp_path / "out/earlier_runs/1"
+    launch(job.build(out), until=23)
+    launch(job.build(out), until=2, resume=afresh)
+    assert f"call manager.resume('{aside}')" in caplog.text
+    assert (iterations(out), iterations(out / "older")) == ([2], [])
+    assert (iterations(aside), iterations(aside / "older")) == ([20, 23], [5, 10, 15])
+    assert_unbroken(launch(job.build(out), resume=lambda manager: manager.resume(aside)), tmp_path)
+    assert iterations(out / "earlier_runs/2") == [2]
+
+
+def test_until_the_new_run_has_saved_a_resume_finds_the_old_one(tmp_path):
+    out = tmp_path / "out"
+    launch(job.build(out), until=23)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            launch(at(job.build(out), 2, lambda: 1 / 0), resume=afresh)
+    assert os.listdir(out / "earlier_runs") == ["1"]
+    trainer = job.build(out)
+    assert Manager("test", trainer).resume() and trainer.updater.iteration == 23
+
+
+def test_earlier_runs_are_bounded_and_the_furthest_stays(tmp_path):
+    for length in [9, 1, 2, 4, 3, 1, 1, 2]:
+        launch(job.build(tmp_path), until=length, resume=afresh)
+    kept = {run.name: iterations(run)[-1] for run in (tmp_path / "earlier_runs").iterdir()}
+    assert kept == {"1": 9, "4": 4, "5": 3, "7": 1}
+
+
+def test_going_back_sets_aside_only_what_lies_ahead(tmp_path):
+    launch(job.build(tmp_path), until=23)
+    back = tmp_path / "older/snapshot_iter_10.npz"
+    launch(job.build(tmp_path), until=12, resume=lambda manager: manager.resume(back))
+    assert (iterations(tmp_path), iterations(tmp_path / "older")) == ([12], [5, 10])
+    aside = tmp_path / "earlier_runs/1"
+    assert (iterations(aside), iterations(aside / "older")) == ([20, 23], [15])
+
+
+def test_an_ordinary_resume_sets_nothing_aside(tmp_path):
+    def build():
+        trainer = job.build(tmp_path / "out")
+        trainer.extend(Snapshotter(tmp_path / "epochs", "all"))
+        return trainer
+
+    with pytest.raises(ZeroDivisionError):  # The Snapshotter's folder ends up ahead.
+        launch(at(build(), 11, lambda: 1 / 0), every=7)
+    launch(build(), until=25)
+    os.truncate(tmp_path / "out/trainer_snapshot.npz", 100)
+    launch(build())
+    assert not list(tmp_path.rglob("earlier_runs"))
+
+
+def test_a_snapshotter_and_a_hook_set_their_earlier_run_aside_too(tmp_path):
+    for epochs in (2, 1):
+        trainer = job.build(tmp_path / "out", epochs=epochs)
+        trainer.extend(Snapshotter(tmp_path / "last"))
+        trainer.run()
+        Training(tmp_path / "loop", num_epochs=epochs).iterate(lists(4, 3))
+    assert iterations(tmp_path / "last/earlier_runs/1") == [20]
+    assert iterations(tmp_path / "loop/earlier_runs/1") == [4, 8]
+
+
+def test_a_persist_in_the_same_folder_leaves_the_snapshots_that_were_set_aside(tmp_path):
+    def build():
+        trainer = job.build(tmp_path)
+        trainer.extend(Persist(tmp_path))
+        return trainer
+
+    launch(build(), until=13)
+    launch(build(), until=2, resume=afresh)
+    launch(build(), until=4)
+    assert iterations(tmp_path) == [2, 4]
+    assert [10, 13] in [iterations(run) for run in (tmp_path / "earlier_runs").iterdir()]
+    rows = (tmp_path / "training_info.jsonl").read_text().splitlines()
+    assert [json.loads(row)["total_iters"] for row in rows] == [1, 2, 3, 4]
+
+
+def test_a_fallback_is_taken_only_while_the_folder_has_no_snapshot(tmp_path):
+    launch(job.build(tmp_path / "parent"), until=8)
+    starts = []
+
+    def resume(manager):
+        assert manager.resume(fallback=tmp_path / "parent/trainer_snapshot.npz")
+        starts.append(trainer.updater.iteration)
+
+    for until in (14, None):
+        launch(trainer := job.build(tmp_path / "branch"), until, resume)
+    assert starts == [8, 14]
+    assert_unbroken(trainer, tmp_path)
+    with pytest.raises(ValueError, match="a path or a fallback, not both"):
+        Manager("test", job.build(tmp_path)).resume(tmp_path / "parent", fallback=tmp_path)
+
+
+def series(folder, resume_tag=None, interrupt=None):
+    """HDNNP's loop. Returns the start of each training that ran, and the result's tags."""
+    result, starts = {}, {}
+    for tag in "abc":
+        trainer = job.build(folder / tag, epochs=1)
+        if tag == interrupt:
+            signalled(trainer, 4, signal.SIGUSR1)
+        manager = Manager(tag, trainer, result)
+        if resume_tag is not None:
+            manager.check_to_resume(resume_tag)
+        if manager.allow_to_run:
+            starts[tag] = trainer.updater.iteration
+            try:
+                with manager:
+                    trainer.run()
+            except InterruptedError:
+                break
+    background.wait()
+    return starts, "".join(row["tag"] for row in result["observation"])
+
+
+def test_a_requeue_with_the_same_resume_tag_goes_on_from_each_trainings_own_snapshot(tmp_path):
+    series(tmp_path, interrupt="a")
+    assert series(tmp_path, "a", interrupt="c") == ({"a": 4, "b": 0, "c": 0}, "ab")
+    assert series(tmp_path, "a") == ({"a": 10, "b": 10, "c": 4}, "abc")
+
+
+def test_a_second_series_in_the_same_folders_skips_nothing_that_only_the_first_finished(tmp_path):
+    series(tmp_path)
+    series(tmp_path, interrupt="b")
+    assert series(tmp_path, "b") == ({"b": 4, "c": 0}, "abc")
