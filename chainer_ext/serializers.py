@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from concurrent.futures import Future
-from typing import Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._fs.files import local_path
+from chainer_ext._log import logger
 from chainer_ext._npz import background as writer_thread
 from chainer_ext._npz.errors import MissingKeyError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import is_open, write_npz
 from chainer_ext._store.record import PREFIX, read_record
+
+if TYPE_CHECKING:
+    from chainer_ext._chainer.loading import Loader
 
 __all__ = ["load_npz", "save_npz"]
 
@@ -25,8 +30,8 @@ def save_npz(
 ) -> Future[None] | None:
     """Save an object as an npz file that stock Chainer and ``numpy.load`` read.
 
-    A path is written atomically and durably: it holds the old file or the whole new one,
-    whenever the process or the machine stops.
+    If the process or the machine stops during the write, the path still holds the old file.
+    Once the call returns, the new file is on the disk.
 
     Args:
         file: A path, or a file open for binary writing.
@@ -64,7 +69,10 @@ def load_npz(
     *,
     allow_pickle: bool = False,
 ) -> None:
-    """Load an npz file, ours or stock Chainer's, into an object, which an error leaves unchanged.
+    """Load an npz file, ours or stock Chainer's, into an object.
+
+    If the load fails, the object is unchanged. A load that restores nothing logs a warning, and so
+    does a name in ``ignore_names`` that matches no key.
 
     Args:
         file: A path, or a file open for binary reading.
@@ -82,13 +90,14 @@ def load_npz(
     require_chainer()
     from chainer_ext._chainer.loading import Loader
 
-    ignore = _ignoring(ignore_names)
+    ignored = _Ignored(ignore_names)
     _checked(obj)
     if not (isinstance(obj, MutableMapping) or hasattr(obj, "serialize")):
         raise TypeError(f"A {type(obj).__name__} cannot be changed. Load into a dict.")
     writer_thread.wait()  # The file may be the one in flight.
     with Archive(file) as archive:
         read_record(archive.container)  # Refuses a newer format.
+        ignore = None if ignore_names is None else ignored
         loader = Loader(archive, path, strict, ignore, allow_pickle, for_load_npz=True)
         if not isinstance(obj, MutableMapping):
             loader.load(obj)
@@ -96,11 +105,12 @@ def load_npz(
             loader.load(_Entries(obj))
         else:
             keys = [k for k in archive.members if k.startswith(path) and not k.startswith(PREFIX)]
-            wanted = [key for key in keys if not (ignore and ignore(key))]
+            wanted = [key for key in keys if not ignored(key)]
             archive.verify(wanted)
             if path and strict and not keys:
                 raise MissingKeyError(f"{archive.name} does not fit: it has no key under {path!r}.")
             obj.update({key[len(path) :]: loader.fetch(key, None) for key in wanted})
+        _warn_of_slips(loader, ignored)
 
 
 class _Entries:
@@ -143,10 +153,39 @@ def _checked(obj: Any) -> Any:
     return obj
 
 
-def _ignoring(names: _Name | Sequence[_Name] | None) -> Callable[[str], bool] | None:
-    if names is None:
-        return None
-    rules: list[Any] = list(names) if isinstance(names, (list, tuple)) else [names]
-    if not all(isinstance(rule, str) or callable(rule) for rule in rules):
-        raise ValueError("ignore_names must be a key, a function of the key, or a list of those.")
-    return lambda key: any(key == rule if isinstance(rule, str) else rule(key) for rule in rules)
+class _Ignored:
+    """The rules in ``ignore_names``.
+
+    Attributes:
+        unmatched: The names among them that no key has matched yet.
+    """
+
+    def __init__(self, names: _Name | Sequence[_Name] | None) -> None:
+        rules = [] if names is None else names if isinstance(names, (list, tuple)) else [names]
+        if not all(isinstance(rule, str) or callable(rule) for rule in rules):
+            raise ValueError(
+                "ignore_names must be a key, a function of the key, or a list of those."
+            )
+        self._names = {rule for rule in rules if isinstance(rule, str)}
+        self._functions = [rule for rule in rules if callable(rule)]
+        self.unmatched = set(self._names)
+
+    def __call__(self, key: str) -> bool:
+        self.unmatched.discard(key)
+        return key in self._names or any(function(key) for function in self._functions)
+
+
+def _warn_of_slips(loader: Loader, ignored: _Ignored) -> None:
+    """Warn of a load that restored nothing, and of ignored names that matched no key."""
+    file, path = loader.source.name, loader.path
+    keys = [key for key in loader.source.members if not key.startswith(PREFIX)]
+    for name in sorted(ignored.unmatched.difference(keys)):
+        close = [key for key in keys if f"/{name.strip('/')}/" in f"/{key}/"]
+        close = close or difflib.get_close_matches(name, keys, 1)
+        hint = f" A name is a whole key, such as {close[0]!r}." if close else ""
+        logger.warning("ignore_names has %r, which matches no key of %s.%s", name, file, hint)
+    if keys and not loader.used:
+        wanted = [key for key in loader.present if not ignored(key)]
+        other = loader.other_path(wanted[0]) if wanted else None
+        hint = f"It has keys such as {keys[0]!r}." if other is None else f"Pass path={other!r}."
+        logger.warning("Nothing was loaded from %s with path=%r. %s", file, path, hint)

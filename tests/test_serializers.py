@@ -611,3 +611,22 @@ def test_a_member_and_a_file_over_4_gib(tmp_path):
         assert numpy.array_equal(file["after"], X)
         assert file.zip.getinfo("huge.npy").file_size == huge.size + 128
     path.unlink()
+
+
+def test_a_load_that_restores_nothing_warns_and_names_the_path(tmp_path, caplog):
+    save_npz(tmp_path / "file", chainer.links.Classifier(chainer.links.Linear(2, 2)))
+    load_npz(tmp_path / "file", chainer.links.Linear(2, 2), "predictor/", strict=False)
+    assert not caplog.text
+    load_npz(tmp_path / "file", chainer.links.Linear(2, 2), strict=False)
+    assert "Nothing was loaded" in caplog.text
+    assert "Pass path='predictor/'" in caplog.text
+
+
+def test_an_ignored_name_that_matches_nothing_warns(tmp_path, caplog):
+    save_npz(tmp_path / "file", chainer.Chain(old=chainer.links.Linear(2, 2)))
+    model = chainer.Chain(old=chainer.links.Linear(2, 2), new=chainer.links.Linear(2, 2))
+    load_npz(tmp_path / "file", model, ignore_names=["old/b", "new/W", "new/b"])
+    assert not caplog.text
+    load_npz(tmp_path / "file", model, strict=False, ignore_names="old")
+    assert "'old', which matches no key" in caplog.text
+    assert "such as 'old/" in caplog.text

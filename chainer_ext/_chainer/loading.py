@@ -258,19 +258,22 @@ class Loader:
                             f"{members[key].shape} in the file and {param.shape} here."
                         )
 
+    def other_path(self, key: str) -> str | None:
+        """Return a ``path`` under which the file has what the object asks for as ``key``."""
+        tail = "/" + key[len(self.path) :]
+        elsewhere = [name for name in self.source.members if ("/" + name).endswith(tail)]
+        return elsewhere[-1][: 1 - len(tail)] if elsewhere else None
+
     def _missing(self, key: str) -> str:
         message = f"{self.source.name} does not fit: it has no {key}."
         if self.scalar_types is not None:
             return f"{message} Resume with the model and extensions that it was saved with."
         if not self.for_load_npz:
             return f"{message} Use the model and extensions that it was saved with."
-        tail = "/" + key[len(self.path) :]
-        elsewhere = [name for name in self.source.members if ("/" + name).endswith(tail)]
-        if elsewhere:
-            return (
-                f"{message} It has {elsewhere[-1]}: pass path={elsewhere[-1][: 1 - len(tail)]!r}."
-            )
-        if tail.startswith("/updater/") and not any("updater/" in n for n in self.source.members):
+        other, own = self.other_path(key), key[len(self.path) :]
+        if other is not None:
+            return f"{message} It has {other}{own}: pass path={other!r}."
+        if own.startswith("updater/") and not any("updater/" in n for n in self.source.members):
             return (
                 f"{message} It is not a trainer's snapshot, but the file of a model or another "
                 "single object. Load it into that, as in load_npz(file, model)."

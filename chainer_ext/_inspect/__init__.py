@@ -1,1 +1,1 @@
-"""The insides of ``chainer-ext ls``, ``verify`` and ``diff``. They read, and never unpickle."""
+"""The work behind ``chainer-ext ls``, ``verify``, ``diff`` and ``export``. None unpickles."""

@@ -1,4 +1,4 @@
-"""Compares the state in two npz files bit for bit, leaving out what only tells their history."""
+"""Compares the state in two npz files bit for bit, apart from times and bookkeeping."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any, Iterator
 
 import numpy
 
+from chainer_ext._inspect import arrays
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store import tree
-from chainer_ext._store.record import PREFIX, RECORD_KEY, read_record
+from chainer_ext._store.formats import parsing
+from chainer_ext._store.record import OTHER_RANK, PREFIX, RECORD_KEY, read_record
 
-_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 # The trainer's, LogReport's, TimeTrigger's and the Manager's.
 _TIME = re.compile(r"(^|/)(_snapshot_elapsed_time|elapsed_time|next_time|training_time)$")
 # Where the commands' journal and Persist's history stand, each in a folder of that one run.
@@ -23,7 +24,10 @@ _BOOKKEEPING = re.compile(
 )
 _PYTHONS_GENERATOR = "/global/python/1"
 _OUTLINES = (PREFIX + "state", PREFIX + "params")
-_BLOCK_ITEMS = 1 << 20
+_ABSENT_KEYS = PREFIX + "absent"
+# JSON beyond either limit is compared as bytes, since parsing takes many times its size.
+_MAX_CHARACTERS = 16 << 20
+_MAX_MARKS = 1_000_000
 _ABSENT = object()
 
 
@@ -51,57 +55,66 @@ def differences(first: str, second: str) -> Iterator[tuple[str, str]]:
 
 def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     # A rank stores only what differs from rank 0's.
-    shared = _RANK.sub("", key, count=1)
+    shared = OTHER_RANK.sub("", key, count=1)
     in_a, in_b = (key if key in archive.members else shared for archive in (a, b))
     if in_a not in a.members or in_b not in b.members:
         yield key, f"only in {'A' if in_a in a.members else 'B'}"
         return
-    one, other = a.members[in_a], b.members[in_b]
-    if one.dtype.hasobject or other.dtype.hasobject:
+    x, y = arrays.Stored(a, in_a), arrays.Stored(b, in_b)
+    one, other = x.member, y.member
+    if one.is_none or other.is_none:
         if one.is_none != other.is_none:
             yield key, f"None in {'A' if one.is_none else 'B'} only"
-        elif not one.is_none and a.container.read_bytes(in_a) != b.container.read_bytes(in_b):
-            yield key, "the pickles differ"
+    elif one == other and arrays.have_same_bytes(x, y):
         return
-    x, y = a.read(in_a), b.read(in_b)
-    if key.endswith(_PYTHONS_GENERATOR) and _is_unused(x) and _is_unused(y):
+    elif one.dtype.hasobject or other.dtype.hasobject or shared == PREFIX + "pickle":
+        yield key, "the pickles differ"
+    elif key.endswith(_PYTHONS_GENERATOR) and _is_unused(x) and _is_unused(y):
         return
-    documents = _document(shared, x), _document(shared, y)
-    if None not in documents:
-        yield from _values(key, *documents)
-    elif shared == PREFIX + "pickle":
-        if not numpy.array_equal(x, y):
-            yield key, "the pickles differ"
-    elif how := _arrays(x, y):
+    elif None not in (documents := (_document(shared, x), _document(shared, y))):
+        with parsing(f"{a.name} or {b.name}", shared):
+            yield from _values(key, *documents)
+    elif how := arrays.difference(x, y):
         yield key, how
 
 
-def _is_unused(words: numpy.ndarray) -> bool:
+def _is_unused(words: arrays.Stored) -> bool:
     """Whether ``random`` is as its seeding left it, which differs in each process.
 
     Seeding sets the first word to this, and drawing numbers replaces it.
     """
-    return words.ndim == 1 and words[:1].tolist() == [1 << 31]
+    is_small = len(words.member.shape) == 1 and words.member.nbytes < 1 << 16
+    return is_small and words.archive.read(words.key)[:1].tolist() == [1 << 31]
 
 
-def _document(key: str, array: numpy.ndarray) -> Any:
+def _document(key: str, stored: arrays.Stored) -> Any:
     """Return the lists and dicts in a member that holds JSON, else ``None``."""
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
+    text = _json_text(key, stored)
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        document = _parsed(text)
         if key in _OUTLINES:
-            outline = tree.from_member(array)
-            return _readable(outline["value"] if key.endswith("params") else outline)
-        if key == PREFIX + "absent":
-            return dict.fromkeys(tree.from_member(array))
-        if key.endswith("/state") and array.dtype == numpy.uint8:
-            return _parsed(array.tobytes().decode())
-        if array.dtype.kind == "U" and array.shape == ():
-            return _parsed(array.item())
+            return _readable(document["value"] if key.endswith("params") else document)
+        return dict.fromkeys(document) if key == _ABSENT_KEYS else document
     return None
 
 
+def _json_text(key: str, stored: arrays.Stored) -> str:
+    """Return the text of a member that may hold JSON and is small enough to parse."""
+    member = stored.member
+    is_text = member.dtype.kind == "U" and member.shape == ()
+    named = key in (*_OUTLINES, _ABSENT_KEYS) or key.endswith("/state")
+    is_bytes = named and member.dtype == numpy.uint8
+    if not (is_text or is_bytes) or member.nbytes > _MAX_CHARACTERS * (4 if is_text else 1):
+        return ""
+    stream, length = stored.archive.stream(stored.key)
+    wide = "utf-32-be" if member.dtype.str.startswith(">") else "utf-32-le"
+    return stream.read(length).decode(wide if is_text else "utf-8", "replace").rstrip("\0")
+
+
 def _parsed(text: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return json.loads(text) if text.startswith(("[", "{")) else None
+    if text.startswith(("[", "{")) and sum(map(text.count, ",[{")) <= _MAX_MARKS:
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
     return None
 
 
@@ -139,36 +152,3 @@ def _values(key: str, x: Any, y: Any) -> Iterator[tuple[str, str]]:
                 break
     elif repr(x) != repr(y):  # Unlike ==, this knows NaN and tells 0.0 from -0.0.
         yield key, f"{reprlib.repr(x)} against {reprlib.repr(y)}"
-
-
-def _arrays(x: numpy.ndarray, y: numpy.ndarray) -> str | None:
-    if x.shape != y.shape:
-        return f"shape {x.shape} against {y.shape}"
-    if x.dtype.kind == y.dtype.kind and x.dtype.kind in "SU":
-        x, y = (array.astype(numpy.promote_types(x.dtype, y.dtype)) for array in (x, y))
-    if x.dtype != y.dtype:
-        return f"dtype {x.dtype} against {y.dtype}"
-    if not x.nbytes:
-        return None
-    count, largest = 0, numpy.longdouble(0)
-    bits = numpy.dtype(f"u{x.itemsize}" if x.itemsize in (1, 2, 4, 8) else f"V{x.itemsize}")
-    flat_x, flat_y = x.ravel(), y.ravel()
-    for start in range(0, x.size, _BLOCK_ITEMS):
-        one, other = flat_x[start : start + _BLOCK_ITEMS], flat_y[start : start + _BLOCK_ITEMS]
-        unequal = one.view(bits) != other.view(bits)
-        count += int(unequal.sum())
-        if x.dtype.kind in "iufc":
-            wide = numpy.promote_types(x.dtype, "f8" if x.dtype.kind in "fc" else "g")
-            with numpy.errstate(all="ignore"):
-                gaps = abs(one[unequal].astype(wide) - other[unequal])
-                largest = numpy.maximum(largest, gaps.max(initial=0))
-    if not count:
-        return None
-    if x.shape == ():
-        return f"{_scalar(x)} against {_scalar(y)}"
-    by = f", by at most {float(largest):.3g}" if x.dtype.kind in "iufc" else ""
-    return f"{count} of {x.size} values differ{', some by NaN' if numpy.isnan(largest) else by}"
-
-
-def _scalar(array: numpy.ndarray) -> str:
-    return reprlib.repr(array.item()) if array.dtype.kind in "SU" else str(array[()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 from typing import Iterator
 
 from chainer_ext._inspect import checking
@@ -14,6 +15,7 @@ from chainer_ext._store import catalog, opening
 from chainer_ext._store.record import Record, read_record
 
 _CHECKPOINTS = "checkpoints"  # Persist's.
+_GARAGE_NAME = re.compile(r"itr_(-?[0-9]+)\.pkl|params\.pkl")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Row:
     """One file. ``None`` stands for what it does not record.
 
     Attributes:
-        kind: That of its record, or ``arrays`` for a plain npz file.
+        kind: That of its record, ``arrays`` for a plain npz file, or ``pickle`` for garage's.
         time: Seconds since 1970. That of the file, where it has no record of its own.
         finite: Whether its weights are free of NaN and infinities.
         resume: Whether a resume would pick it.
@@ -43,7 +45,7 @@ class Row:
 
 
 def rows(folder: str) -> list[Row]:
-    """List the folder's snapshots from the newest down, and then its other npz files."""
+    """List the folder's snapshots from the newest down, and then its npz and garage files."""
     entries = catalog.in_resume_order(folder)
     picked, problems = _try_resume(entries)
     entries += catalog.scan(os.path.join(folder, catalog.OLDER))
@@ -59,6 +61,14 @@ def rows(folder: str) -> list[Row]:
 def resumable(folder: str) -> str | None:
     """Return the path of the snapshot that a resume would pick."""
     return _try_resume(catalog.in_resume_order(folder))[0]
+
+
+def snapshot_at(path: str) -> str:
+    """Return a file's path as it is, and for a folder the snapshot that a resume would pick."""
+    found = resumable(path) if os.path.isdir(path) else path
+    if found is None:
+        raise ValueError(f"{path} has no snapshot to resume. `chainer-ext ls` shows what it holds.")
+    return found
 
 
 def _try_resume(
@@ -82,12 +92,15 @@ def _other_paths(folder: str, known: set[str]) -> Iterator[str]:
             continue
         for name in sorted(os.listdir(parent)):
             path = os.path.join(parent, name)
-            is_npz = name.endswith(".npz") and not name.startswith(".") and os.path.isfile(path)
-            if is_npz and path not in known:
+            is_new = path not in known and os.path.isfile(path)
+            if is_new and (_GARAGE_NAME.fullmatch(name) or checking.is_npz(path)):
                 yield path
 
 
 def _other(path: str) -> catalog.SnapshotFile:
+    garage = _GARAGE_NAME.fullmatch(os.path.basename(path))
+    if garage:  # It is never opened, as only unpickling could tell more.
+        return catalog.SnapshotFile(path, Record("pickle", int(garage[1] or 0), reason="garage"))
     try:
         with Archive(path) as archive:
             record = read_record(archive.container)
@@ -108,9 +121,9 @@ def _row(path: str, record: Record | None, problem: Exception | None) -> Row:
         row,
         time=record.time or row.time,
         kind=record.kind,
-        iteration=record.iteration,
+        iteration=None if os.path.basename(path) == "params.pkl" else record.iteration,
         epoch=record.epoch,
-        ranks=None if record.reason == "stock" else record.world_size,
+        ranks=None if record.reason in ("stock", "garage") else record.world_size,
         reason=record.reason or None,
         tag=record.tag,
         finite=record.notes.get("finite"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from isal import isal_zlib
 
+from chainer_ext._log import printable
 from chainer_ext._npz import zipformat
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._npz.source import Inflated, Source, Stored
@@ -60,7 +61,11 @@ class Container:
 
     def damaged(self, cause: str) -> DamagedError:
         """Makes the error that names this file and ``cause``."""
-        return DamagedError(f"{self._source.name} is damaged ({cause})")
+        return DamagedError(f"{self._source.name} is damaged ({printable(cause)})")
+
+    def sizes(self, key: str) -> tuple[int, int]:
+        """Gives the number of bytes that a member takes in the file, and when inflated."""
+        return self._entry(key)[4:6]
 
     def read_bytes(self, key: str) -> bytes:
         """Gives the checked bytes of a member, without its npy header."""

@@ -23,6 +23,7 @@ from numpy.lib import format as numpy_format
 from chainer_ext._npz.container import NPY_MAGIC
 
 ALIGNMENT = 64
+_LONGEST_CACHED = 1024
 
 # `numpy.array(None)`. NumPy's own pickle names a module that moved between NumPy 1 and 2.
 _NONE_PICKLE = b"\x80\x02cnumpy\narray\nN\x85R."
@@ -67,13 +68,18 @@ def build_header(dtype: numpy.dtype, shape: tuple[int, ...], fortran_order: bool
     return NPY_MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text
 
 
-@functools.lru_cache(maxsize=4096)
 def parse_header(header: bytes) -> Member:
     """Reads a whole header.
 
     Raises:
         ValueError: It describes no array that NumPy could make.
     """
+    # A header may take a megabyte, and the cache must stay small.
+    return _parse(header) if len(header) <= _LONGEST_CACHED else _parse.__wrapped__(header)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(header: bytes) -> Member:
     try:
         text = header[10 if header[6] == 1 else 12 :].decode("utf8" if header[6] == 3 else "latin1")
         plain = _PLAIN_HEADER.fullmatch(text)

@@ -19,7 +19,7 @@ from chainer_ext._npz.errors import MissingKeyError, SnapshotError
 from chainer_ext._npz.members import MemberLocation, Members
 from chainer_ext._npz.npy import Member
 from chainer_ext._npz.slicing import Array, as_bytes, blocks
-from chainer_ext._npz.source import Source
+from chainer_ext._npz.source import Inflated, Source, Stored
 
 __all__ = ["Archive", "Member"]
 
@@ -130,6 +130,14 @@ class Archive:
             total = sum(len(view) for view, _ in shares)
             parallel.for_each(lambda share: self._source.read_into(*share), shares, total)
 
+    def stream(self, key: str) -> tuple[Stored | Inflated, int]:
+        """Checks a member, and gives a reader of the bytes after its header, and their number."""
+        location = self._locate(key)
+        self._verify([location])
+        stream = self._members.open(location)
+        stream.read(location.skip)
+        return stream, location.size - location.skip
+
     def _locate(self, key: str) -> MemberLocation:
         try:
             return self._members.locate(key)
@@ -211,9 +219,8 @@ class Archive:
                 f"{self.name} holds pickled objects under {location.key}, and unpickling can run "
                 "any code. If you trust the file, pass allow_pickle=True."
             )
-        stream = self._members.open(location)
-        stream.read(location.skip)
-        data = stream.read(location.size - location.skip)
+        stream, length = self.stream(location.key)
+        data = stream.read(length)
         try:
             return numpy.asarray(npy.load_objects(data))
         except Exception as error:  # A pickle can raise anything.

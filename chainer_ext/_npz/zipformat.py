@@ -94,6 +94,13 @@ def end_records(count: int, size: int, offset: int) -> bytes:
     return records + _END.pack(END_MAGIC, count, count, size, offset, 0)
 
 
+def first_name(head: bytes) -> bytes:
+    """Gives the name of the first member, from the first bytes of a file."""
+    if len(head) < LOCAL_FIELDS.size:
+        return b""
+    return head[LOCAL_FIELDS.size :][: LOCAL_FIELDS.unpack_from(head)[3]]
+
+
 def read_directory(
     read: Callable[[int, int], bytes], file_size: int
 ) -> tuple[list[DirectoryEntry], int]:

@@ -15,6 +15,7 @@ from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.shards import ArraySource
 from chainer_ext._store import tree
+from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX
 
 _DOCUMENT = PREFIX + "state"
@@ -116,7 +117,8 @@ def read_document(source: ArraySource) -> dict[str, Any]:
     """Return what the parts captured, which is nothing for a file of stock Chainer's."""
     if _DOCUMENT not in source.members:
         return {}
-    return tree.unpack(tree.from_member(source.read(_DOCUMENT)), source.read)
+    with parsing(source.name, "state"):
+        return {**tree.unpack(tree.from_member(source.read(_DOCUMENT)), source.read)}
 
 
 def restore(

@@ -117,7 +117,7 @@ def _load(folder: Folder) -> dict[str, Any] | None:
             return {**beat, "state": str(beat["state"]), "time": float(beat["time"])}
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         # It is not synced, so a power cut may leave it empty.
         return {"state": RUNNING, "time": os.path.getmtime(folder.heartbeat)}
     raise ValueError(

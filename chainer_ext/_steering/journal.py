@@ -18,6 +18,18 @@ from chainer_ext._steering.decision import Decision
 FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
 
+_NULL = type(None)
+# A line in which one of these fields has another type is damaged.
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(["uid", "name", "run"], (str,)),
+    **dict.fromkeys(["base", "problem", "fingerprint"], (str, _NULL)),
+    **dict.fromkeys(["iteration", "revision"], (int,)),
+    **dict.fromkeys(["uids", "decisions"], (list,)),
+    **dict.fromkeys(["response", "overrides"], (dict, _NULL)),
+    "extra": (dict,),
+    "schedule": (list, _NULL),
+}
+
 
 class CommandRecord:
     """A command and what has become of it.
@@ -165,10 +177,11 @@ class Journal:
                 event = json.loads(line)
                 newer = event["event"] == "header" and event["version"] > VERSION
                 if not newer:
+                    _check_types(event)
                     self._apply(event)
                     # A power cut can part a text's commands from the `saved` event after them.
                     self._ends_within_a_text = event["event"] == "received" and bool(event["base"])
-            except (ValueError, LookupError, TypeError, RecursionError):
+            except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
                 self.damaged_lines += 1
                 continue
             if newer:
@@ -277,3 +290,20 @@ class Journal:
             draft = self.drafts.setdefault(base, Draft())
             draft.typed.append(uid)
             draft.last_save.append(uid)
+
+
+def _check_types(event: dict[str, Any]) -> None:
+    """Refuses an event before any of it is applied."""
+    for name in event.keys() & _FIELD_TYPES.keys():
+        if type(event[name]) not in _FIELD_TYPES[name]:
+            raise TypeError(name)
+    if event.get("schedule") is not None and list(map(type, event["schedule"])) != [str, int]:
+        raise TypeError("schedule")
+    if event["event"] == "saved" and event["base"] is None:
+        raise TypeError("base")
+    if event["event"] == "start" and "iteration" not in event:
+        raise TypeError("iteration")
+    if event["event"] == "answered":
+        response = {**event["response"]}
+        if "status" not in response or type(response.get("iteration", 0)) is not int:
+            raise TypeError("response")

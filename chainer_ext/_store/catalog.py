@@ -120,10 +120,18 @@ def describe(archive: Archive) -> Record:
             "Load a model's file with load_npz(file, model)."
         )
     iteration, epoch = (
-        int(archive.read(key)) if key in archive.members else None
-        for key in ("updater/iteration", "updater/iterator:main/epoch")
+        _read_count(archive, key) for key in ("updater/iteration", "updater/iterator:main/epoch")
     )
     return Record("trainer", iteration or 0, epoch, reason="stock")
+
+
+def _read_count(archive: Archive, key: str) -> int | None:
+    member = archive.members.get(key)
+    if member is None:
+        return None
+    if math.prod(member.shape) != 1 or member.dtype.kind not in "iu":
+        raise archive.container.damaged(f"{key} is not a whole number")
+    return int(archive.read(key).item())
 
 
 def may_be_snapshot(name: str) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, Callable, Mapping
 
 import numpy
 
-from chainer_ext._npz.errors import DamagedError, SnapshotError
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store import tree
+from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX, RECORD_KEY
 
 _OUTLINE = PREFIX + "params"
@@ -70,12 +71,14 @@ def unpack(
     allow_pickle: bool = False,
     advice: str = "pass allow_pickle=True",
     restored: Mapping[str, Any] | None = None,
+    state_type: type = dict,
 ) -> Any:
     """Return the value in the file, in which a state is a dict of arrays.
 
     Args:
         advice: How the user allows pickles, for the error.
         restored: Objects to give in place of the states with these prefixes.
+        state_type: The kind of dict that a state is given as.
     """
     document = _document(archive)
     objects = []
@@ -103,9 +106,10 @@ def unpack(
         prefix, keys = content
         if restored and prefix in restored:
             return restored[prefix]
-        return read_state(archive, prefix, keys, allow_pickle)
+        return state_type(read_state(archive, prefix, keys, allow_pickle))
 
-    return tree.unpack(document["value"], archive.read, other)
+    with parsing(archive.name, "outline"):
+        return tree.unpack(document["value"], archive.read, other)
 
 
 def read_state(
@@ -191,9 +195,11 @@ def _dumps(value: Any) -> bytes:
     return Pickler().dumps(value)
 
 
-def _document(archive: Archive) -> Any:
-    member = archive.read(_OUTLINE)
-    try:
-        return tree.from_member(member)
-    except ValueError as error:
-        raise DamagedError(f"{archive.name} is damaged (its outline is unreadable).") from error
+def _document(archive: Archive) -> dict[str, Any]:
+    with parsing(archive.name, "outline"):
+        document = tree.from_member(archive.read(_OUTLINE))
+        return {
+            "value": document["value"],
+            "states": {place: str(prefix) for place, prefix in document["states"].items()},
+            "pickled": list(document["pickled"]),
+        }

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
+from collections.abc import ValuesView
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
-from chainer_ext._npz.errors import DamagedError, SnapshotError
-from chainer_ext._store.formats import require_known_format
+from chainer_ext._store.formats import parsing, require_known_format
 
 if TYPE_CHECKING:
     from chainer_ext._npz.container import Container
@@ -17,6 +17,34 @@ PREFIX = "_chainer_ext/"
 RECORD_KEY = PREFIX + "record"
 # Matches the start of the keys of any rank but 0.
 OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+# These JSON documents grow with the state, so they are limited only against the size of the file.
+_OUTLINES = (PREFIX + "state", PREFIX + "params")
+_MAX_INFLATION = 50
+_YEAR_9000 = 2.2e11
+_NUMBER = (int, float)
+_NESTED = (list, ValuesView)
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "kind": (str,),
+    "iteration": (int,),
+    "epoch": (int, type(None)),
+    "reason": (str,),
+    "tag": (str, type(None)),
+    "world_size": (int,),
+    "order": (int,),
+    "time": _NUMBER,
+    "notes": (dict,),
+}
+_NOTE_TYPES: dict[str, tuple[type, ...]] = {
+    "itr": (int,),
+    "metrics": (dict,),
+    "elapsed_time": _NUMBER,
+    "score": _NUMBER,
+    "ranking": (str,),
+    "file": (str,),
+}
 
 
 class Record(NamedTuple):
@@ -51,15 +79,53 @@ class Record(NamedTuple):
 
 
 def read_record(file: Container) -> Record | None:
-    """Return the file's record, or ``None`` for a plain npz file."""
+    """Return the file's record, or ``None`` for a plain npz file.
+
+    Raises:
+        DamagedError: If it is over a limit, or a field has the wrong type.
+        SnapshotError: If a later release wrote it.
+    """
     if RECORD_KEY not in file:
         return None
+    if file.sizes(RECORD_KEY)[1] > MAX_BYTES:
+        raise file.damaged(f"its record is over the limit of {MAX_BYTES >> 20} MiB")
+    for key in _OUTLINES:
+        packed, size = file.sizes(key) if key in file else (0, 0)
+        if size > max(packed * _MAX_INFLATION, MAX_BYTES):
+            raise file.damaged(f"{key} inflates to over {_MAX_INFLATION} times its size")
     data = file.read_bytes(RECORD_KEY)
-    try:
-        fields = json.loads(data)
+    with parsing(file.name, "record"):
+        fields = json.loads(data, parse_int=_short_int)
         require_known_format(file.name, "snapshot", int(fields["format"]), FORMAT)
-        return Record(*(fields[name] for name in Record._fields))
-    except SnapshotError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise DamagedError(f"{file.name} is damaged (its record is unreadable).") from error
+        record = Record(*(fields[name] for name in Record._fields))
+    wrong = next(_wrong_fields(record), None)
+    if wrong is not None:
+        raise file.damaged(f"its record has an impossible {wrong}")
+    return record
+
+
+def _short_int(digits: str) -> int:
+    if len(digits) > 300:  # Longer ones are slow to read, and overflow a float.
+        raise ValueError("too many digits")
+    return int(digits)
+
+
+def _wrong_fields(record: Record) -> Iterator[str]:
+    for name, types in _FIELD_TYPES.items():
+        if type(getattr(record, name)) not in types:
+            yield name
+    if not 0 <= record.time < _YEAR_9000:
+        yield "time"
+    if record.world_size < 1:
+        yield "world_size"
+    for name, types in _NOTE_TYPES.items():
+        if name in record.notes and type(record.notes[name]) not in types:
+            yield name
+    if any(type(score) not in _NUMBER for score in record.notes.get("metrics", {}).values()):
+        yield "metric"
+    level: list[object] = [record.notes]
+    for _ in range(MAX_DEPTH):
+        containers = [node.values() if isinstance(node, dict) else node for node in level]
+        level = [item for node in containers if isinstance(node, _NESTED) for item in node]
+    if level:
+        yield f"depth of over {MAX_DEPTH} levels"

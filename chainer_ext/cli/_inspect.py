@@ -1,4 +1,4 @@
-"""``chainer-ext ls``, ``verify`` and ``diff``: look inside snapshots, without Chainer."""
+"""``chainer-ext ls``, ``verify``, ``diff`` and ``export``: read snapshots, without Chainer."""
 
 from __future__ import annotations
 
@@ -46,7 +46,26 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     )
     parser.add_argument("first", metavar="A", help="a snapshot, an npz file or a folder")
     parser.add_argument("second", metavar="B", help="another")
+    parser.add_argument("--all", action="store_true", help="list every difference")
     parser.set_defaults(run=_diff)
+
+    parser = subparsers.add_parser(
+        "export",
+        help="write a snapshot's model to a file of its own",
+        description="Write the model alone, for chainer.serializers.load_npz(FILE, model). A "
+        "folder stands for the snapshot that a resume would pick, or for Persist's final state.",
+        epilog="Example: chainer-ext export result -o model.npz",
+    )
+    parser.add_argument("path", metavar="DIR_OR_FILE", help="a run's folder, or a snapshot")
+    parser.add_argument(
+        "-o", "--output", default="model.npz", metavar="FILE", help="default: model.npz"
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="one of several models, such as gen, or a link inside one, such as main/predictor",
+    )
+    parser.set_defaults(run=_export)
 
 
 def _ls(args: argparse.Namespace) -> int:
@@ -108,10 +127,12 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
+    from chainer_ext._inspect import summary
     from chainer_ext._inspect.comparing import differences
+    from chainer_ext._inspect.listing import snapshot_at
 
     try:
-        first, second = _snapshot(args.first), _snapshot(args.second)
+        first, second = snapshot_at(args.first), snapshot_at(args.second)
         found = list(differences(first, second))
     except (OSError, ValueError) as error:
         complain(error)
@@ -120,15 +141,16 @@ def _diff(args: argparse.Namespace) -> int:
         say(f"{first} and {second} hold the same state.")
         return 0
     say(f"{first} (A) and {second} (B) differ:")
-    for key, how in found:
-        say(f"  {key}: {how}")
+    for line in summary.lines(found, everything=args.all):
+        say(f"  {line}")
     return 1
 
 
-def _snapshot(path: str) -> str:
-    from chainer_ext._inspect.listing import resumable
+def _export(args: argparse.Namespace) -> int:
+    from chainer_ext._inspect.exporting import export
 
-    found = resumable(path) if os.path.isdir(path) else path
-    if found is None:
-        raise ValueError(f"{path} has no snapshot to resume. `chainer-ext ls` shows what it holds.")
-    return found
+    source, name, keys = export(args.path, args.output, args.model)
+    say(f"Wrote {args.output}: the model {name} of {source}, with {len(keys)} arrays.")
+    if all(key.startswith("predictor/") for key in keys):
+        say(f"It is a Classifier. For the network inside it, add --model {name}/predictor.")
+    return 0

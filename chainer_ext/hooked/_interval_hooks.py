@@ -11,7 +11,7 @@ from chainer_ext.hooked._hook import Hook, call_at_exception
 
 
 class ExpandHook(Hook):
-    """Makes lazy steps run, by retrieving their results.
+    """Makes the steps run. A step of the loop runs only if some hook asks for its results.
 
     Args:
         paths: Such as ``["train/loss"]``: a split, and then a path into ``step_ops()``.
@@ -45,6 +45,10 @@ class IntervalHook(Hook):
         max_interval: The interval grows no further. Pass ``interval`` to keep it fixed.
         get_step: Gives the step, such as ``iterator.get_global_step``. The default is the index
             of the batch in its epoch.
+
+    Attributes:
+        base_interval: The present interval.
+        counter: The number of steps on which the hooks have run.
     """
 
     def __init__(
@@ -54,7 +58,7 @@ class IntervalHook(Hook):
         start: int | None = None,
         stop: int | None = None,
         modify_each: float | None = None,
-        modifier: Callable[[Any], Any] = lambda interval: 2 * interval,
+        modifier: Callable[[int], int] = lambda interval: 2 * interval,
         max_interval: int | None = None,
         get_step: Callable[[], int] | None = None,
     ) -> None:
@@ -65,28 +69,44 @@ class IntervalHook(Hook):
         self.modifier = modifier
         self.max_interval: Any = math.inf if max_interval is None else max_interval
         self.get_step = get_step
-        self._modify_each = interval if modify_each is None else modify_each
-        self._firings = 0
+        self.modival = interval if modify_each is None else modify_each
+        self.counter = 0
         require_positive("interval", interval)
-        require_positive("modify_each", self._modify_each)
+        require_positive("modify_each", self.modival)
         require_positive("max_interval", self.max_interval)
 
     def before_epoch(self, epoch: int) -> None:
         for hook in self.hooks:
             hook.before_epoch(epoch)
 
+    def run_condition(self, step: int, is_before: bool = False) -> bool:
+        """Say whether the hooks run at this step. If so, ``is_before`` adds one to ``counter``."""
+        if self.get_step is not None:
+            step = self.get_step()
+        fires = self.start < step <= self.stop and step % self.base_interval == 0
+        if fires and is_before:
+            self.counter += 1
+        return fires
+
+    def maybe_modify(self, step: int) -> None:
+        """Change the interval if ``counter`` is a multiple of ``modify_each``."""
+        if self.counter % self.modival == 0:
+            self.base_interval = min(self.modifier(self.base_interval), self.max_interval)
+
     def before_step(self, step: int, fetches: Any, feeds: Any, batch: Any) -> None:
-        if self._fires(step):
+        # A step may run no split or several, so it is counted in `after_step` and not here.
+        counter = self.counter
+        fires, self.counter = self.run_condition(step, True), counter
+        if fires:
             for hook in self.hooks:
                 hook.before_step(step, fetches, feeds, batch)
 
     def after_step(self, step: int, last_results: Any) -> None:
-        if self._fires(step):
+        if self.run_condition(step, False):
             for hook in self.hooks:
                 hook.after_step(step, last_results)
-            self._firings += 1
-            if self._firings % self._modify_each == 0:
-                self.base_interval = min(self.modifier(self.base_interval), self.max_interval)
+            self.counter += 1
+            self.maybe_modify(step)
 
     def after_epoch(self, epoch: int) -> None:
         for hook in self.hooks:
@@ -95,17 +115,12 @@ class IntervalHook(Hook):
     def at_exception(self, exception: BaseException) -> None:
         call_at_exception(self.hooks, exception)
 
-    def _fires(self, step: int) -> bool:
-        if self.get_step is not None:
-            step = self.get_step()
-        return self.start < step <= self.stop and step % self.base_interval == 0
-
     def _capture(self) -> tuple[int, int, int]:
-        return self._first_interval, self.base_interval, self._firings
+        return self._first_interval, self.base_interval, self.counter
 
     def _restore(self, state: tuple[int, int, int]) -> None:
         if state[0] == self._first_interval:  # An interval that was edited in the script wins.
-            self.base_interval, self._firings = min(state[1], self.max_interval), state[2]
+            self.base_interval, self.counter = min(state[1], self.max_interval), state[2]
 
 
 def with_children(hooks: Iterable[Hook]) -> list[Hook]:

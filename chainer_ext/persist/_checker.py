@@ -7,7 +7,7 @@ import errno
 import itertools
 import os
 import re
-from typing import Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Optional, OrderedDict
 
 from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
@@ -18,11 +18,18 @@ from chainer_ext._npz.reader import Archive
 from chainer_ext._store.params import Pickled
 from chainer_ext.persist import _documents, _history, _values
 
+if TYPE_CHECKING:
+    import numpy
+    from chainer import Link
+
+    # A parameter that has no shape yet is `None`.
+    State = OrderedDict[str, Optional[numpy.ndarray]]
+
 JSON_FILES = {"describe": "describe.json", "training_info": _history.FILE_NAME}
 
 
 class Checker:
-    """The folder that a ``Persist`` keeps. What it does not hold reads as ``None``.
+    """Reads the folder that a ``Persist`` wrote, and adds to it. A missing value is ``None``.
 
     ``checker(name=value)`` stores any value, and ``checker["name"]`` reads it. Opening and reading
     change nothing on the disk, and only ``model`` needs Chainer.
@@ -48,9 +55,17 @@ class Checker:
         _documents.read_note(self._marker)  # Refuses a newer format.
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> Checker:
-        """Open a folder that must exist."""
-        checker = cls(path, allow_pickle=allow_pickle)
+    def load(
+        cls,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        model_path: str | os.PathLike[str] | None = None,
+        allow_pickle: bool = False,
+    ) -> Checker:
+        """Open a folder that must exist. ``model_path`` is XenonPy's name for ``path``."""
+        if (path is None) == (model_path is None):
+            raise TypeError("Give the folder once: as path or as model_path.")
+        checker = cls(model_path if path is None else path, allow_pickle=allow_pickle)
         if not os.path.isdir(checker.path):
             raise FileNotFoundError(errno.ENOENT, "No such model folder", checker.path)
         return checker
@@ -97,25 +112,25 @@ class Checker:
         return self["model_params"]
 
     @property
-    def init_state(self) -> Any:
-        """The model's arrays before training. Set it to such a dict, or to a link."""
+    def init_state(self) -> State | None:
+        """The model's arrays before training, by key. Set it to such a dict, or to a link."""
         return self["init_state"]
 
     @init_state.setter
-    def init_state(self, state: Any) -> None:
+    def init_state(self, state: Link | Mapping[str, object]) -> None:
         self(init_state=_require_state(state))
 
     @property
-    def final_state(self) -> Any:
+    def final_state(self) -> State | None:
         """The model's arrays at the end of a finished run. Set it like ``init_state``."""
         return self["final_state"]
 
     @final_state.setter
-    def final_state(self, state: Any) -> None:
+    def final_state(self, state: Link | Mapping[str, object]) -> None:
         self(final_state=_require_state(state))
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Link | None:
         """A new copy of the trained model, on the CPU. Setting it stores an untrained one."""
         files = self.files
         weights = next((name for name in ("final_state", "init_state") if name in files), None)
@@ -141,12 +156,17 @@ class Checker:
         return model
 
     @model.setter
-    def model(self, model: Any) -> None:
+    def model(self, model: Link) -> None:
         if not conversion.is_link(model):
             raise TypeError(f"The model must be a chainer.Link, not {type(model).__name__}.")
         from chainer_ext._chainer import blueprint
 
         self(model=blueprint.of(model), init_state=model, model_structure=blueprint.text_of(model))
+
+    @property
+    def trained_model(self) -> Link | None:
+        """The same as ``model`` once the run has finished, and ``None`` before."""
+        return self.model if "final_state" in self else None
 
     @property
     def checkpoints(self) -> Checker:

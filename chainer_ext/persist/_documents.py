@@ -43,7 +43,7 @@ def read(path: str) -> Any:
             return json.load(file)
     except FileNotFoundError:
         return None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged ({error}). Mend or delete it.") from error
 
 

@@ -115,7 +115,7 @@ def _encode(rows: Iterable[Mapping[str, Any]]) -> str:
 def _parse(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import os
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Union
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
@@ -19,8 +19,14 @@ from chainer_ext.persist._epoch_counter import EpochCounter
 from chainer_ext.persist._run_dirs import RunDirAllocator
 
 if TYPE_CHECKING:
+    from chainer import AbstractSerializer
+    from chainer.training import Trainer
+
     from chainer_ext._chainer.adapter import TrainerAdapter
     from chainer_ext.persist._recorder import Recorder
+
+    # A loop of the user's own may pass any object that has a `model`.
+    TrainerLike = Union[Trainer, object]
 
 
 class Checkpoint(NamedTuple):
@@ -59,18 +65,18 @@ class Persist:
         /,
         path: str | os.PathLike[str] | None = None,
         *,
-        model_class: Any = None,
-        model_params: Any = None,
+        model_class: Callable[..., object] | None = None,
+        model_params: object = None,
         increment: bool = False,
         sync_training_step: bool = False,
         only_best_states: bool = False,
         no_model_saving: bool = False,
         comm: CommArgument = None,
-        **describe: Any,
+        **describe: object,
     ) -> None:
         self.sync_training_step = sync_training_step
         self.only_best_states = only_best_states
-        self._header = {
+        self._header: dict[str, Any] = {
             "model_class": model_class,
             "model_params": model_params,
             "describe": describe,
@@ -79,7 +85,7 @@ class Persist:
         self._no_model_saving = no_model_saving
         self._comm = comm
         self._tracked: dict[str, Best] = {}
-        self._trainer: Any = None
+        self._trainer: TrainerLike = None
         self._adapter: TrainerAdapter | None = None
         self._checker: Checker | None = None
         self._recorder: Recorder | None = None
@@ -88,7 +94,7 @@ class Persist:
         self._loaded: dict[str, Any] = {}
         self._own: dict[str, tuple[int, int]] = {}
         self._start_is_pending = self._writes = self._is_live = False
-        self._last_epoch: Any = None
+        self._last_epoch: object = None
         self._last_step = 0
         self.path = path
 
@@ -120,7 +126,7 @@ class Persist:
         return self._no_model_saving
 
     def track_best(
-        self, metric: str, mode: str = "min", keep: int = 1, *, name: Any = None
+        self, metric: str, mode: str = "min", keep: int = 1, *, name: str | None = None
     ) -> None:
         """Keep the checkpoints of a metric's best values, as ``<name>_1`` to ``<name>_<keep>``.
 
@@ -149,13 +155,25 @@ class Persist:
         id = f"cp_{iteration}" if id is None else id
         self.on_checkpoint(Checkpoint(id, iteration, state and dict(state.arrays)))
 
-    def get_checkpoint(self, id: str | None = None) -> Any:
-        """Return a dict of ``id``, ``iterations`` and ``model_state``; with no id, all the ids."""
+    def get_checkpoint(self, id: str | None = None, *, id_: str | None = None) -> Any:
+        """Return a dict of ``id``, ``iterations`` and ``model_state``; with no id, all the ids.
+
+        ``id_`` is XenonPy's name for ``id``.
+        """
+        if id is not None and id_ is not None:
+            raise TypeError("Give the checkpoint's id once: as id or as id_.")
+        id = id_ if id is None else id
         checkpoints = self._begun("get_checkpoint").checkpoints
         return checkpoints.files if id is None else checkpoints[id]
 
-    def before_proc(self, trainer: Any) -> None:
-        """Take the folder, and store the model and its description."""
+    def before_proc(
+        self, trainer: TrainerLike, _is_training: bool = True, *_dependence: object
+    ) -> None:
+        """Lock the folder, and store the model and its description.
+
+        A Chainer trainer calls this and the other callbacks for you. Call them yourself only in a
+        loop of your own. As in XenonPy, ``_is_training`` and ``_dependence`` have no effect.
+        """
         require_chainer()
         from chainer_ext._chainer import models
         from chainer_ext.persist._recorder import Recorder
@@ -171,7 +189,9 @@ class Persist:
             return
         model = None if self._no_model_saving else models.of(trainer)
         if self._increment:
-            out = trainer.out if adapter is not None and adapter.engine.resume_asked else None
+            out = (
+                adapter.trainer.out if adapter is not None and adapter.engine.resume_asked else None
+            )
             self._run_dirs = RunDirAllocator(folder_of(self._path), out)
         checker = (
             self._run_dirs.take(saved.get("folder")) if self._run_dirs else Checker(self._path)
@@ -181,7 +201,13 @@ class Persist:
         if self._recorder.is_open:
             self._rankings(self._recorder)
 
-    def step_forward(self, step_info: Mapping[str, Any], trainer: Any) -> None:
+    def step_forward(
+        self,
+        step_info: Mapping[str, object],
+        trainer: TrainerLike = None,
+        _is_training: bool = True,
+        *_dependence: object,
+    ) -> None:
         """Add a row to ``training_info``, and rank the model by the metrics in it."""
         from chainer_ext._chainer import models
 
@@ -189,6 +215,7 @@ class Persist:
         recorder = self._recorder
         if recorder is None or not self._is_live:
             return
+        trainer = self._trainer if trainer is None else trainer
         recorder.step()
         # Numbers are copied now, since a loop may go on to change its arrays.
         seen = metrics.scalars(step_info)
@@ -198,7 +225,7 @@ class Persist:
         recorder.history.add(
             {str(key): seen.get(str(key), value) for key, value in step_info.items()}
         )
-        epoch = step_info.get("i_epoch", 0)
+        epoch: Any = step_info.get("i_epoch", 0)
         if self._adapter is None:
             due, self._last_epoch = epoch != self._last_epoch, epoch
         else:
@@ -208,7 +235,13 @@ class Persist:
         for ranking in self._rankings(recorder):
             ranking.offer(seen, iteration, epoch, lambda: conversion.at_root(models.of(trainer)))
 
-    def on_checkpoint(self, checkpoint: Any) -> None:
+    def on_checkpoint(
+        self,
+        checkpoint: Any,
+        _trainer: TrainerLike = None,
+        _is_training: bool = True,
+        *_dependence: object,
+    ) -> None:
         """Store a named tuple ``(id, iterations, model_state)`` under its id."""
         checker = self._begun("on_checkpoint", RuntimeError)
         if hasattr(checkpoint, "_asdict"):
@@ -225,7 +258,9 @@ class Persist:
         if name and self._writes and not self._no_model_saving:
             checker.set_checkpoint(**{name: fields})
 
-    def after_proc(self, trainer: Any) -> None:
+    def after_proc(
+        self, trainer: TrainerLike = None, _is_training: bool = True, *_dependence: object
+    ) -> None:
         """Store the final weights and the last rows, and describe the run as finished."""
         self._begun("after_proc", RuntimeError)
         if self._recorder is not None and self._is_live:
@@ -255,8 +290,8 @@ class Persist:
                 checker = Checker(checker.path, allow_pickle=True)
         return checker[name]
 
-    def initialize(self, trainer: Any) -> None:
-        """Join the trainer's safe point. The trainer calls this."""
+    def initialize(self, trainer: Trainer) -> None:
+        """Prepare to record the run. The trainer calls this."""
         from chainer_ext._chainer import layout
         from chainer_ext._chainer.adapter import TrainerAdapter
 
@@ -272,7 +307,7 @@ class Persist:
         adapter.engine.on_begin.append(functools.partial(self._begin, adapter))
         adapter.engine.on_end.append(functools.partial(self._end, adapter))
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: AbstractSerializer) -> None:
         """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
         from chainer import Deserializer
 
@@ -309,7 +344,7 @@ class Persist:
             raise error(f"{what} is not available before training has begun.")
         return self._checker
 
-    def _record(self, trainer: Any) -> None:
+    def _record(self, trainer: Trainer) -> None:
         self._begun("Recording an iteration", RuntimeError)
         # With call_before_training there has been no update yet.
         if self._recorder is None or trainer.updater.iteration == self._recorder.start:

@@ -159,7 +159,7 @@ class Recorder:
 
     def _complete_init_state(self) -> None:
         """A layer made with no input size gets its weights only in the first forward pass."""
-        stored = self._checker.init_state or {}
+        stored: Mapping[str, object] = self._checker.init_state or {}
         late = {
             name[1:]: param.array
             for name, param in self._model.namedparams(include_uninit=False)

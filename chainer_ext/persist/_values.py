@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 import time
+from collections import OrderedDict
 from typing import Any, Mapping
 
 from chainer_ext._chainer import conversion
@@ -59,7 +60,7 @@ def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
 
 
 def our_files(path: str) -> list[str]:
-    """List the files of a stored value. Another's file has none: the folder may be shared."""
+    """List the files of a stored value. A file that Persist did not write is never listed."""
     record = None
     unreadable = FileNotFoundError, IsADirectoryError, DamagedError
     with contextlib.suppress(*unreadable), Archive(path) as archive:
@@ -117,9 +118,11 @@ def read(path: str, allow_pickle: bool) -> Any:
         record = read_record(archive.container)
         if record is None or record.kind != "params":
             keys = [key for key in archive.members if not key.startswith(PREFIX)]
-            return params.read_state(archive, "", keys, allow_pickle)
+            return OrderedDict(params.read_state(archive, "", keys, allow_pickle))
         advice = "open the folder with Checker(path, allow_pickle=True)"
-        value = params.unpack(archive, allow_pickle=allow_pickle, advice=advice)
+        value = params.unpack(
+            archive, allow_pickle=allow_pickle, advice=advice, state_type=OrderedDict
+        )
     if "file" in record.notes:
         return value(os.path.join(os.path.dirname(path), require_name(record.notes["file"])))
     if "ranking" in record.notes:  # Its rank changes by a rename, so only its name can tell.

@@ -87,7 +87,7 @@ def test_ls_tells_when_and_why_each_snapshot_was_taken(ls, out):
 def test_the_manual_shows_what_the_commands_print(cli, out, monkeypatch):
     page = (Path(harness.__file__).parents[1] / "docs/inspecting.rst").read_text(encoding="utf-8")
     examples = re.findall(r"^   \$ chainer-ext (.*)\n((?:   [^$].*\n)*)", page, re.MULTILINE)
-    assert [words.split()[0] for words, _ in examples] == ["ls", "verify", "diff"]
+    assert [words.split()[0] for words, _ in examples] == ["ls", "verify", "diff", "export"]
     monkeypatch.chdir(out.parent)
     out.rename("result")
 
@@ -197,7 +197,7 @@ def test_persists_states_and_checkpoints_are_listed_and_none_is_resumed(ls, out)
 
 def test_a_resumed_run_holds_the_same_state_as_the_unbroken_one(cli, out, tmp_path):
     train(tmp_path / "b")
-    status, output = cli("diff", out, tmp_path / "b")
+    status, output = cli("diff", out, tmp_path / "b", "--all")
     assert status == 1
     assert "  iteration: 13 against 20\n" in output
     assert "  extensions/LogReport/_log: 2 items against 4\n" in output
@@ -331,3 +331,33 @@ for words in ["ls a", "verify a", "diff a a", "diff a/trap.npz a/trap.npz"]:
     harness.start_script(tmp_path, source).wait(0)
     assert not (tmp_path / "sprung").exists()
     assert {path: path.stat().st_mtime_ns for path in [out, *out.rglob("*")]} == before
+
+
+def test_an_npz_file_is_known_by_its_content(cli, ls, tmp_path):
+    for name in ("net.model", "cut", "overwritten.bin"):
+        chainer.serializers.save_npz(str(tmp_path / name), chainer.links.Linear(50, 50))
+    shutil.make_archive(tmp_path / "backup", "tar", tmp_path, "net.model")
+    shutil.make_archive(tmp_path / "backup", "zip", tmp_path, "net.model")
+    (tmp_path / "empty").touch()
+    os.truncate(tmp_path / "cut", 5000)
+    with open(tmp_path / "overwritten.bin", "r+b") as file:
+        file.write(bytes(100))
+    assert list(ls(tmp_path)) == ["cut", "net.model", "overwritten.bin"]
+    status, output = cli("verify", tmp_path)
+    assert (status, output.splitlines()[-1]) == (1, "1 whole, 2 not.")
+
+
+def test_ls_lists_garages_pickles_without_opening_them(ls, tmp_path):
+    for name in ("itr_10.pkl", "params.pkl", "dataset.pkl"):
+        (tmp_path / name).write_bytes(b"never read")
+    assert [(name, row["kind"], row["iteration"]) for name, row in ls(tmp_path).items()] == [
+        ("itr_10.pkl", "pickle", 10),
+        ("params.pkl", "pickle", None),
+    ]
+
+
+def test_diff_leads_with_the_weights_and_sums_up_the_rest(cli, out):
+    short, full = (cli("diff", out, out / PREVIOUS, *more)[1] for more in ([], ["--all"]))
+    assert short.splitlines()[1].startswith("  updater/model:main/")
+    assert re.search(r"^  optimizer state: \d+ differences", short, re.M)
+    assert ("updater/optimizer:" in short, "updater/optimizer:" in full) == (False, True)

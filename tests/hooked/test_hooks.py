@@ -168,3 +168,23 @@ def test_the_step_is_read_from_the_checkpoints_name(tmp_path, name):
 def test_a_name_without_a_step_is_refused_before_anything_is_restored(tmp_path):
     with pytest.raises(ValueError, match=r"not named like model-<step>\.ckpt"):
         LambdaCheckpointHook(tmp_path, None, None, None, pytest.fail)("run-1/best.ckpt")
+
+
+def test_an_interval_hooks_two_steps_can_be_called_and_overridden():
+    hook = IntervalHook([], 2, modify_each=2)
+    for step, interval in [(0, 2), (2, 4)]:
+        assert hook.run_condition(step, is_before=True)
+        hook.maybe_modify(step)
+        assert hook.base_interval == interval
+    assert (hook.run_condition(2), hook.counter) == (False, 2)
+
+    class OnlyAtThree(IntervalHook):
+        def run_condition(self, step, is_before=False):
+            return step == 3
+
+    results = {"train": lambda: "ran"}
+    hook = OnlyAtThree([ExpandHook(["train"], 1)], 2)
+    hook.after_step(2, results)
+    assert results["train"] != "ran"
+    hook.after_step(3, results)
+    assert results["train"] == "ran"

@@ -1,0 +1,105 @@
+"""Copies one model's arrays out of a snapshot, into a file for stock Chainer's ``load_npz``."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from chainer_ext._inspect import listing
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._npz.reader import Archive
+from chainer_ext._npz.writer import write_npz
+from chainer_ext._store import catalog, params
+from chainer_ext._store.record import PREFIX, read_record
+
+_IN_A_TRAINER = "updater/model:"
+_PERSISTS_FINAL_STATE = "final_state.npz"
+_WHOLE_FILE = "model"
+
+
+class Exported(NamedTuple):
+    """What was written: the model called ``name`` in the file ``source``, under these keys."""
+
+    source: str
+    name: str
+    keys: list[str]
+
+
+def export(path: str, output: str, choice: str | None) -> Exported:
+    """Write a model of the file, or of the folder's newest snapshot, to ``output``.
+
+    Args:
+        choice: A model's name, and perhaps a path to a link inside it: ``main/predictor``.
+
+    Raises:
+        SnapshotError: If the file is damaged, or ``choice`` does not settle which model is meant.
+    """
+    final = os.path.join(path, _PERSISTS_FINAL_STATE)
+    is_finished_model = os.path.isfile(final) and listing.resumable(path) is None
+    source = final if is_finished_model else listing.snapshot_at(path)
+    if os.path.exists(output) and (os.path.samefile(source, output) or catalog.examine(output)):
+        raise ValueError(f"{output} is a snapshot, or the file being read. Give -o another name.")
+    with Archive(source) as archive:
+        archive.verify(())
+        name, prefix = _choose(archive, choice)
+        keys = _keys(archive, prefix)
+        for key in keys:
+            member = archive.members[prefix + key]
+            if member.dtype.hasobject and not member.is_none:
+                raise SnapshotError(
+                    f"{source} holds a pickled object under {prefix}{key}, which export does not "
+                    "load. Pick a link without it with --model."
+                )
+        write_npz(output, {key: archive.read(prefix + key) for key in keys})
+    return Exported(source, name, keys)
+
+
+def _choose(archive: Archive, choice: str | None) -> tuple[str, str]:
+    """Return the name of the chosen model, and the prefix of its keys."""
+    models = _models(archive)
+    if not models:
+        raise SnapshotError(f"{archive.name} holds no model.")
+    if choice is None:
+        if len(models) > 1:
+            raise SnapshotError(
+                f"{archive.name} holds several models. Pick one with --model: {', '.join(models)}."
+            )
+        return models.popitem()
+    wanted = choice.strip("/") + "/"
+    for name, prefix in models.items():
+        if wanted.startswith(f"{name}/") and _keys(archive, prefix + wanted[len(name) + 1 :]):
+            return wanted[:-1], prefix + wanted[len(name) + 1 :]
+    links = [f"{name}/{link}" for name in models for link in _links(archive, models[name])]
+    raise SnapshotError(
+        f"{archive.name} holds no model {choice!r}. --model takes "
+        f"{', '.join([*models, *links[:10]])}."
+    )
+
+
+def _models(archive: Archive) -> dict[str, str]:
+    """Return the prefix of each model's keys, by the model's name."""
+    record = read_record(archive.container)
+    found = {name: f"{_IN_A_TRAINER}{name}/" for name in _links(archive, _IN_A_TRAINER)}
+    if record is not None and record.kind == "params":
+        states = params.prefixes(archive)
+        found.update((place or _WHOLE_FILE, prefix) for place, prefix in states.items())
+    elif record is not None and not found:
+        found = {name: f"{name}/" for name in _links(archive, "")}
+    elif not found:
+        found = {_WHOLE_FILE: ""}
+    return {name: prefix for name, prefix in found.items() if _is_model(_keys(archive, prefix))}
+
+
+def _is_model(keys: list[str]) -> bool:
+    """Tell a link's keys from those of an optimizer, an iterator or a trainer."""
+    others = ({"t", "epoch"}, {"current_position"}, {"updater/iteration"})
+    return bool(keys) and not any(marks <= set(keys) for marks in others)
+
+
+def _keys(archive: Archive, prefix: str) -> list[str]:
+    ours = (key for key in archive.members if not key.startswith(PREFIX))
+    return [key[len(prefix) :] for key in ours if key.startswith(prefix)]
+
+
+def _links(archive: Archive, prefix: str) -> list[str]:
+    return sorted({key.partition("/")[0] for key in _keys(archive, prefix) if "/" in key})
