@@ -151,6 +151,17 @@ def _rotate(temporary: str, target: str, previous: str, durable: bool) -> None:
         sync_folder(elsewhere)
 
 
+def make_folder(folder: Path) -> None:
+    """Creates a folder and its parents if need be, so that a power cut cannot take them away."""
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(os.path.abspath(folder))
+    if not os.path.lexists(parent):
+        make_folder(parent)
+    os.makedirs(folder, exist_ok=True)
+    sync_folder(parent)
+
+
 def sync_folder(folder: Path) -> None:
     """Makes the names in ``folder`` durable, where its file system can."""
     try:

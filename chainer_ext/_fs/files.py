@@ -18,14 +18,14 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://|(s3a?|gc?s|az|abfss?|hdfs|https?):/", r
 
 def copy(path: str, target: str) -> None:
     """Copy a file, so that ``target`` is whole or as it was."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    atomic.make_folder(os.path.dirname(target))
     with open(path, "rb") as source, atomic.commit(target) as file:
         shutil.copyfileobj(source, file, _COPY_BYTES)
 
 
 def link(path: str, target: str) -> None:
     """Give a second name to a file that is never changed in place, unless that name is taken."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    atomic.make_folder(os.path.dirname(target))
     try:
         os.link(os.path.realpath(path), target)
     except FileExistsError:
@@ -37,7 +37,7 @@ def link(path: str, target: str) -> None:
 
 def move(path: str, target: str) -> None:
     """Rename a file, or copy and remove it if ``target`` is on another file system."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    atomic.make_folder(os.path.dirname(target))
     try:
         os.replace(path, target)
     except OSError as error:

@@ -16,6 +16,7 @@ import sys
 import time
 from typing import Any, Iterator
 
+from chainer_ext._fs import atomic
 from chainer_ext._fs.urls import redact
 from chainer_ext._log import logger
 
@@ -41,7 +42,7 @@ class _Hold:
         self.count = 0
         with contextlib.ExitStack() as stack:
             try:
-                os.makedirs(directory, exist_ok=True)
+                atomic.make_folder(directory)
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 stack.callback(os.close, descriptor)
                 _take(descriptor, directory)

@@ -12,6 +12,7 @@ import copy
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
+from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._run import safe_point
@@ -115,7 +116,7 @@ class Steering:
     def _begin_on_root(self) -> None:
         if self._ranks.rank == 0:
             with contextlib.suppress(OSError):
-                os.makedirs(os.path.dirname(self._folder.commands), exist_ok=True)
+                atomic.make_folder(os.path.dirname(self._folder.commands))
             self._root = Dispatcher(self._loop, self._folder, self._receivers, self.saved)
             self._mark("running")
 

@@ -49,7 +49,7 @@ class Folder(NamedTuple):
         """Leaves a command in the inbox."""
         from chainer_ext._fs import atomic
 
-        os.makedirs(self.inbox, exist_ok=True)
+        atomic.make_folder(self.inbox)
         name = os.path.join(self.inbox, f"{time.time_ns():020d}-{command.uid}.json")
         atomic.write_bytes(name, json.dumps(command.entry()).encode())
         # The run looks at the inbox once a second, and whenever the commands file changes.

@@ -24,5 +24,5 @@ def read(directory: str | os.PathLike[str]) -> dict[str, Any] | None:
 def write(directory: str | os.PathLike[str], status: str) -> None:
     """Sets the status, and keeps the file's other keys."""
     state = {**(read(directory) or {}), "job_status": status}
-    os.makedirs(directory, exist_ok=True)
+    atomic.make_folder(directory)
     atomic.write_bytes(os.path.join(directory, FILE_NAME), json.dumps(state, indent=4).encode())

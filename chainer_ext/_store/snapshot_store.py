@@ -108,7 +108,7 @@ class SnapshotStore:
         record = record._replace(time=time.time())
 
         def write(members: tree.Arrays) -> None:
-            os.makedirs(folder, exist_ok=True)
+            atomic.make_folder(folder)
             order = WriteOrder.of(folder)
             self._write(folder, members, record._replace(order=order.next()), options)
             if options.on_saved is not None:

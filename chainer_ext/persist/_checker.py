@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Optional, OrderedDict
 
 from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
+from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
@@ -227,7 +228,7 @@ class Checker:
             )
         for name, value in named.items():
             if name in JSON_FILES:
-                os.makedirs(self._path, exist_ok=True)
+                atomic.make_folder(self._path)
                 if not os.path.exists(self._marker):
                     _documents.write_note(self._marker, finished_at=None)
                 (_documents.write if name == "describe" else _history.replace)(paths[name], value)
@@ -251,7 +252,7 @@ def folder_of(path: str | os.PathLike[str] | None) -> str:
 
 def claim(path: str, announce: Callable[[str], object] = lambda folder: None) -> str:
     """Make the first free ``path@N``, calling ``announce`` before each attempt."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    atomic.make_folder(os.path.dirname(path))
     for number in itertools.count(1):
         folder = f"{path}@{number}"
         if not os.path.lexists(folder):
@@ -259,6 +260,7 @@ def claim(path: str, announce: Callable[[str], object] = lambda folder: None) ->
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)  # Of several that try at once, one succeeds.
                 break
+    atomic.sync_folder(os.path.dirname(path))
     return folder
 
 

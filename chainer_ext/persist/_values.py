@@ -10,7 +10,7 @@ from collections import OrderedDict
 from typing import Any, Mapping
 
 from chainer_ext._chainer import conversion
-from chainer_ext._fs import files
+from chainer_ext._fs import atomic, files
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
@@ -55,7 +55,7 @@ def names_in(folder: str) -> list[str]:
 def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
     arrays = params.pack(value, conversion.state_of)
     label = Record("params", iteration, reason=_REASON, time=time.time(), notes=notes)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    atomic.make_folder(os.path.dirname(path))
     write_npz(path, {**arrays, RECORD_KEY: tree.to_member(label.to_json())})
 
 
@@ -98,7 +98,7 @@ def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
             "to store as name=value."
         )
     file = require_name(name + suffix)
-    os.makedirs(folder, exist_ok=True)
+    atomic.make_folder(folder)
     # A writer may go by the file's name, so it gets the true one, somewhere else.
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         made = os.path.join(scratch, file)

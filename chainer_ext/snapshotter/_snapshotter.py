@@ -101,7 +101,7 @@ class Snapshotter:
         self._policy: TrainerPolicy | None = None
         self._has_saved = False
         if own_rank(comm) == 0:
-            os.makedirs(folder, exist_ok=True)
+            atomic.make_folder(folder)
 
     @property
     def snapshot_dir(self) -> Any:
