@@ -1,6 +1,7 @@
 """Imports point one way, and nothing heavy is imported before it is needed."""
 
 import ast
+import re
 from pathlib import Path
 
 import chainer_ext
@@ -117,3 +118,10 @@ assert not [name for name in set(sys.modules) - before if name.startswith(("mpi4
 assert "mpi4py.MPI" not in sys.modules
 """
     harness.start_script(tmp_path, source).wait(0)
+
+
+def test_each_file_that_the_architecture_page_names_exists():
+    page = (Path(__file__).parents[1] / "docs/architecture.rst").read_text(encoding="utf-8")
+    names = [name for name in re.findall(r"``([\w/]+\.py)``", page) if "tests/" not in name]
+    assert len(names) > 20
+    assert [name for name in names if not (PACKAGE / name).is_file()] == []

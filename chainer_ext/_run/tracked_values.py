@@ -14,7 +14,7 @@ from chainer_ext._run.originals import Kind, Originals
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._run.value_codec import Decoder, Encoder, summary
 from chainer_ext._store import tree
-from chainer_ext._store.formats import require_known_format
+from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import PREFIX
 
 _FORMAT = 1
@@ -74,7 +74,9 @@ class TrackedValues(Stateful):
         if saved is None:
             return
         source = loading.source
-        require_known_format(source.name, "tracked values", saved["format"], _FORMAT)
+        require_known_format(
+            f"{source.name} has tracked values format", saved["format"], _FORMAT, UPGRADE_TO_LOAD
+        )
         if not self._originals.roots:  # Nothing is wanted, so nothing has to be unpickled.
             outline = tree.from_member(source.read(_OUTLINE))
             self._contents = dict.fromkeys(outline, (None, Kind.CONSTANT, None))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import unicodedata
 from datetime import datetime
 from typing import Any, Iterable, Mapping, NamedTuple
+
+from chainer_ext._store import plain
 
 STOP = "stop"
 SNAPSHOT = "take_snapshot"
@@ -166,33 +167,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {match}?" if match else ""
 
 
-def to_json(value: Any, depth: int = _MAX_BODY_DEPTH) -> Any:
+def to_json(value: object) -> Any:
     """Turns a body into strict JSON data.
-
-    Arrays and NumPy scalars become lists and numbers. What JSON cannot hold, NaN included,
-    becomes text, because one such value would keep a browser from reading the whole file.
 
     Raises:
         CommandError: It is nested too deep to be written back, or contains itself.
     """
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-8", "replace").decode()
-    if isinstance(value, int):
-        return int(value) if value.bit_length() <= 1024 else hex(value)
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(float(value))
-    if isinstance(value, (Mapping, list, tuple, set, frozenset)):
-        if depth <= 0:
-            raise CommandError(f"the body is nested over {_MAX_BODY_DEPTH} deep")
-        if isinstance(value, Mapping):
-            return {str(to_json(k, 1)): to_json(v, depth - 1) for k, v in value.items()}
-        return [to_json(item, depth - 1) for item in value]
-    # A chainer.Variable holds its values in `array`.
-    array = value if hasattr(type(value), "tolist") else getattr(value, "array", None)
-    if hasattr(type(array), "tolist"):
-        plain = array.tolist()  # type: ignore[union-attr]
-        if type(plain) is not type(array):
-            return to_json(plain, depth)
-    return to_json(str(value))
+    try:
+        return plain.to_json(value, _MAX_BODY_DEPTH)
+    except plain.TooDeepError:
+        raise CommandError(f"the body is nested over {_MAX_BODY_DEPTH} deep") from None

@@ -15,7 +15,9 @@ from typing import Any, Callable
 from weakref import WeakMethod
 
 from chainer_ext._fs import atomic, lock
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._steering.folder import Folder
+from chainer_ext._store.formats import require_known_format
 
 VERSION = 1
 BEAT_SECONDS = 1.0
@@ -112,15 +114,12 @@ def _load(folder: Folder) -> dict[str, Any] | None:
     try:
         with open(folder.heartbeat, "rb") as file:
             beat: dict[str, Any] = json.load(file)
-        newer = beat["version"] > VERSION
-        if not newer:
-            return {**beat, "state": str(beat["state"]), "time": float(beat["time"])}
+        require_known_format(f"{folder.heartbeat} is of format version", beat["version"], VERSION)
+        return {**beat, "state": str(beat["state"]), "time": float(beat["time"])}
+    except SnapshotError:
+        raise
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, RecursionError):
         # It is not synced, so a power cut may leave it empty.
         return {"state": RUNNING, "time": os.path.getmtime(folder.heartbeat)}
-    raise ValueError(
-        f"{folder.heartbeat} is of format version {beat['version']}, and this chainer_ext reads "
-        f"up to {VERSION}. Upgrade chainer-ext."
-    )

@@ -12,8 +12,10 @@ import os
 from typing import Any
 
 from chainer_ext._fs import atomic
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._steering.command import DECISIONS, STOP, SUCCESS, Command, Schedule, new_uid, now
 from chainer_ext._steering.decision import Decision
+from chainer_ext._store.formats import require_known_format
 
 FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
@@ -175,20 +177,17 @@ class Journal:
         for line in content.splitlines():
             try:
                 event = json.loads(line)
-                newer = event["event"] == "header" and event["version"] > VERSION
-                if not newer:
-                    _check_types(event)
-                    self._apply(event)
-                    # A power cut can part a text's commands from the `saved` event after them.
-                    self._ends_within_a_text = event["event"] == "received" and bool(event["base"])
+                if event["event"] == "header":
+                    subject = f"{self.path} is of format version"
+                    require_known_format(subject, event["version"], VERSION)
+                _check_types(event)
+                self._apply(event)
+                # A power cut can part a text's commands from the `saved` event after them.
+                self._ends_within_a_text = event["event"] == "received" and bool(event["base"])
+            except SnapshotError:
+                raise
             except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
                 self.damaged_lines += 1
-                continue
-            if newer:
-                raise ValueError(
-                    f"{self.path} is of format version {event['version']}, and this chainer_ext "
-                    f"reads up to {VERSION}. Upgrade chainer-ext."
-                )
         self._content += content
         self._synced = self._cut_at = len(content)
 

@@ -7,6 +7,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
+from chainer_ext._store.formats import require_known_format
 
 VERSION = 1
 
@@ -43,11 +44,8 @@ class SavedState(NamedTuple):
             ValueError: It is of a newer format.
         """
         fields = json.loads(text) if text else {}
-        if fields.get("version", VERSION) > VERSION:
-            raise ValueError(
-                f"The snapshot's record of commands is of format version {fields['version']}, and "
-                f"this chainer_ext reads up to {VERSION}. Upgrade chainer-ext."
-            )
+        subject = "The snapshot's record of commands is of format version"
+        require_known_format(subject, fields.get("version", VERSION), VERSION)
         for name in ("applied", "pending"):
             if fields.get(name) is not None:
                 fields[name] = [Decision(*decision) for decision in fields[name]]

@@ -7,7 +7,7 @@ import re
 from collections.abc import ValuesView
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
-from chainer_ext._store.formats import parsing, require_known_format
+from chainer_ext._store.formats import UPGRADE_TO_LOAD, parsing, require_known_format
 
 if TYPE_CHECKING:
     from chainer_ext._npz.container import Container
@@ -96,7 +96,9 @@ def read_record(file: Container) -> Record | None:
     data = file.read_bytes(RECORD_KEY)
     with parsing(file.name, "record"):
         fields = json.loads(data, parse_int=_short_int)
-        require_known_format(file.name, "snapshot", int(fields["format"]), FORMAT)
+        require_known_format(
+            f"{file.name} has snapshot format", int(fields["format"]), FORMAT, UPGRADE_TO_LOAD
+        )
         record = Record(*(fields[name] for name in Record._fields))
     wrong = next(_wrong_fields(record), None)
     if wrong is not None:

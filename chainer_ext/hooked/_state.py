@@ -8,7 +8,7 @@ from typing import Callable, Mapping
 from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._run.stateful import Loading, Stateful, Value
 from chainer_ext._store import tree
-from chainer_ext._store.formats import require_known_format
+from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import Record
 from chainer_ext.hooked._adapter import HookedAdapter
 from chainer_ext.hooked._interface import HookedIterator
@@ -79,7 +79,9 @@ class _Version(Stateful):
         return VERSION
 
     def check(self, saved: int, loading: Loading) -> None:
-        require_known_format(loading.source.name, "loop", saved, VERSION)
+        require_known_format(
+            f"{loading.source.name} has loop format", saved, VERSION, UPGRADE_TO_LOAD
+        )
 
     def restore(self, saved: int, loading: Loading) -> None:
         pass

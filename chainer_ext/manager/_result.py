@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, Dict, Mapping
 
+from chainer_ext._store.plain import without_arrays
+
 Result = Dict[str, Any]
 
 
@@ -22,7 +24,8 @@ def completed(result: Result | None) -> Result:
 def record(result: Result, tag: Any, seconds: float, observation: Mapping[str, Any]) -> None:
     """Add a finished training."""
     result["training_time"] += seconds
-    result["observation"].append({"tag": tag, **{k: _plain(v) for k, v in observation.items()}})
+    numbers = {key: without_arrays(value) for key, value in observation.items()}
+    result["observation"].append({"tag": tag, **numbers})
 
 
 def merge(result: Result, saved: Mapping[str, Any]) -> None:
@@ -56,10 +59,3 @@ def _tag(row: Any) -> str:
 
 def _tags(result: Mapping[str, Any]) -> collections.Counter[str]:
     return collections.Counter(map(_tag, result["observation"]))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_plain, value))
-    value = getattr(value, "array", value)  # A Variable.
-    return value.tolist() if hasattr(value, "tolist") else value

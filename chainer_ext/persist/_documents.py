@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import json
-import math
 import os
-from typing import Any, Mapping
+from typing import Any
 
-from chainer_ext._chainer import conversion
 from chainer_ext._fs import atomic
-from chainer_ext._npz import arrays
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._store.formats import require_known_format
+from chainer_ext._store.plain import to_json
 
 FORMAT = 1
 MARKER = ".chainer_ext.persist"
 
 
-def plain(value: Any) -> Any:
-    """Return the nearest thing that JSON has. An object of any other type becomes its text."""
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
-    held = conversion.array_of(value)
-    if hasattr(held, "tolist"):
-        items = (arrays.to_host(held) if arrays.is_array(held) else held).tolist()
-        return str(value) if type(items) is type(held) else plain(items)
-    return str(value)
-
-
 def write(path: str, value: Any) -> None:
-    atomic.write_bytes(path, (json.dumps(_finite(plain(value)), indent=2) + "\n").encode())
+    atomic.write_bytes(path, (json.dumps(to_json(value), indent=2) + "\n").encode())
 
 
 def read(path: str) -> Any:
@@ -58,13 +41,10 @@ def read_note(path: str) -> dict[str, Any]:
         return {}
     if not isinstance(note, dict) or not isinstance(note.get("format"), int):
         raise DamagedError(f"{path} is damaged (it names no format). Delete it.")
-    require_known_format(os.path.dirname(path), "Persist", note["format"], FORMAT, "open")
+    require_known_format(
+        f"{os.path.dirname(path)} has Persist format",
+        note["format"],
+        FORMAT,
+        "Upgrade chainer_ext to open it.",
+    )
     return note
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Mapping
 
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext.persist import _documents
+from chainer_ext._store.plain import to_json
 
 FILE_NAME = "training_info.jsonl"
 # A sync in every short epoch would cost more than the epoch.
@@ -109,7 +109,7 @@ class History:
 
 
 def _encode(rows: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(_documents.plain(row)) + "\n" for row in rows)
+    return "".join(json.dumps(to_json(row, allow_nan=True)) + "\n" for row in rows)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
