@@ -15,7 +15,7 @@ LAYERS = [
     {"_npz"},
     {"_store"},
     {"_run"},
-    {"_steering", "_launch", "_inspect"},
+    {"_steering", "_launch", "_inspect", "_check"},
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
     {"demo", "iterators"},

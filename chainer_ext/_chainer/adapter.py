@@ -21,8 +21,9 @@ from chainer_ext._chainer.state.data import warn_of_prefetching
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
+from chainer_ext._fs import scratch
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots
+from chainer_ext._run import probe, snapshots
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
 from chainer_ext._run.ranks import (
     CommArgument,
@@ -146,6 +147,8 @@ class TrainerAdapter:
         trainer, is_real = self.trainer, isinstance(self.state, TrainerState)
         if is_real and layout.has_finished(trainer):
             return
+        if is_real and scratch.is_in_use():
+            trainer.out = scratch.redirect(trainer.out)
         if self._proxy is None or trainer.stop_trigger is not self._proxy:
             if self._proxy is not None:  # The user replaced it, perhaps with a wrapper around it.
                 TriggerProxy.retire(self._proxy)
@@ -226,6 +229,7 @@ class TrainerAdapter:
             if self.ranks.rank == 0:
                 warn_of_prefetching(layout.iterators(self.trainer))
             self.engine.begin(self.trainer.updater.iteration)
+            probe.attach(self.engine, state, self.engine.resume_asked)
 
     def _sync(self, trainer: Trainer) -> bool:
         """Stand in for the stop trigger: pass the safe point, and say whether the loop is over."""

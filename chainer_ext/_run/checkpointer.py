@@ -24,6 +24,7 @@ class Checkpointer:
         resumed_from: The record of the snapshot that this state was restored from.
 
     Attributes:
+        state: What it saves.
         last_path: The snapshot that the end of the run left, if it had to write one.
     """
 
@@ -42,7 +43,7 @@ class Checkpointer:
         self.order = safe_point.SNAPSHOTS if saves_last else safe_point.NUMBERED_SNAPSHOTS
         self.last_path: str | None = None
         self._engine = engine
-        self._state = state
+        self.state = state
         self._trigger = trigger
         self._timer = trigger if isinstance(trigger, Timer) else None
         self._plan = plan
@@ -84,14 +85,14 @@ class Checkpointer:
             return None
         retry = None if self._timer is None else self._timer.retry
         options = plan.options._replace(in_background=in_background, on_failure=retry)
-        self._engine.save(self._state, plan._replace(options=options))
+        self._engine.save(self.state, plan._replace(options=options))
         return plan.store.path(options.name)
 
     def _save_last(self, reason: str) -> None:
         resumed = self._resumed_from
         # Launching a finished run again must not push out the snapshot before its last.
         was_finished = resumed is not None and resumed.reason == reason == FINISHED
-        if was_finished and resumed and resumed.iteration == self._state.record(reason).iteration:
+        if was_finished and resumed and resumed.iteration == self.state.record(reason).iteration:
             self.last_path = None
         else:
             self.last_path = self.save(reason)

@@ -18,7 +18,7 @@ from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import PREFIX
 
 _FORMAT = 1
-_OUTLINE, _VALUES = PREFIX + "tracked/outline", PREFIX + "tracked/"
+OUTLINE, VALUES = PREFIX + "tracked/outline", PREFIX + "tracked/"
 _CONTAINERS: dict[Kind, Callable[[], Any]] = {
     Kind.MAPPING: dict,
     Kind.SEQUENCE: list,
@@ -48,7 +48,7 @@ class TrackedValues(Stateful):
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
         if not self._originals.objects:
             return None
-        encoder, outline = Encoder(self._originals.paths, arrays, _VALUES), {}
+        encoder, outline = Encoder(self._originals.paths, arrays, VALUES), {}
         for path, (obj, kind) in self._originals.objects.items():
             if kind is Kind.CONSTANT or path in self._elsewhere:
                 continue
@@ -59,7 +59,7 @@ class TrackedValues(Stateful):
                 content = encoder.encode(_read(obj, kind), path)
             outline[path] = [kind.value, type(obj).__name__, content]
         encoder.finish()
-        arrays[_OUTLINE] = tree.to_member(outline)
+        arrays[OUTLINE] = tree.to_member(outline)
         if encoder.pickled and not (self._has_warned or self.pickle_is_allowed):
             self._has_warned = True
             logger.warning(
@@ -78,7 +78,7 @@ class TrackedValues(Stateful):
             f"{source.name} has tracked values format", saved["format"], _FORMAT, UPGRADE_TO_LOAD
         )
         if not self._originals.roots:  # Nothing is wanted, so nothing has to be unpickled.
-            outline = tree.from_member(source.read(_OUTLINE))
+            outline = tree.from_member(source.read(OUTLINE))
             self._contents = dict.fromkeys(outline, (None, Kind.CONSTANT, None))
             return
         if saved["pickled"] and not loading.allow_pickle:
@@ -86,11 +86,11 @@ class TrackedValues(Stateful):
                 f"{source.name} holds a pickled object in {saved['pickled']}, and unpickling can "
                 "run any code. If you trust the file, call resume(allow_pickle=True)."
             )
-        outline = tree.from_member(source.read(_OUTLINE))
+        outline = tree.from_member(source.read(OUTLINE))
         targets = {path: obj for path, (obj, _) in self._originals.objects.items()}
         for path, (kind, class_name, _) in outline.items():
             targets[path] = self._target(path, Kind(kind), class_name, loading)
-        decoder = Decoder(targets, source.read, _VALUES)
+        decoder = Decoder(targets, source.read, VALUES)
         try:
             if saved["pickled"]:
                 decoder.unpickle()

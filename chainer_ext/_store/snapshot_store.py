@@ -8,7 +8,7 @@ import os
 import time
 from typing import Callable, Iterator, NamedTuple
 
-from chainer_ext._fs import atomic, files, lock
+from chainer_ext._fs import atomic, files, lock, scratch
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._npz.writer import write_npz
@@ -88,6 +88,8 @@ class SnapshotStore:
         """
         if path and fallback:
             raise ValueError("Give resume() a path or a fallback, not both.")
+        if scratch.is_in_use() and self.newest_first():
+            path = None  # `chainer-ext check` starts from the path, and then from its own saves.
         if not path:  # Chainer's examples give `--resume` the default "".
             own = self.newest_first()
             return self.resume_candidates(fallback) if fallback and not own else own

@@ -20,7 +20,7 @@ from chainer_ext.cli._output import complain
 
 __all__ = ["main"]
 
-_GROUPS = ("_setup", "_demo", "_run", "_steer", "_status", "_plot", "_inspect")
+_GROUPS = ("_setup", "_demo", "_check", "_run", "_steer", "_status", "_plot", "_inspect")
 _TWO_WORD_POINT = re.compile(r"[^\W\d]+:? \d\S*|\d\S* (epoch|iter)\w*", re.IGNORECASE)
 
 

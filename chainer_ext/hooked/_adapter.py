@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
 from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._log import logger
-from chainer_ext._run import launcher_events, safe_point, stateful
+from chainer_ext._run import launcher_events, probe, safe_point, stateful
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine
 from chainer_ext._run.interrupter import Interrupter
@@ -38,6 +38,7 @@ class LoopSetup:
     """
 
     comm: CommArgument
+    resume_asked: bool = False
     resumption: Resumption | None = None
     hook_kinds: set[type] = dataclasses.field(default_factory=set)
 
@@ -99,6 +100,7 @@ class HookedAdapter:
         self.extras: dict[str, Callable[[], object]] = {}
         self.engine.is_finished = self.loop.is_finished
         self._hook_kinds = setup.hook_kinds
+        self._resume_asked = setup.resume_asked
         self._data_positions: dict[int, DataPosition] = {}
         self._started = time.monotonic()
 
@@ -143,6 +145,9 @@ class HookedAdapter:
             engine.restored = self.resumption.snapshot
             self._complete(self.resumption)
         engine.begin(self.iterator.get_global_step())
+        if not (loop.test_mode or is_nested()):
+            state = self.checkpointers[0].state if self.checkpointers else None
+            probe.attach(engine, state, self._resume_asked, lambda: loop.position.split is not None)
         loop.run()
         self._shut_down_on_signal()  # One may have come during the last save.
 

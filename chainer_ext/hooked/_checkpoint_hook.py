@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any, Callable
 
+from chainer_ext._fs import scratch
 from chainer_ext._log import logger
 from chainer_ext.hooked._hook import Hook, ShutdownRequest
 from chainer_ext.hooked._interval_hooks import require_positive
@@ -41,7 +42,7 @@ class LambdaCheckpointHook(Hook):
     ) -> None:
         if interval is not None:
             require_positive("interval", interval)
-        self.root = root_path
+        self.root = scratch.redirect(root_path) if scratch.is_in_use() else root_path
         self.global_step_getter = global_step_getter
         self.global_step_setter = global_step_setter
         self.interval = interval
@@ -51,7 +52,7 @@ class LambdaCheckpointHook(Hook):
         self._modelname = modelname
         self._active = False
         self._step_on_disk: int | None = None
-        os.makedirs(root_path, exist_ok=True)
+        os.makedirs(self.root, exist_ok=True)
 
     def __call__(self, checkpoint: str | os.PathLike[str]) -> None:
         """Restore a checkpoint, and set the global step to the one in its name."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, ClassVar, Mapping
 
+from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.receivers import Receiver
@@ -42,7 +43,7 @@ class CommandsHook(SafePointHook):
         optimizers: Any = None,
     ) -> None:
         super().__init__(iterator)
-        self._directory = local_path(directory)
+        self._directory = scratch.redirect(local_path(directory))
         self._receivers = dict(self.default_receivers)
         if optimizers is not None and not isinstance(optimizers, Mapping):
             optimizers = {"main": optimizers}

@@ -9,6 +9,7 @@ import re
 from typing import TYPE_CHECKING, Any, Callable
 
 from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz import background
@@ -80,7 +81,7 @@ class SnapshotHook(SafePointHook):
             require_count("keep", keep, 1)
         self._keep = keep
         self._deadline = find_deadline(time_limit)
-        self._store = SnapshotStore(local_path(directory))
+        self._store = SnapshotStore(scratch.redirect(local_path(directory)))
         self._objects = TrackedObjects(objects)
         self._resume_asked = self._found_nothing = False
         self._commanded_step: int | None = None
@@ -110,7 +111,7 @@ class SnapshotHook(SafePointHook):
             FileNotFoundError: If there is nothing at ``path``.
         """
         iterator = self._iterator
-        self._resume_asked = True
+        self._resume_asked = self._setup.resume_asked = True
         snapshot = Engine(lambda: find_ranks(self._setup.comm)).resume(
             HookedState(iterator, self._objects),
             lambda: self._store.resume_candidates(path, fallback),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Union
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
+from chainer_ext._fs import scratch
 from chainer_ext._run.engine import INTERRUPTED
 from chainer_ext._run.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store.retention import Best
@@ -109,6 +110,8 @@ class Persist:
             raise ValueError(f"path cannot be set once training has begun in {self._checker.path}.")
         folder_of(path)  # Refuses a URL.
         self._path = None if path is None else os.fspath(path)
+        if scratch.is_in_use():
+            self._path = scratch.redirect(folder_of(path))
 
     @property
     def describe(self) -> dict[str, Any] | None:

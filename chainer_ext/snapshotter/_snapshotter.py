@@ -9,7 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
 from chainer_ext._chainer import conversion, metrics
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
@@ -89,7 +89,7 @@ class Snapshotter:
             snapshot_dir = os.path.join(os.getcwd(), "data", "local", "experiment")
         self.trigger = 1, unit
         self._config = SnapshotConfig(snapshot_dir, snapshot_mode, snapshot_gap)
-        folder = local_path(snapshot_dir)
+        folder = scratch.redirect(local_path(snapshot_dir))
         self._series = NumberedSnapshots(
             SnapshotStore(folder), snapshot_mode, snapshot_gap, keep_last, best
         )

@@ -1,6 +1,7 @@
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import numpy
 from chainer.datasets import TupleDataset
 from chainer.iterators import SerialIterator
 
@@ -41,6 +42,7 @@ class PrintAccuracy(Hook):
             print("accuracy:", sum(self.values) / len(self.values))
 
 
+numpy.random.seed(0)
 x, t = load_digits()
 datasets = {
     "train": TupleDataset(x[:1500], t[:1500]),

@@ -1,0 +1,1 @@
+"""``chainer-ext check``: runs a script unbroken and interrupted, and compares the runs."""

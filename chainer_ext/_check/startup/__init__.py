@@ -1,0 +1,1 @@
+"""The folder that ``chainer-ext check`` puts on the ``PYTHONPATH`` of the script."""
