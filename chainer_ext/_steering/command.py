@@ -167,13 +167,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {match}?" if match else ""
 
 
-def to_json(value: object) -> Any:
+def to_json(value: object, depth: int = _MAX_BODY_DEPTH) -> Any:
     """Turns a body into strict JSON data.
 
     Raises:
         CommandError: It is nested too deep to be written back, or contains itself.
     """
     try:
-        return plain.to_json(value, _MAX_BODY_DEPTH)
+        return plain.to_json(value, depth)
     except plain.TooDeepError:
         raise CommandError(f"the body is nested over {_MAX_BODY_DEPTH} deep") from None

@@ -1,8 +1,25 @@
-"""The check that every reader of a versioned file makes."""
+"""The checks that every reader of one of our formats makes."""
 
 from __future__ import annotations
 
-from chainer_ext._npz.errors import SnapshotError
+import contextlib
+from typing import Iterator
+
+from chainer_ext._npz.errors import DamagedError, SnapshotError
+
+
+@contextlib.contextmanager
+def parsing(name: str, what: str) -> Iterator[None]:
+    """Turn what JSON of the wrong shape raises in the block into an error that names the file."""
+    try:
+        yield
+    except SnapshotError:
+        raise
+    except RecursionError:
+        raise DamagedError(f"{name} is damaged (its {what} is nested too deep).") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise DamagedError(f"{name} is damaged (its {what} is unreadable).") from error
+
 
 UPGRADE_TO_LOAD = "Upgrade chainer_ext to load it."
 
