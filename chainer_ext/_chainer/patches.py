@@ -57,6 +57,8 @@ def _safe_serialize(iterator: Any) -> Callable[[Any, Any], None] | None:
         return _multiprocess
     if method is stock.MultithreadIterator.serialize:
         return _multithread
+    if isinstance(iterator, (stock.MultiprocessIterator, stock.MultithreadIterator)):
+        return _subclass
     return _follower if type(iterator).__name__ == "_MultiNodeIteratorSlave" else None
 
 
@@ -73,6 +75,17 @@ def _multithread(iterator: Any, serializer: Any) -> None:
     stock.MultithreadIterator.serialize(iterator, serializer)
     if isinstance(serializer, chainer.Serializer):
         iterator._next = prefetched
+
+
+def _subclass(iterator: Any, serializer: Any) -> None:
+    # Its own method probably calls Chainer's, which throws the prefetched batches away.
+    with contextlib.ExitStack() as stack:
+        if isinstance(serializer, chainer.Serializer):
+            if isinstance(iterator, stock.MultithreadIterator):
+                stack.enter_context(patch_attribute(iterator, "_next", iterator._next))
+            else:
+                stack.enter_context(patch_attribute(iterator, "_reset_state", lambda *state: None))
+        type(iterator).serialize(iterator, serializer)
 
 
 def _follower(iterator: Any, serializer: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable
 
 from chainer_ext._run import safe_point
-from chainer_ext._run.clocks import Timer
+from chainer_ext._run.clocks import AutoTimer, Timer
 from chainer_ext._run.engine import FINISHED, Engine, LoopState, PlannedSave
 from chainer_ext._store.record import Record
 
@@ -54,7 +54,7 @@ class Checkpointer:
     def attach(self) -> None:
         """Start saving. A time between saves counts from now."""
         if self._timer is not None:
-            self._timer.start()
+            self._timer.begin()
         self._engine.join(self)
         if self._saves_last:
             self._engine.last_saves.append(self._save_last)
@@ -85,8 +85,15 @@ class Checkpointer:
             return None
         retry = None if self._timer is None else self._timer.retry
         options = plan.options._replace(in_background=in_background, on_failure=retry)
-        self._engine.save(self.state, plan._replace(options=options))
-        return plan.store.path(options.name)
+        plan, path = plan._replace(options=options), plan.store.path(options.name)
+        if isinstance(self._timer, AutoTimer):
+            plan = plan._replace(notes={**plan.notes, **self._timer.notes()})
+        if isinstance(self._timer, AutoTimer) and reason == PERIODIC:
+            with self._timer.measuring(path) as on_saved:
+                self._engine.save(self.state, _also_calling(on_saved, plan))
+        else:
+            self._engine.save(self.state, plan)
+        return path
 
     def _save_last(self, reason: str) -> None:
         resumed = self._resumed_from
@@ -96,3 +103,12 @@ class Checkpointer:
             self.last_path = None
         else:
             self.last_path = self.save(reason)
+
+
+def _also_calling(first: Callable[[], object], plan: PlannedSave) -> PlannedSave:
+    def on_saved() -> None:
+        first()
+        if plan.options.on_saved is not None:
+            plan.options.on_saved()
+
+    return plan._replace(options=plan.options._replace(on_saved=on_saved))

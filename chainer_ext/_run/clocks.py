@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import datetime
 import math
 import numbers
 import os
+import statistics
+import threading
 import time
+from typing import Any, Callable, Iterator
 
 SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 
+# The limits of the "auto" trigger.
+AUTO = "auto"
+SHORTEST_SECONDS, LONGEST_SECONDS = 5.0, 600.0
+SHARE_OF_TIME = 0.01
+BYTES_PER_SECOND = 2e6
+
+# The first saves of a launch come sooner, but even they may take only this share of the time.
+_EARLY_SHARE_OF_TIME = 0.1
+_SAVES_REMEMBERED = 5
 _RETRY_SECONDS = 60.0
 # Slurm kills a job soon after its end, so an end that is this long past must have been extended.
 _STALE_END_SECONDS = 120.0
@@ -20,9 +34,14 @@ class Timer:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
+        self.begin()
+
+    def begin(self) -> None:
+        """Call this when the loop starts."""
         self.start()
 
     def start(self) -> None:
+        """Call this when the timer has fired."""
         self._due = time.monotonic() + self._seconds
 
     def retry(self) -> None:
@@ -31,6 +50,82 @@ class Timer:
 
     def __call__(self) -> bool:
         return time.monotonic() >= self._due
+
+
+class AutoTimer(Timer):
+    """The ``"auto"`` trigger. Its interval follows the cost and the size of its own saves.
+
+    The cost of a save is the training's pause plus the writer thread's processor time. Only rank 0
+    learns of a finished write, so it is rank 0's timer that sets the pace.
+    """
+
+    def __init__(self) -> None:
+        self._costs: collections.deque[float] = collections.deque(maxlen=_SAVES_REMEMBERED)
+        self._size = 0
+        self._lock = threading.Lock()
+        super().__init__(SHORTEST_SECONDS)
+
+    def begin(self) -> None:
+        self._began = self._started = time.monotonic()
+        self._due = self._began + SHORTEST_SECONDS
+
+    def start(self) -> None:
+        """Wait for the save that is about to be made, which sets the next time."""
+        self._started = time.monotonic()
+        self._due = self._started + LONGEST_SECONDS
+
+    def retry(self) -> None:
+        wait = min(self._started - self._began, _RETRY_SECONDS)  # Twice as long each time.
+        self._due = min(self._due, time.monotonic() + wait)
+
+    def note_save(self, cost: float, size: int) -> None:
+        """Come due again, after a save that cost so many seconds and wrote so many bytes."""
+        self._costs.append(cost)
+        self._size = size
+        self._due = self._started + self._next_interval()
+
+    @contextlib.contextmanager
+    def measuring(self, path: str) -> Iterator[Callable[[], None]]:
+        """Time a save's pause. Gives the function to call once the file is written."""
+        path, training_thread = os.path.abspath(path), threading.get_ident()
+        began, size = time.monotonic(), self._size
+        costs: list[float] = []
+
+        def add(cost: float) -> None:
+            with self._lock:  # The pause and the write may end in either order.
+                costs.append(cost)
+                if len(costs) == 2:
+                    self.note_save(sum(costs), size)
+
+        def on_saved() -> None:
+            nonlocal size
+            with contextlib.suppress(OSError):
+                size = os.path.getsize(path)
+            # Each background write has a new thread, so all of that thread's time is the write's.
+            add(0.0 if threading.get_ident() == training_thread else time.thread_time())
+
+        yield on_saved
+        add(time.monotonic() - began)
+
+    def notes(self) -> dict[str, Any]:
+        """Return the entry for the ``notes`` of a snapshot's record, which ``status`` shows."""
+        with self._lock:
+            if not self._costs:
+                return {}
+            return {AUTO: {"interval": self._interval(), "cost": self._cost(), "size": self._size}}
+
+    def _cost(self) -> float:
+        # The median, so that one save on a busy disk does not put off the next for minutes.
+        return statistics.median_low(self._costs) if self._costs else 0.0
+
+    def _interval(self) -> float:
+        needed = max(self._cost() / SHARE_OF_TIME, self._size / BYTES_PER_SECOND)
+        return min(max(needed, SHORTEST_SECONDS), LONGEST_SECONDS)
+
+    def _next_interval(self) -> float:
+        # No longer than the launch has run, so a job that keeps being killed still makes progress.
+        early = max(self._started - self._began, self._cost() / _EARLY_SHARE_OF_TIME)
+        return min(self._interval(), max(early, SHORTEST_SECONDS))
 
 
 class Deadline:
@@ -70,7 +165,9 @@ def find_deadline(limit: float | datetime.timedelta | None) -> Deadline | None:
 
 
 def timer_for(period: object) -> Timer | None:
-    """Return a timer for a ``timedelta`` or a pair such as ``(30, "second")``, else ``None``."""
+    """Return a timer for ``"auto"``, a ``timedelta`` or a pair like ``(30, "second")``."""
+    if isinstance(period, str) and period == AUTO:
+        return AutoTimer()
     if isinstance(period, datetime.timedelta):
         period = period.total_seconds(), "second"
     count, unit = count_and_unit(period)

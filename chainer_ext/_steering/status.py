@@ -120,6 +120,7 @@ def _summaries(files: list[catalog.SnapshotFile]) -> list[dict[str, Any]]:
             "reason": record.reason,
             "time": record.time or None,
             "finite": record.notes.get("finite"),
+            "auto": record.notes.get("auto"),
         }
         for path, record, _ in files
         if record is not None

@@ -109,6 +109,8 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
         if snapshot["finite"] is False:
             yield "warning", "its weights are not finite; `chainer-ext rollback` goes back"
+        if snapshot["auto"]:
+            yield "saving", _saving(**snapshot["auto"])
     waiting, answered = status["waiting"], status["answered"]
     for entry in waiting[:_COMMANDS_SHOWN]:
         yield "waiting", entry["line"]
@@ -152,6 +154,13 @@ def _progress(status: dict[str, Any]) -> str:
     if status["seconds_left"] is not None:
         parts.append(f"about {_duration(status['seconds_left'])} left")
     return ", ".join(parts)
+
+
+def _saving(interval: float, cost: float, size: int, **later_fields: object) -> str:
+    return (
+        f"every {_duration(interval)} (auto), which takes {cost / interval:.2%} of the time "
+        f"and writes {size / interval / 1e6:.2f} MB/s"
+    )
 
 
 def _pairs(values: dict[str, Any]) -> str:

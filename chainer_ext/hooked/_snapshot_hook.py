@@ -47,7 +47,8 @@ class SnapshotHook(SafePointHook):
         objects: A dict, which may be nested, of Chainer links and optimizers, NumPy or CuPy
             arrays, and random generators. They are restored in place.
         interval: Save in the background every so many steps, or every so often: a ``timedelta``,
-            or a pair such as ``(30, "second")``. The default is after each epoch.
+            or a pair such as ``(30, "second")``. ``"auto"`` is as for the Manager; give ``keep``
+            with it. The default is after each epoch.
         keep: Delete all but this many of the newest snapshots. Those that a command asked for
             stay. The default keeps all.
         time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
@@ -60,7 +61,7 @@ class SnapshotHook(SafePointHook):
         iterator: PyHookedModelIterator,
         directory: str | os.PathLike[str],
         objects: dict[str, Any],
-        interval: int | tuple[float, str] | datetime.timedelta | None = None,
+        interval: int | str | tuple[float, str] | datetime.timedelta | None = None,
         *,
         keep: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
@@ -68,7 +69,7 @@ class SnapshotHook(SafePointHook):
         super().__init__(iterator)
         self._timer = timer_for(interval)
         self._steps: int | None = None
-        if isinstance(interval, (tuple, list, datetime.timedelta)):
+        if isinstance(interval, (tuple, list, datetime.timedelta)) or self._timer is not None:
             if self._timer is None:
                 raise ValueError(
                     "interval must be a number of steps, or a positive time with the unit "
@@ -76,7 +77,7 @@ class SnapshotHook(SafePointHook):
                 )
         elif interval is not None:
             require_count("interval", interval, 1)
-            self._steps = interval
+            self._steps = int(interval)
         if keep is not None:
             require_count("keep", keep, 1)
         self._keep = keep

@@ -50,7 +50,9 @@ class Manager:
             the world under ``mpiexec``. ``False`` means this process alone.
         signals: The signals that interrupt the run.
         trigger: When to save in the background: any Chainer trigger, a time such as
-            ``(30, "second")`` or ``(2, "hour")``, or ``None`` for never.
+            ``(30, "second")`` or ``(2, "hour")``, or ``None`` for never. ``"auto"`` picks the
+            shortest interval, from 5 seconds to 10 minutes, at which saves take at most 1% of the
+            time and write at most 2 MB a second.
         exit_code: End an interrupted block in ``SystemExit`` with this status.
         time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
             passed since the Manager was made. The default follows ``SLURM_JOB_END_TIME``;
@@ -68,7 +70,7 @@ class Manager:
         *,
         comm: CommArgument = None,
         signals: Iterable[int] = (SIGINT, SIGTERM, SIGUSR1),
-        trigger: Any = (10, "minute"),
+        trigger: Any = "auto",
         exit_code: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
         keep: int | None = None,

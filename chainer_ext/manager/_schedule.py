@@ -1,4 +1,4 @@
-"""Reads the Manager's ``trigger``: any Chainer trigger, or a length of time."""
+"""Reads the Manager's ``trigger``: ``"auto"``, any Chainer trigger, or a length of time."""
 
 from __future__ import annotations
 
@@ -25,5 +25,6 @@ def make_trigger(trigger: object) -> Trigger | Timer | None:
         return IntervalTrigger(period, unit)
     raise ValueError(
         "trigger must be a Chainer trigger, None, or a positive period with the unit 'iteration', "
-        f"'epoch', 'second', 'minute' or 'hour', such as (10, 'minute'); not {trigger!r}."
+        f"'epoch', 'second', 'minute' or 'hour', such as (10, 'minute'); not {trigger!r}. "
+        "The default is 'auto'."
     )
