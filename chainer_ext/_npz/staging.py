@@ -22,6 +22,10 @@ _ALONE_BYTES = 64 << 10
 _SLACK_BYTES = 1 << 20
 
 
+class Unchanging(bytearray):
+    """A buffer whose owner waits for the write in flight before changing it. It needs no copy."""
+
+
 class Staging:
     """A reused buffer, pinned if any array is on a GPU."""
 
@@ -42,6 +46,9 @@ class Staging:
             if type(array) is numpy.ndarray:
                 if array.dtype.hasobject:
                     copies[key] = copy.deepcopy(array)
+                    continue
+                if isinstance(array.base, Unchanging):
+                    copies[key] = array
                     continue
                 if array.nbytes < _ALONE_BYTES:
                     # The allocator reuses these, faster than a view can be made and filled.

@@ -33,6 +33,7 @@ from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
 from chainer_ext._steering.report import Reporter
 from chainer_ext._steering.saved_state import SavedState
+from chainer_ext._steering.summary import Summarizer
 
 _NEVER = float("inf")
 
@@ -70,7 +71,7 @@ class Dispatcher:
         self.lock = threading.RLock()
         self._report_at = time.monotonic() + BEAT_SECONDS
         self._read_by_thread = self._closed = False
-        self._reporter = Reporter(loop)
+        self._reporter, self._summarizer = Reporter(loop), Summarizer()
         self.read_file()
         after_beat = weakref.WeakMethod(self._read_in_background)
         self._heartbeat = Heartbeat(folder, self._report(), after_beat)
@@ -208,6 +209,7 @@ class Dispatcher:
             self.queue.flush()
             with contextlib.suppress(Exception):
                 self._heartbeat.report = {**self._report(), "error": error}
+                self._summarize()
         finally:
             self._heartbeat.end()
             self._release()
@@ -228,8 +230,14 @@ class Dispatcher:
                 queue.read()
                 self._read_by_thread |= queue.journal.size != size
                 queue.write_file()
+                self._summarize()
         finally:
             self.lock.release()
+
+    def _summarize(self) -> None:
+        watcher, file = self.queue.watcher, self.queue.watcher.current
+        if file is not None and watcher.fully_read and not file.unfinished:
+            self._heartbeat.commands = self._summarizer(self.queue.journal, file.seen)
 
     def _plan(self) -> bool:
         """Notes when the next waiting command is due, and says whether one is now."""

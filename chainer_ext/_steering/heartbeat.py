@@ -32,12 +32,16 @@ class Heartbeat:
 
     Args:
         after_beat: Called after each beat.
+
+    Attributes:
+        commands: The run's latest ``summary`` of its commands, if it has many.
     """
 
     def __init__(
         self, folder: Folder, report: dict[str, Any], after_beat: WeakMethod[Callable[[], None]]
     ) -> None:
         self.report = report
+        self.commands: dict[str, Any] | None = None
         self._folder, self._after_beat = folder, after_beat
         self._started = self._last_step = time.monotonic()
         self._steps, self._longest_step = 0, 0.0
@@ -89,6 +93,8 @@ class Heartbeat:
             longest_step=self._longest_step,
         )
         beat.update(host=os.uname().nodename, locked=self._locked, **self.report)
+        if self.commands is not None:
+            beat["commands"] = self.commands
         with contextlib.suppress(OSError):
             atomic.write_bytes(self._folder.heartbeat, json.dumps(beat).encode(), durable=False)
 

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from chainer_ext._fs import lock
-from chainer_ext._steering import heartbeat
+from chainer_ext._steering import heartbeat, summary
 from chainer_ext._steering.command import Command, UnreadableError, digest, to_json
 from chainer_ext._steering.file.reconcile import Change, merge
 from chainer_ext._steering.folder import Folder
@@ -20,14 +20,18 @@ from chainer_ext._store import catalog
 _NOT_METRICS = ("epoch", "iteration", "elapsed_time")
 
 
-def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
+def overview(folder: Folder, log_name: str = "log", *, brief: bool = False) -> dict[str, Any]:
     """The JSON data of ``chainer-ext status``.
+
+    Args:
+        brief: List only the commands that the text shows, as ``summary.listing`` does.
 
     Raises:
         ValueError: The folder holds no sign of a run.
     """
     beat = heartbeat.read(folder) or {}
-    commands, problem = read_commands(folder)
+    listing = summary.current_listing(folder, beat.get("commands")) if brief else None
+    commands, problem = ([], None) if listing else read_commands(folder)
     log = read_log(os.path.join(folder.directory, log_name))
     snapshot = newest_snapshot(folder.directory)
     # A run with no CommandsExtension has no heartbeat, but it holds the folder.
@@ -59,8 +63,7 @@ def overview(folder: Folder, log_name: str = "log") -> dict[str, Any]:
         "metrics": to_json(logged) or beat.get("metrics", {}),
         "hyperparams": beat.get("hyperparams", {}),
         "snapshot": snapshot,
-        "waiting": [{**c.entry(), "line": str(c)} for c in commands if not c.response],
-        "answered": [{**c.entry(), "line": str(c)} for c in commands if c.response],
+        **(listing or summary.listing(commands, brief=brief)),
         "problem": problem or beat.get("problem"),
     }
 
@@ -107,8 +110,12 @@ def snapshots(directory: str) -> list[dict[str, Any]]:
 
 
 def newest_snapshot(directory: str) -> dict[str, Any] | None:
-    """The first readable snapshot that ``ls`` lists. Only its record is checked for damage."""
-    return next(iter(_summaries(catalog.in_resume_order(directory))), None)
+    """The first readable snapshot that ``ls`` lists, among `catalog.likely_newest`.
+
+    Only its record is checked for damage.
+    """
+    found = _summaries(catalog.in_resume_order(directory, catalog.likely_newest))
+    return next(iter(found or _summaries(catalog.in_resume_order(directory))), None)
 
 
 def _summaries(files: list[catalog.SnapshotFile]) -> list[dict[str, Any]]:

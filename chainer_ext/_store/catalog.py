@@ -7,12 +7,14 @@ stock Chainer wrote.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import heapq
 import math
 import os
 import re
 import stat
-from typing import TYPE_CHECKING, Iterable, NamedTuple
+from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 
 from chainer_ext._npz.container import Container
 from chainer_ext._npz.errors import DamagedError, SnapshotError
@@ -29,6 +31,10 @@ _SNAPSHOT_NAME = re.compile(
     r"trainer_snapshot(\.previous)?\.npz|snapshot_(iter|epoch|step)_\d+(\.npz)?"
     r"|itr_-?\d+\.npz|params\.npz"
 )
+_DIGITS = re.compile(r"\d+")
+_FEW_FILES, _LIKELY_FILES = 100, 8
+
+Lister = Callable[[str], Iterable[str]]
 
 
 class NotASnapshotError(SnapshotError):
@@ -60,7 +66,7 @@ class SnapshotFile(NamedTuple):
         return math.inf if number is None else number
 
 
-def scan(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
+def scan(directory: str | os.PathLike[str], lister: Lister = os.listdir) -> list[SnapshotFile]:
     """List the snapshots in a folder: unreadable ones first, then from the newest down.
 
     Only records are read, so a listed snapshot may still be damaged further in.
@@ -68,7 +74,7 @@ def scan(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
     found: dict[str, SnapshotFile | None] = {}
     while True:
         try:
-            names = sorted(set(os.listdir(directory)) - found.keys())
+            names = sorted(set(lister(os.fspath(directory))) - found.keys())
         except FileNotFoundError:
             return []
         except NotADirectoryError:
@@ -86,14 +92,35 @@ def scan(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
             return sorted(filter(None, found.values()), key=_age)
 
 
+def likely_newest(directory: str) -> list[str]:
+    """Name the files worth opening to show the newest snapshot. A resume opens them all.
+
+    Of a long numbered series, these are the few with the highest numbers and the few written last.
+    """
+    names = list(filter(may_be_snapshot, os.listdir(directory)))
+    if len(names) <= _FEW_FILES:
+        return names
+    series, written = collections.defaultdict(list), {}
+    for name in names:
+        with contextlib.suppress(OSError):  # A live run may have pruned it.
+            written[name] = os.lstat(f"{directory}/{name}").st_mtime_ns
+            series[_DIGITS.sub("", name)].append(name)
+    likely = heapq.nlargest(_LIKELY_FILES, written, key=written.__getitem__)
+    for members in series.values():
+        likely += heapq.nlargest(_LIKELY_FILES, members, key=lambda name: (len(name), name))
+    return likely
+
+
 def highest_number_first(files: Iterable[SnapshotFile]) -> list[SnapshotFile]:
     """Sort a Snapshotter's files. Its "last" is the highest number, even after a run went back."""
     return sorted(files, key=lambda file: -file.number)  # Of equals, the newer stays ahead.
 
 
-def in_resume_order(directory: str | os.PathLike[str]) -> list[SnapshotFile]:
+def in_resume_order(
+    directory: str | os.PathLike[str], lister: Lister = os.listdir
+) -> list[SnapshotFile]:
     """List a folder's snapshots in the order that the front end which wrote them would try."""
-    files = scan(directory)
+    files = scan(directory, lister)
     if all(file.itr is not None for file in files if file.record):
         return highest_number_first(files)
     return files

@@ -10,7 +10,6 @@ from chainer_ext.cli import _folders
 from chainer_ext.cli._output import complain, say, table
 from chainer_ext.cli._steer import ADD_EXTENSION
 
-_COMMANDS_SHOWN = 10
 _METRICS_SHOWN = 4
 
 
@@ -43,7 +42,9 @@ def _run(args: argparse.Namespace) -> int:
     runs = []
     for folder in folders:
         try:
-            runs.append({"directory": folder.directory, **overview(folder, args.log)})
+            runs.append(
+                {"directory": folder.directory, **overview(folder, args.log, brief=not args.json)}
+            )
         except (OSError, ValueError) as error:
             if is_single:
                 raise
@@ -112,14 +113,13 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if snapshot["auto"]:
             yield "saving", _saving(**snapshot["auto"])
     waiting, answered = status["waiting"], status["answered"]
-    for entry in waiting[:_COMMANDS_SHOWN]:
+    for entry in waiting:
         yield "waiting", entry["line"]
-    if len(waiting) > _COMMANDS_SHOWN:
-        yield "waiting", f"and {len(waiting) - _COMMANDS_SHOWN} more; --json lists all"
-    if len(answered) > _COMMANDS_SHOWN:
-        yield "answered", f"{len(answered) - _COMMANDS_SHOWN} earlier ones; --json lists all"
-    answered = sorted(answered, key=lambda entry: str(entry["response"].get("executed_at")))
-    for entry in answered[-_COMMANDS_SHOWN:]:
+    if more := status["waiting_count"] - len(waiting):
+        yield "waiting", f"and {more} more; --json lists all"
+    if earlier := status["answered_count"] - len(answered):
+        yield "answered", f"{earlier} earlier ones; --json lists all"
+    for entry in answered:
         response = entry["response"]
         remark = remarks(response.get("body"))
         text = f"{response.get('status')} at iteration {response.get('iteration')}: {entry['line']}"

@@ -9,6 +9,7 @@ import chainer
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout, saving, stop_triggers
+from chainer_ext._chainer.log_text import LongLogs
 from chainer_ext._chainer.patches import patch_attribute
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.stop_condition import StopCondition
@@ -16,6 +17,7 @@ from chainer_ext._chainer.undo import providing
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.shards import ArraySource
 from chainer_ext._run.stateful import Loading
+from chainer_ext._store import tree
 
 
 class SerializedTrainer(Serialized):
@@ -35,6 +37,13 @@ class SerializedTrainer(Serialized):
         self._patches = contextlib.ExitStack()
         self._loaded_trigger: Any = None
         self._stop_values: dict[str, Any] = {}
+        self._long_logs = LongLogs(trainer)
+
+    def capture(self, arrays: tree.Arrays) -> dict[str, str]:
+        with self._long_logs.taken_out() as texts:
+            types = super().capture(arrays)
+        arrays.update(texts)
+        return types
 
     def check(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
         members = loading.source.members
