@@ -3,7 +3,7 @@
 An adapter connects a loop to it, and calls these in order, on every rank:
 
 1. `Engine.resume`, if the script asks for it.
-2. `Engine.begin`, once, at the first safe point.
+2. `Engine.begin`, at the first safe point.
 3. `Engine.sync` at every safe point: before the first step, and after each.
 4. `Engine.end`, when the loop is finished, stopped or interrupted. Not after a crash.
 5. `Engine.close`, always.
@@ -180,6 +180,9 @@ class Engine:
             self.lineage = self.ranks.on_root(
                 lambda: history.lineage_to_continue(folders, iteration, file, damaged)
             )
+        elif lineage := self.lineage:  # A second `trainer.run()` may save to other folders.
+            in_use = restored.path if restored else None
+            self.ranks.on_root(lambda: history.set_aside(folders, lineage, in_use))
 
     def sync(self, alert: bool = False) -> bool:
         """Pass the safe point: agree on all ranks' requests in one reduction, and handle them.
@@ -243,6 +246,7 @@ class Engine:
         """Wait for the write in flight, and release every folder. This is local to the rank."""
         background.wait()
         self._reporting.close()
+        self.folders.clear()
         while self._locks:
             self._locks.popitem()[1].close()
 

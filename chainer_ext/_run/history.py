@@ -46,36 +46,39 @@ def lineage_to_continue(
     saved = {
         folder: [
             record
-            for path, record, _ in earlier_runs.replaceable(folder.directory, folder.kind)
+            for directory in (folder.directory, os.path.join(folder.directory, catalog.OLDER))
+            for path, record, _ in earlier_runs.replaceable(directory, folder.kind)
             if record is not None and os.path.realpath(path) not in skipped
         ]
         for folder in folders
     }
-    continued = _continued(saved, iteration, restored)
-    lineage = continued or _new_history(folders, restored)
-    for folder, records in saved.items():
-        if continued is None or (records and not lineage.includes(records[0])):
-            set_aside(folder, lineage, restored.path if restored else None)
+    lineage = _continued(saved, iteration, restored) or _new_history(folders, restored)
+    set_aside(folders, lineage, restored.path if restored else None)
     return lineage
 
 
-def set_aside(folder: RunFolder, lineage: Lineage, in_use: str | None) -> None:
-    """Keep the folder's snapshots that ``lineage`` leaves behind, and say how to get them back."""
-    kept = earlier_runs.set_aside(folder.directory, folder.kind, lineage, in_use)
-    if kept is not None:
-        logger.info(
-            "The snapshots that this run would replace, up to iteration %d, are kept in %s. "
-            "To go back to them, call %s.",
-            kept.iteration,
-            kept.folder,
-            folder.way_back.format(kept.folder),
-        )
+def set_aside(folders: list[RunFolder], lineage: Lineage, in_use: str | None) -> None:
+    """Keep the snapshots that ``lineage`` leaves behind, and say how to get them back."""
+    for folder in dict.fromkeys(folders):
+        kept = earlier_runs.set_aside(folder.directory, folder.kind, lineage, in_use)
+        if kept is not None:
+            logger.info(
+                "The snapshots that this run would replace, up to iteration %d, are kept in %s. "
+                "To go back to them, call %s.",
+                kept.iteration,
+                kept.folder,
+                folder.way_back.format(kept.folder),
+            )
 
 
 def _continued(
     saved: dict[RunFolder, list[Record]], iteration: int, restored: catalog.SnapshotFile | None
 ) -> Lineage | None:
-    """Return the history that the run goes on with, or ``None`` if it needs a new one."""
+    """Return the history that the run goes on with, or ``None`` if it needs a new one.
+
+    Args:
+        saved: Each folder's snapshots, newest first, followed by those in its ``older``.
+    """
     if restored is None or restored.record is None:
         # The script may have loaded the newest snapshot by other means.
         newest = [records[0] for records in saved.values() if records]
@@ -99,7 +102,8 @@ def _new_history(folders: list[RunFolder], restored: catalog.SnapshotFile | None
         return Lineage.new()
     lineage = Lineage.of(restored.record)
     is_ours = any(_is_in(restored.path, folder.directory) for folder in folders)
-    # Files that name no branch are of one history only as long as they are in one folder.
+    # Files of stock Chainer and of earlier releases all have the branch "". So one from another
+    # folder must not become an ancestor: this folder's own such files would then count as its past.
     if lineage.branch or is_ours:
         return lineage.branched_at(restored.record.iteration)
     return Lineage.new()

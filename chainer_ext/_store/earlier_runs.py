@@ -15,6 +15,7 @@ from chainer_ext._npz.errors import DamagedError
 from chainer_ext._store import catalog
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.record import Record
 from chainer_ext._store.run_archive import RunArchive
 
 
@@ -36,17 +37,32 @@ def replaceable(directory: str, kind: str) -> list[SnapshotFile]:
 
 
 def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -> SetAside | None:
-    """Keep the folder's latest run, as far as ``lineage`` does not include it.
+    """Keep the snapshots that saves in the history ``lineage`` could replace or delete.
+
+    Returns ``None`` if there are none, as after an ordinary resume.
 
     Args:
         in_use: The file that the new history starts from. Its own folder is not pruned.
     """
     top = replaceable(directory, kind)
-    # Snapshots of yet earlier runs may be left in the folder. They were set aside in their time.
+    older = replaceable(os.path.join(directory, catalog.OLDER), kind)
+    others = {
+        path: record for path, record, _ in top + older if record and not lineage.includes(record)
+    }
+    if not others:
+        return None
+    archive = RunArchive(directory)
+    kept = {number: _identities(archive.folder_of(number)) for number in archive.numbers()}
     latest = Lineage.of(top[0].record) if top and top[0].record else Lineage.new()
-    found = [file for file in top if file.record and latest.includes(file.record)]
-    found += replaceable(os.path.join(directory, catalog.OLDER), kind)
-    leaving = {path: record for path, record, _ in found if record and not lineage.includes(record)}
+    # Files of yet earlier runs were set aside in their time, unless someone has since copied
+    # snapshots into the folder. So check those that the very next save would delete.
+    at_risk = {file.path for file in older} | set(filter(catalog.is_managers, others))
+    leaving = {
+        path: record
+        for path, record in others.items()
+        if latest.includes(record)
+        or (path in at_risk and not any(_identity(record) in run for run in kept.values()))
+    }
     if not leaving:
         return None
     damaged = [
@@ -54,10 +70,9 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
         for file in catalog.scan(directory)
         if isinstance(file.problem, DamagedError) and os.path.isfile(file.path)
     ]
-    archive = RunArchive(directory)
-    newest = max((record.order, record.time) for record in leaving.values())
+    newest = max(map(_identity, leaving.values()))
     # A launch that was killed before its first save has set the very same run aside.
-    number = next((n for n in archive.numbers() if _newest(archive.folder_of(n)) == newest), None)
+    number = next((n for n, run in kept.items() if max(run, default=None) == newest), None)
     number = number or archive.next_number()
     folder = archive.folder_of(number)
     # Newest first, so that a folder which a kill leaves incomplete is found again.
@@ -84,8 +99,13 @@ def _all_in(folder: str) -> list[SnapshotFile]:
     return [file for file in found if file.record is None or file.record.kind != "params"]
 
 
-def _newest(folder: str) -> tuple[int, float] | None:
-    return max(((f.record.order, f.record.time) for f in _all_in(folder) if f.record), default=None)
+def _identity(record: Record) -> tuple[int, float, int]:
+    """Return what is equal in copies of a snapshot, and greater in a newer one."""
+    return record.order, record.time, record.iteration
+
+
+def _identities(folder: str) -> set[tuple[int, float, int]]:
+    return {_identity(file.record) for file in _all_in(folder) if file.record}
 
 
 def _delete_snapshots(folder: str) -> None:

@@ -7,7 +7,8 @@ from typing import Callable
 
 from chainer_ext._log import logger
 from chainer_ext._npz.arrays import is_finite
-from chainer_ext._store import catalog, tree
+from chainer_ext._npz.errors import DamagedError
+from chainer_ext._store import catalog, opening, tree
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.older import OlderSnapshots
 from chainer_ext._store.record import OTHER_RANK, Record
@@ -36,11 +37,20 @@ def keep_last_finite(directory: str, record: Record) -> bool:
     older = OlderSnapshots(directory, record)
     kept = older.last_finite()
     for path, saved in earlier:
-        if saved.is_finite:
-            if kept is None or kept.record is None or kept.record.order < saved.order:
-                older.add(path, saved)
+        if kept is not None and kept.record is not None and kept.record.order >= saved.order:
+            break
+        if saved.is_finite and _is_undamaged(path):
+            older.add(path, saved)
             break
     return not earlier or earlier[0][1].is_finite
+
+
+def _is_undamaged(path: str) -> bool:
+    try:
+        opening.open_verified(path).archive.close()
+    except DamagedError:
+        return False
+    return True
 
 
 def warn(path: str, directory: str, record: Record, key: str | None = None) -> None:

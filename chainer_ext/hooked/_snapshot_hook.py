@@ -19,8 +19,9 @@ from chainer_ext._run.clocks import find_deadline, timer_for
 from chainer_ext._run.engine import Engine, PlannedSave
 from chainer_ext._run.history import RunFolder
 from chainer_ext._run.ranks import find_ranks
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
-from chainer_ext._store.retention import Leaderboard, require_count
+from chainer_ext._store.retention import require_count
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 from chainer_ext.hooked._adapter import HookedAdapter, SafePointHook, is_nested
 from chainer_ext.hooked._data_position import DataPosition
@@ -195,9 +196,10 @@ class SnapshotHook(SafePointHook):
     def _prune(self) -> None:
         with contextlib.suppress(OSError):  # The next save tries again.
             files = self._own_files()
-            standings = [(-record.order, index) for index, (_, record) in enumerate(files)]
-            for _, index in Leaderboard(self._keep or len(files)).add(*standings):
-                path, record = files[index]
+            lineage = Lineage.of(files[0][1]) if files else Lineage.new()
+            # After going back, the abandoned files go first. They have been set aside.
+            files.sort(key=lambda file: not lineage.includes(file[1]))
+            for path, record in files[self._keep :]:
                 if not record.notes.get("commanded"):
                     self._store.prune(os.path.basename(path))
 

@@ -193,12 +193,12 @@ class Manager:
         Raises:
             FileNotFoundError: If the tag is this one's, and there is no snapshot.
         """
-        out = self._trainer.out
-        series = series_of(str(self._tag), str(resume_tag), self._given_result)
+        out, tag = self._trainer.out, str(self._tag)
+        series = series_of(tag, str(resume_tag), self._given_result)
         if resume_tag != self._tag:
             newest = self._adapter.ranks.on_root(self._newest_record)
-            self._allow_to_run = newest is None or not series.skips(newest)
-            if self._allow_to_run and (newest is None or series.includes(newest)):
+            self._allow_to_run = newest is None or not series.skips(tag, newest)
+            if self._allow_to_run and (newest is None or series.resumes(tag, newest)):
                 self.resume(allow_pickle=allow_pickle)
             return
         if not self.resume(allow_pickle=allow_pickle):
@@ -208,8 +208,8 @@ class Manager:
                     "call resume(), which starts afresh when there is none."
                 )
             )
-        restored = self._adapter.engine.restored
-        series.resumed_time = restored.record.time if restored else None
+        if restored := self._adapter.engine.restored:
+            series.note_resumed(restored.record)
         self._allow_to_run = True
 
     def _newest_record(self) -> Record | None:

@@ -111,7 +111,7 @@ class ManagerPolicy:
         self._interrupter.add_deadline(
             self._deadline, weight_bytes * _SNAPSHOT_BYTES_PER_WEIGHT_BYTE
         )
-        if engine.ranks.rank > 0 or engine.restored is not None:
+        if engine.ranks.rank > 0 or engine.lineage is not None:  # It was resumed, or has run.
             return
         if trainer.updater.iteration == 0:
             self._warn_of_fresh_start()

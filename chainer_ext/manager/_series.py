@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from chainer_ext._run.engine import FINISHED, STOPPED
 from chainer_ext._store.record import Record
@@ -22,14 +23,20 @@ class Series:
     tags: set[str] = dataclasses.field(default_factory=set)
     resumed_time: float | None = None
 
-    def skips(self, newest: Record) -> bool:
-        """Say whether a training with this snapshot was done before the interrupted one."""
-        is_done = newest.reason in (FINISHED, STOPPED) or not newest.order
+    def skips(self, tag: str, newest: Record) -> bool:
+        """Say, by its folder's newest snapshot, whether a training ended before ``resume_tag``."""
+        # Where the trainings share a folder, a later one has replaced this one's last snapshot.
+        is_done = newest.reason in (FINISHED, STOPPED) or not newest.order or newest.tag != tag
         return is_done and self.resumed_time is None
 
-    def includes(self, newest: Record) -> bool:
-        """Say whether a snapshot is of this series, and not left from an earlier one."""
-        return self.resumed_time is None or newest.time >= self.resumed_time
+    def resumes(self, tag: str, newest: Record) -> bool:
+        """Say whether a snapshot is this training's own, and not left from an earlier series."""
+        is_recent = self.resumed_time is None or newest.time >= self.resumed_time
+        return is_recent and newest.tag == tag
+
+    def note_resumed(self, record: Record) -> None:
+        """Note the snapshot of ``resume_tag``. Stock Chainer's has no time, and counts as new."""
+        self.resumed_time = record.time or math.inf
 
 
 _current: Series | None = None

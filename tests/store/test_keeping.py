@@ -4,10 +4,12 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import signal
 
 import numpy
 import pytest
+from chainer.serializers import save_npz
 from hooked.rig import Training, lists
 from manager.test_interface import at, saved, signalled
 
@@ -228,11 +230,11 @@ def test_a_fallback_is_taken_only_while_the_folder_has_no_snapshot(tmp_path):
         Manager("test", job.build(tmp_path)).resume(tmp_path / "parent", fallback=tmp_path)
 
 
-def series(folder, resume_tag=None, interrupt=None):
+def series(folder, resume_tag=None, interrupt=None, shared=False):
     """HDNNP's loop. Returns the start of each training that ran, and the result's tags."""
     result, starts = {}, {}
     for tag in "abc":
-        trainer = job.build(folder / tag, epochs=1)
+        trainer = job.build(folder if shared else folder / tag, epochs=1)
         if tag == interrupt:
             signalled(trainer, 4, signal.SIGUSR1)
         manager = Manager(tag, trainer, result)
@@ -259,3 +261,64 @@ def test_a_second_series_in_the_same_folders_skips_nothing_that_only_the_first_f
     series(tmp_path)
     series(tmp_path, interrupt="b")
     assert series(tmp_path, "b") == ({"b": 4, "c": 0}, "abc")
+
+
+def test_trainings_that_share_a_folder_do_not_resume_from_each_other(tmp_path):
+    series(tmp_path, interrupt="b", shared=True)
+    assert series(tmp_path, "b", shared=True) == ({"b": 4, "c": 0}, "abc")
+
+
+def test_after_a_stock_snapshot_no_later_training_is_taken_as_finished(tmp_path):
+    series(tmp_path)
+    shutil.rmtree(tmp_path / "b")
+    stock = job.build(tmp_path / "b", epochs=1)
+    at(stock, 4, lambda: save_npz(tmp_path / "b/trainer_snapshot.npz", stock)).run()
+    assert series(tmp_path, "b")[0] == {"b": 4, "c": 0}
+
+
+def test_a_snapshot_copied_into_the_folder_costs_none_of_those_that_were_there(tmp_path):
+    out, aside = tmp_path / "out", tmp_path / "out/earlier_runs/1"
+    launch(job.build(out), until=23)
+    launch(job.build(tmp_path / "other"), until=2)
+    shutil.copy(tmp_path / "other/trainer_snapshot.npz", out)
+    launch(job.build(out), until=12)
+    assert (iterations(aside), iterations(aside / "older")) == ([20], [5, 10, 15])
+
+
+def test_copying_an_older_snapshot_over_the_newest_is_going_back(tmp_path):
+    launch(job.build(tmp_path), until=23)
+    os.remove(tmp_path / "trainer_snapshot.previous.npz")
+    shutil.copy(tmp_path / "older/snapshot_iter_5.npz", tmp_path / "trainer_snapshot.npz")
+    launch(job.build(tmp_path), until=7)
+    assert iterations(tmp_path / "older") == [5]
+    assert iterations(tmp_path / "earlier_runs/1/older") == [10, 15]
+
+
+def test_a_second_run_of_a_trainer_is_exact_and_spares_the_run_in_its_new_folder(tmp_path, caplog):
+    launch(job.build(tmp_path / "other"), until=23)
+    trainer = launch(job.build(tmp_path / "out"), until=7)
+    trainer.out = str(tmp_path / "other")
+    launch(trainer, resume=afresh)
+    assert "not exact" not in caplog.text
+    assert iterations(tmp_path / "other/earlier_runs/1") == [20, 23]
+    assert_unbroken(trainer, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_damaged_snapshot_is_not_kept_as_the_last_finite_one(tmp_path):
+    launch(job.build(tmp_path), until=13, keep=0)
+    newest = tmp_path / "trainer_snapshot.npz"
+    weights = harness.read_npz(newest)["updater/model:main/predictor/l1/W"].tobytes()
+    newest.write_bytes(newest.read_bytes().replace(weights, weights[::-1]))
+    launch(poisoned(job.build(tmp_path), 12), keep=0)
+    assert iterations(tmp_path / "older") == [10]
+
+
+def test_after_going_back_a_hook_prunes_the_abandoned_snapshots_first(tmp_path):
+    Training(tmp_path, interval=2, keep=3, num_epochs=2).iterate(lists(4, 3))
+    training = Training(tmp_path, interval=2, keep=3, num_epochs=2)
+    training.snapshots.resume(tmp_path / "snapshot_step_4.npz")
+    training.actions[0] = lambda: signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        training.iterate(lists(4, 3))
+    assert [iteration for iteration, _ in saved(tmp_path)] == [5, 8, 4]
