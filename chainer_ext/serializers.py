@@ -5,7 +5,17 @@ from __future__ import annotations
 import difflib
 import os
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Mapping, MutableMapping, Sequence, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    BinaryIO,
+    Callable,
+    Mapping,
+    MutableMapping,
+    Protocol,
+    Sequence,
+    Union,
+)
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._fs.files import local_path
@@ -25,8 +35,16 @@ _File = Union[str, "os.PathLike[str]", BinaryIO]
 _Name = Union[str, Callable[[str], bool]]
 
 
+class _Serializable(Protocol):
+    def serialize(self, serializer: Any) -> None: ...
+
+
 def save_npz(
-    file: _File, obj: Any, compression: bool = False, *, background: bool = False
+    file: _File,
+    obj: _Serializable | Mapping[str, Any],
+    compression: bool = False,
+    *,
+    background: bool = False,
 ) -> Future[None] | None:
     """Save an object as an npz file that stock Chainer and ``numpy.load`` read.
 
@@ -62,7 +80,7 @@ def save_npz(
 
 def load_npz(
     file: _File,
-    obj: Any,
+    obj: _Serializable | MutableMapping[str, Any],
     path: str = "",
     strict: bool = True,
     ignore_names: _Name | Sequence[_Name] | None = None,

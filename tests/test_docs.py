@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import chainer_ext
 import harness
 
 ROOT = Path(__file__).parents[1]
@@ -38,3 +39,10 @@ def test_python_in_the_docs_is_part_of_an_example():
     ]
     assert blocks
     assert [block for block in blocks if not any(block in source for source in sources)] == []
+
+
+def test_the_table_of_imports_names_only_what_the_package_has():
+    page = (ROOT / "docs/migrating.rst").read_text(encoding="utf-8")
+    names = re.findall(r"``(\w+)``", " ".join(re.findall(r"^     - ``.*", page, re.MULTILINE)))
+    assert len(names) > 15
+    assert set(names) <= set(chainer_ext.__all__)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import enum
 import os
+from typing import TYPE_CHECKING, Any
 
 from chainer_ext._steering import job_status
 from chainer_ext._steering.folder import DEFAULT_FILE_NAME
+
+if TYPE_CHECKING:
+    from chainer.training import Trainer
 
 
 class JobStatus(enum.Enum):
@@ -28,9 +32,18 @@ class CommandsState:
     """
 
     @classmethod
-    def run(cls, out_path: str | os.PathLike[str]) -> None:
-        """Marks the job as running, and creates the folder if need be."""
-        job_status.write(out_path, str(JobStatus.RUNNING))
+    def run(
+        cls,
+        out_path: str | os.PathLike[str] | Trainer | None = None,
+        *,
+        trainer: str | os.PathLike[str] | Trainer | None = None,
+    ) -> None:
+        """Marks the job as running, and creates the folder if need be.
+
+        It takes a folder or a trainer. ``trainer`` is ChainerUI's name for that argument.
+        """
+        given: Any = trainer if out_path is None else out_path
+        job_status.write(getattr(given, "out", given), str(JobStatus.RUNNING))
 
     @classmethod
     def stop(cls, out_path: str | os.PathLike[str]) -> None:

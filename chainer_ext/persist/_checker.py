@@ -174,11 +174,11 @@ class Checker:
         """The folder of checkpoints, which are read by id."""
         return Checker(os.path.join(self._path, "checkpoints"), allow_pickle=self._allow_pickle)
 
-    def set_checkpoint(self, /, **named: Any) -> None:
+    def set_checkpoint(self, /, **named: object) -> None:
         """Store checkpoints by id: links, states, or dicts with a ``model_state``."""
         self.checkpoints._store(None, {id: _values.as_checkpoint(v) for id, v in named.items()})
 
-    def __call__(self, /, handle: Any = None, **named: Any) -> None:
+    def __call__(self, /, handle: tuple[object, str] | None = None, **named: object) -> None:
         """Store values by name, each atomically.
 
         Args:
@@ -264,12 +264,12 @@ def claim(path: str, announce: Callable[[str], object] = lambda folder: None) ->
     return folder
 
 
-def _require_state(value: Any) -> Any:
+def _require_state(value: object) -> object:
     state = conversion.at_root(value)
     if state is None:
         raise TypeError(f"A state is a link, or a dict of arrays by key; not {value!r:.80}.")
     return state
 
 
-def _counting_order(name: str) -> list[Any]:
+def _counting_order(name: str) -> list[int | str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]

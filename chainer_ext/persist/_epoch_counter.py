@@ -1,11 +1,14 @@
-"""Persist's participant at the safe point. It numbers the batches of each epoch."""
+"""Numbers the batches of each epoch, for the rows of ``training_info``."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chainer_ext._run import safe_point
 from chainer_ext._run.ranks import Ranks
+
+if TYPE_CHECKING:
+    from chainer.training import Updater
 
 
 class EpochCounter:
@@ -24,7 +27,7 @@ class EpochCounter:
         self._ranks = ranks
         self._updater: Any = None
 
-    def start(self, updater: Any, saved: list[int] | None) -> None:
+    def start(self, updater: Updater | None, saved: list[int] | None) -> None:
         self._updater = updater
         self.mark = (saved[0], saved[1]) if saved else self._now()
 

@@ -44,9 +44,10 @@ def replace(path: str, rows: Any) -> None:
 
 
 class History:
-    """The rows of a run. Each is synced to the disk, or else is part of ``capture``.
+    """Appends a run's rows to the file.
 
-    So any snapshot, with the file, has all the rows up to its own iteration.
+    The rows that are not yet synced to the disk go into each snapshot, through ``capture``. So a
+    snapshot and the file together hold every row up to the snapshot's iteration.
 
     Args:
         iteration: Where the run starts. The file's later rows are from before a resume.

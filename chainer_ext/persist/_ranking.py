@@ -1,8 +1,8 @@
 """The best checkpoints by one metric, as ``<name>_1`` to ``<name>_<keep>``.
 
-Each file holds its own score and iteration, so the files alone are the ranking. After a resume
-from an older snapshot, those from beyond it are dropped and earned again. What they had pushed
-out would have been pushed out anyway, so the run ends with the files of the unbroken one.
+Each file holds its own score and iteration, so no separate index is needed. After a resume from
+an older snapshot, the checkpoints from later iterations are deleted. The run then repeats those
+iterations and writes them again, so it ends with the same files as an unbroken run.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Ranking:
         self._rewind(start)
 
     def offer(
-        self, seen: Mapping[str, Any], iteration: int, epoch: int, state: Callable[[], Any]
+        self, seen: Mapping[str, Any], iteration: int, epoch: int, state: Callable[[], object]
     ) -> None:
         """Store the model's ``state`` if its metric is among the best."""
         self.watch.see(seen, epoch)

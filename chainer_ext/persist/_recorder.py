@@ -28,9 +28,10 @@ _NOT_YET = "N/A"
 
 
 class Recorder:
-    """Locks the folder, rewinds it to the run's first iteration, and updates it until `close`.
+    """Locks a model's folder and writes to it, until `close`.
 
-    A folder that was finished at this very iteration is left alone unless the run goes further.
+    First it deletes what an earlier launch recorded after the iteration that this one starts at.
+    If the folder's run finished at that very iteration, nothing changes until there is an update.
 
     Args:
         model: ``None`` stores neither the model nor its states.
@@ -41,8 +42,8 @@ class Recorder:
     def __init__(
         self,
         checker: Checker,
-        trainer: Any,
-        model: Any,
+        trainer: object,
+        model: chainer.Link | None,
         header: Mapping[str, Any],
         saved: Mapping[str, Any],
     ) -> None:
@@ -92,7 +93,7 @@ class Recorder:
         self.is_open = True
 
     def rank(self, tracked: Mapping[str, Best], only_best: bool) -> list[Ranking]:
-        """Return the rankings, of which a new one first drops its files from beyond the start."""
+        """Return one ranking for each tracked metric, creating those that are new."""
         for name in tracked.keys() - self._rankings.keys():
             folder = self._checker.checkpoints.path
             self._rankings[name] = Ranking(folder, name, tracked[name], only_best, self.start)
@@ -150,6 +151,7 @@ class Recorder:
 
     def _store_start(self) -> None:
         model = self._model
+        assert model is not None
         if "init_state" not in self._checker:
             self._store_blueprint()
             self._checker(init_state=model)
@@ -159,6 +161,7 @@ class Recorder:
 
     def _complete_init_state(self) -> None:
         """A layer made with no input size gets its weights only in the first forward pass."""
+        assert self._model is not None
         stored: Mapping[str, object] = self._checker.init_state or {}
         late = {
             name[1:]: param.array

@@ -1,4 +1,4 @@
-"""Which ``path@N`` a run with ``increment`` takes: a new one, or the one that it had before."""
+"""Chooses the folder ``path@N`` for ``increment=True``. A resumed run gets its old one."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _LONGEST_NAME = 200
 _REASON = "Persist"
 
 
-def is_name(name: Any) -> bool:
+def is_name(name: object) -> bool:
     """Say whether this is the name of a visible file directly inside a folder."""
     return (
         isinstance(name, str)
@@ -33,7 +33,7 @@ def is_name(name: Any) -> bool:
     )
 
 
-def require_name(name: Any) -> str:
+def require_name(name: object) -> str:
     if not is_name(name):
         raise ValueError(
             f"{name!r} cannot name a file inside the folder. Use printable text of up to "
@@ -52,7 +52,7 @@ def names_in(folder: str) -> list[str]:
     return [stem for stem in stems if is_name(stem)]
 
 
-def write(path: str, value: Any, iteration: int = 0, **notes: Any) -> None:
+def write(path: str, value: object, iteration: int = 0, **notes: object) -> None:
     arrays = params.pack(value, conversion.state_of)
     label = Record("params", iteration, reason=_REASON, time=time.time(), notes=notes)
     atomic.make_folder(os.path.dirname(path))
@@ -77,8 +77,8 @@ def remove_ours(path: str) -> None:
         os.remove(file)
 
 
-def as_checkpoint(value: Any) -> Any:
-    """Lay a checkpoint's ``model_state``, or a bare state, where stock ``load_npz`` looks."""
+def as_checkpoint(value: object) -> object:
+    """Store a checkpoint's arrays with no prefix, so that stock ``load_npz`` can read them."""
     if not (isinstance(value, Mapping) and "model_state" in value):
         return conversion.at_root(value) or value
     return {
@@ -87,7 +87,7 @@ def as_checkpoint(value: Any) -> Any:
     }
 
 
-def write_with(handle: Any, folder: str, name: str, value: Any) -> None:
+def write_with(handle: Any, folder: str, name: str, value: object) -> None:
     """Have the user's own writer make the file, and note beside it how to read that."""
     writer, suffix = handle if isinstance(handle, (tuple, list)) and len(handle) == 2 else (0, "")
     dotted = isinstance(suffix, str) and suffix.startswith(".") and not suffix.endswith(SUFFIX)

@@ -79,14 +79,23 @@ def test_a_live_run_answers_and_is_running_and_then_dead(tmp_path, cli, live):
     assert "is dead, so nothing was sent" in cli("snapshot", out, "--wait", expect=1)
 
 
-def test_the_manuals_shell_examples_work(tmp_path, live):
+@pytest.fixture
+def demo(tmp_path):
+    words = ["-m", "chainer_ext.demo.train", "--epochs", "5000", "--no-mpi"]
+    process = harness.Process([sys.executable, *words], tmp_path)
+    process.wait_for(r"1 +0\.1 ")
+    return process
+
+
+@pytest.mark.parametrize(("block", "job"), [(0, "demo"), (1, "live")])
+def test_the_manuals_shell_examples_work(tmp_path, request, block, job):
+    request.getfixturevalue(job)
     page = (Path(__file__).parents[2] / "docs/steering.rst").read_text(encoding="utf-8")
-    lines = re.findall(r"^ +\$ (.+)$", page, re.MULTILINE)
-    assert len(lines) >= 8
+    lines = re.findall(r"(?:^ +\$ .+\n)+", page, re.MULTILINE)[block].replace("$ ", "").splitlines()
+    assert len(lines) >= 4
     program = f'ext() {{ {shlex.quote(sys.executable)} -m chainer_ext "$@"; }}'
     script = "\n".join([program, *lines]).replace("chainer-ext ", "ext ")
     harness.Process(["sh", "-ec", script], tmp_path).wait(0)
-    live.wait(0)
     entries = json.loads((tmp_path / "result/commands").read_text())
     assert {entry["response"]["status"] for entry in entries if entry["response"]} == {"SUCCESS"}
 

@@ -173,6 +173,8 @@ def test_job_status_of_an_unmarked_folder(tmp_path):
     assert CommandsState.job_status(tmp_path) is JobStatus.STOPPED
     CommandsState.run(tmp_path / "new")
     assert str(CommandsState.job_status(tmp_path / "new")) == "running"
+    CommandsState.run(trainer=Run(tmp_path / "other").trainer)
+    assert CommandsState.job_status(tmp_path / "other") is JobStatus.RUNNING
 
 
 def test_an_item_makes_its_request_and_response():
