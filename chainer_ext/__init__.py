@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 # The module that defines each public name.
 _MODULES = {
     "Manager": "manager",
+    "Run": "manager",
     "ChainedOrderSampler": "order_sampler",
     "SeededIterator": "iterators",
     "save_npz": "serializers",
@@ -46,6 +47,7 @@ __all__ = [
     "Manager",
     "Persist",
     "PyHookedModelIterator",
+    "Run",
     "SeededIterator",
     "ShutdownRequest",
     "SnapshotConfig",
@@ -75,7 +77,7 @@ if TYPE_CHECKING:
         walk,
     )
     from chainer_ext.iterators import SeededIterator
-    from chainer_ext.manager import Manager
+    from chainer_ext.manager import Manager, Run
     from chainer_ext.order_sampler import ChainedOrderSampler
     from chainer_ext.persist import Checker, Persist
     from chainer_ext.serializers import load_npz, save_npz

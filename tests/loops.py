@@ -92,6 +92,17 @@ def hooked():
     loop.iterate({"train": batches})
 
 
+def plain():
+    options = {"trigger": (PERIOD, "iteration"), "exit_code": 75, **OPTIONS["limit"]}
+    with chainer_ext.Run("result", **options) as run:
+        run.track(model=model, optimizer=optimizer, batches=batches)
+        run.resume()
+        while run.iteration < STEPS and not run.stopped:
+            optimizer.update(model, *chainer.dataset.concat_examples(next(batches)))
+            after_step(run.iteration + 1)
+            run.step()
+
+
 rank, model, optimizer = 0, Model(), chainer.optimizers.MomentumSGD(0.01)
 if OPTIONS["mpi"]:
     import chainermn

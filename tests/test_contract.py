@@ -112,6 +112,7 @@ EVERY_LOOP = [killed, steered_then_killed, damaged]
 PROMISES = {
     "manager": [*EVERY_LOOP, signalled, out_of_time, saved_by_release_0_1],
     "snapshotter": [*EVERY_LOOP, saved_by_release_0_1],  # It leaves signals and time to a Manager.
+    "plain": [*EVERY_LOOP, signalled, out_of_time],
     "hooked": [*EVERY_LOOP, signalled, out_of_time, saved_by_release_0_1],
 }
 

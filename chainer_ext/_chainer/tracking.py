@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
+from chainer_ext._chainer.conversion import is_link
 from chainer_ext._run.originals import Kind, Originals
 from chainer_ext._run.stateful import Stateful
 from chainer_ext._run.tracked_values import TrackedValues
@@ -21,6 +22,7 @@ class Tracker:
         saved_elsewhere: Returns Chainer's objects that the snapshot holds in any case.
 
     Attributes:
+        roots: The tracked objects by name.
         values: The part for all but Chainer's objects.
         chainer_objects: The part for those, once there is one.
     """
@@ -29,18 +31,15 @@ class Tracker:
         self._prefix = prefix
         self._saved_elsewhere = saved_elsewhere
         self._originals = Originals()
+        self.roots = self._originals.roots
         self._serializable: dict[str, Any] = {}
         self.values = TrackedValues(self._originals, prefix, self._serializable)
         self.chainer_objects: TrackedChainerObjects | None = None
 
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._originals.roots)
-
     def track(self, objects: Mapping[str, object]) -> None:
         """Add objects by name."""
         self._originals.add(objects)
-        if "chainer" not in sys.modules:
+        if sys.modules.get("chainer") is None:
             return
         from chainer_ext._chainer.state.objects import TrackedChainerObjects
 
@@ -50,6 +49,31 @@ class Tracker:
         self.chainer_objects = TrackedChainerObjects(
             self._serializable, self._prefix, self._saved_elsewhere()
         )
+
+    def holders(self) -> list[tuple[str, Any]]:
+        """Return the tracked objects that have attributes, and those inside them, by path."""
+        kinds = Kind.SERIALIZABLE, Kind.STATE_DICT, Kind.INSTANCE
+        return [
+            (path, obj) for path, (obj, kind) in self._originals.objects.items() if kind in kinds
+        ]
+
+    def weight_keys(self) -> set[str]:
+        """Return the keys of the links' parameters or, with no link, of the plain arrays.
+
+        A single number does not count, as a best loss may well start as infinity.
+        """
+        objects = self.chainer_objects.objects if self.chainer_objects else {}
+        keys = {
+            self._prefix + path + name
+            for path, obj in objects.items()
+            if is_link(obj)
+            for name, _ in obj.namedparams()
+        }
+        return keys or {
+            self._prefix + path
+            for path, (obj, kind) in self._originals.objects.items()
+            if kind is Kind.ARRAY and obj.size > 1
+        }
 
     def parts(self) -> dict[str, Stateful]:
         """Return the parts by path, in the order to restore them."""

@@ -128,7 +128,7 @@ def in_resume_order(
 
 def resumable(files: list[SnapshotFile]) -> list[SnapshotFile]:
     """Keep the files of the folder's run: a trainer's, else a loop's, else numbered params."""
-    for kind in ("trainer", "loop"):
+    for kind in ("trainer", "run", "loop"):
         if any(file.record and file.record.kind == kind for file in files):
             return [file for file in files if file.record is None or file.record.kind == kind]
     return [file for file in files if file.record is None or file.itr is not None]

@@ -51,7 +51,8 @@ class Record(NamedTuple):
     """The metadata of a snapshot.
 
     Attributes:
-        kind: What it holds: ``trainer``, ``loop`` (a hooked loop) or ``params``.
+        kind: What it holds: ``trainer``, ``run`` (a plain loop), ``loop`` (a hooked loop)
+            or ``params``.
         reason: Why it was taken, in the user's words: ``periodic``, ``SIGTERM``, ``finished``.
         order: Grows with each snapshot written into the folder.
         time: When it was taken, in seconds since 1970.

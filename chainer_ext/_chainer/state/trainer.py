@@ -97,7 +97,7 @@ class TrainerState(StandInState):
 
     def parts(self) -> Mapping[str, Stateful]:
         tracked = self.tracker.parts()
-        self._serialized.may_fail_later = self.tracker.is_in_use
+        self._serialized.may_fail_later = bool(self.tracker.roots)
         return {
             "scalar_types": self._serialized,
             **tracked,
