@@ -318,7 +318,7 @@ def test_after_going_back_a_hook_prunes_the_abandoned_snapshots_first(tmp_path):
     Training(tmp_path, interval=2, keep=3, num_epochs=2).iterate(lists(4, 3))
     training = Training(tmp_path, interval=2, keep=3, num_epochs=2)
     training.snapshots.resume(tmp_path / "snapshot_step_4.npz")
-    training.actions[0] = lambda: signal.raise_signal(signal.SIGTERM)
+    training.actions[3] = lambda: signal.raise_signal(signal.SIGTERM)  # After the evaluation.
     with pytest.raises(SystemExit):
         training.iterate(lists(4, 3))
     assert [iteration for iteration, _ in saved(tmp_path)] == [5, 8, 4]
