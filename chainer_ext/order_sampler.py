@@ -13,9 +13,9 @@ __all__ = ["ChainedOrderSampler"]
 class ChainedOrderSampler:
     """Shuffles each epoch into an order that depends only on the seed and the order before it.
 
-    ``MultiprocessIterator`` and ``MultithreadIterator`` draw the next order early, at a moment
-    that no snapshot can pin down. With this as their ``order_sampler`` that does not matter,
-    because the order before it is in the snapshot.
+    ``MultiprocessIterator`` and ``MultithreadIterator`` shuffle in the background, ahead of the
+    training, so a snapshot cannot record their random state. With this as their ``order_sampler``
+    it does not have to, because the previous order is in the snapshot.
 
     Args:
         seed: Picks the chain of orders. Use the same one when you resume.

@@ -6,7 +6,7 @@ from chainer_ext._log import printable
 
 
 class SnapshotError(ValueError):
-    """A file cannot be loaded: it is damaged, foreign, too new, or does not fit the object."""
+    """A file cannot be loaded: it is damaged, of another kind or too new, or it does not fit."""
 
     def __str__(self) -> str:
         # The message quotes keys from the file. A `KeyError` would also put it all in quotes.

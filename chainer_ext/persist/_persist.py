@@ -47,9 +47,9 @@ class Persist:
     Args:
         path: The folder. The default is named after the working directory, inside it.
         model_class: What builds the model, for a model that cannot be pickled.
-        model_params: Its arguments.
+        model_params: The arguments of ``model_class``.
         increment: Take the first free of ``path@1``, ``path@2``, ... A resumed run keeps its own.
-        sync_training_step: Store each row of ``training_info`` at once, and not by the epoch.
+        sync_training_step: Store each row of ``training_info`` at once, not after each epoch.
         only_best_states: Keep only checkpoints whose id ends in ``_1``, without that suffix.
         no_model_saving: Store no model, state or checkpoint.
         comm: An mpi4py or ChainerMN communicator, whose rank 0 alone writes.
@@ -135,7 +135,7 @@ class Persist:
 
         Args:
             metric: A key of the observation. Every iteration that reports it is a candidate.
-            mode: ``"min"`` or ``"max"``. NaN is never best, and of equals the earlier is.
+            mode: ``"min"`` or ``"max"``. NaN is never best. In a tie, the earlier one wins.
             name: By default the last part of ``metric``, such as ``loss``.
         """
         best = Best(metric, mode, keep)
@@ -324,7 +324,7 @@ class Persist:
         serializer("state", json.dumps(state))
 
     def finalize(self) -> None:
-        """Store the last rows, and let go of the folder. The trainer calls this."""
+        """Store the last rows, and unlock the folder. The trainer calls this."""
         adapter, self._adapter, self._start_is_pending = self._adapter, None, False
         self._close()
         if adapter is not None:

@@ -40,7 +40,7 @@ class Snapshotter:
     """Keeps a numbered history of a run, as ``itr_N.npz`` and ``params.npz``.
 
     Call ``save_itr_params`` from a loop of your own, or pass it to ``trainer.extend`` to save
-    the trainer. A file is whole or absent, whenever the process is killed.
+    the trainer. A kill never leaves a half-written file.
 
     Args:
         snapshot_dir: The folder, which is created. The default is ``data/local/experiment``.
@@ -189,7 +189,7 @@ class Snapshotter:
         )
 
     def initialize(self, trainer: Trainer) -> None:
-        """Join the trainer's safe point. The trainer calls this."""
+        """Prepare to save the trainer. The trainer calls this."""
         from chainer_ext._chainer import layout
         from chainer_ext._chainer.adapter import TrainerAdapter
 
@@ -210,7 +210,7 @@ class Snapshotter:
         self._policy.request_save()
 
     def finalize(self) -> None:
-        """Wait for the write in flight, and let go of the folder. The trainer calls this."""
+        """Wait for any background write, and unlock the folder. The trainer calls this."""
         if self._policy is not None:
             self._policy.adapter.detach(self)
 
