@@ -13,6 +13,7 @@ from chainer_ext._store import catalog, params
 from chainer_ext._store.record import PREFIX, read_record
 
 _IN_A_TRAINER = "updater/model:"
+_TRACKED = "tracked/"
 _PERSISTS_FINAL_STATE = "final_state.npz"
 _WHOLE_FILE = "model"
 
@@ -66,6 +67,7 @@ def _choose(archive: Archive, choice: str | None) -> tuple[str, str]:
             )
         return models.popitem()
     wanted = choice.strip("/") + "/"
+    models.update((_TRACKED + name, f"{_TRACKED}{name}/") for name in _links(archive, _TRACKED))
     for name, prefix in models.items():
         if wanted.startswith(f"{name}/") and _keys(archive, prefix + wanted[len(name) + 1 :]):
             return wanted[:-1], prefix + wanted[len(name) + 1 :]

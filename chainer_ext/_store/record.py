@@ -17,7 +17,9 @@ PREFIX = "_chainer_ext/"
 RECORD_KEY = PREFIX + "record"
 # Matches the start of the keys of any rank but 0.
 OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
-MAX_BYTES = 1 << 20
+# A Snapshotter's record holds every reported metric, and ParameterStatistics reports thousands.
+MAX_BYTES = 16 << 20
+MAX_VALUES = 200_000
 MAX_DEPTH = 32
 
 # These JSON documents grow with the state, so they are limited only against the size of the file.
@@ -44,6 +46,9 @@ _NOTE_TYPES: dict[str, tuple[type, ...]] = {
     "score": _NUMBER,
     "ranking": (str,),
     "file": (str,),
+    "branch": (str,),
+    "ancestors": (list,),
+    "auto": (dict, type(None)),
 }
 
 
@@ -92,9 +97,11 @@ def read_record(file: Container) -> Record | None:
         raise file.damaged(f"its record is over the limit of {MAX_BYTES >> 20} MiB")
     for key in _OUTLINES:
         packed, size = file.sizes(key) if key in file else (0, 0)
-        if size > max(packed * _MAX_INFLATION, MAX_BYTES):
+        if size > max(packed * _MAX_INFLATION, 1 << 20):
             raise file.damaged(f"{key} inflates to over {_MAX_INFLATION} times its size")
     data = file.read_bytes(RECORD_KEY)
+    if sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise file.damaged(f"its record is over the limit of {MAX_VALUES:,} values")
     with parsing(file.name, "record"):
         fields = json.loads(data, parse_int=_short_int)
         require_known_format(
@@ -126,6 +133,13 @@ def _wrong_fields(record: Record) -> Iterator[str]:
             yield name
     if any(type(score) not in _NUMBER for score in record.notes.get("metrics", {}).values()):
         yield "metric"
+    for pair in record.notes.get("ancestors", ()):
+        if not isinstance(pair, list) or list(map(type, pair)) != [str, int]:
+            yield "ancestor"
+    if auto := record.notes.get("auto"):
+        numbers = [auto.get(name) for name in ("interval", "cost", "size")]
+        if not all(type(n) in _NUMBER and 0 <= n < 2**63 for n in numbers) or not auto["interval"]:
+            yield "auto"
     level: list[object] = [record.notes]
     for _ in range(MAX_DEPTH):
         containers = [node.values() if isinstance(node, dict) else node for node in level]

@@ -79,3 +79,22 @@ def test_no_snapshot_is_overwritten(cli):
     Run("run").managed()
     for name in ("trainer_snapshot.npz", "trainer_snapshot.previous.npz"):
         assert "Give -o another name" in cli("export", "run", "-o", f"run/{name}")[1]
+
+
+def test_a_tracked_link_can_be_chosen(cli):
+    run, average = Run("run"), Weight()
+    with chainer_ext.Manager("job", run.trainer) as manager:
+        manager.track(ema=average)
+        run.go()
+    assert cli("export", "run", "--model", "tracked/ema")[0] == 0
+    assert exported() == average.w.array.tobytes() != run.weights
+
+
+def test_the_model_comes_out_of_a_plain_loops_snapshot(cli):
+    model = Weight()
+    with chainer_ext.Run("run") as run:
+        run.track(model=model, optimizer=chainer.optimizers.Adam().setup(model))
+        model.w.array += 2
+        run.step()
+    assert cli("export", "run")[0] == 0
+    assert exported() == model.w.array.tobytes()

@@ -24,7 +24,17 @@ from chainer_ext.cli import main
 
 ARRAYS = {"W": numpy.arange(6.0).reshape(2, 3), "name": numpy.array("abc"), "t": numpy.array(3)}
 FIELDS = Record("trainer", 1).to_json()
-NOTES = ["itr", "metrics", "elapsed_time", "score", "file", "ranking"]
+NOTES = [
+    "itr",
+    "metrics",
+    "elapsed_time",
+    "score",
+    "file",
+    "ranking",
+    "branch",
+    "ancestors",
+    "auto",
+]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NOTES), inner),
@@ -131,13 +141,23 @@ def test_a_journal_with_any_values_or_edits_can_still_be_shown(good, tmp_path, d
     [
         lambda: b"[" * 100_000,
         lambda: b"[" + b"[]," * 10_000_000 + b"[]]",
+        lambda: b"[" + b"[]," * 1_000_000 + b"[]]",
         lambda: b'{"format": ' + b"9" * 900_000 + b"}",
         lambda: json.dumps({**FIELDS, "notes": {"a": json.loads("[" * 99 + "]" * 99)}}).encode(),
         lambda: json.dumps({**FIELDS, "iteration": "7"}).encode(),
         lambda: json.dumps({**FIELDS, "time": 1e300}).encode(),
         lambda: json.dumps({**FIELDS, "format": float("inf")}).encode(),
     ],
-    ids=["deep", "huge", "long number", "deep notes", "text", "far time", "infinity"],
+    ids=[
+        "deep",
+        "huge",
+        "many values",
+        "long number",
+        "deep notes",
+        "text",
+        "far time",
+        "infinity",
+    ],
 )
 def test_every_reader_refuses_a_bad_record(good, tmp_path, text):
     path = tmp_path / "params.npz"
@@ -179,3 +199,11 @@ def test_diff_needs_less_memory_than_one_array(tmp_path, order, monkeypatch):
     with memory_under(array.nbytes * 0.7):
         found = list(differences(str(tmp_path / "a"), str(tmp_path / "b.npz")))
     assert found == [("w", f"1 of {array.size} values differ, by at most 5")]
+
+
+def test_the_limits_leave_room_for_the_statistics_of_a_large_network(good, tmp_path):
+    metrics = {f"main/predictor/res4/b{n}/conv2/W/grad/percentile/3": 1 / 3 for n in range(30_000)}
+    text = json.dumps({**FIELDS, "notes": {"metrics": metrics}}).encode()
+    with_member(good / "params.npz", tmp_path / "file", RECORD_KEY, text)
+    with Archive(tmp_path / "file") as archive:
+        assert read_record(archive.container).notes["metrics"] == metrics
