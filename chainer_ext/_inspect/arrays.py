@@ -17,7 +17,7 @@ _BLOCK_BYTES = 2 << 20
 _REORDERED_BYTES = 32 << 20
 
 
-class Stored(NamedTuple):
+class OpenMember(NamedTuple):
     """A member of an open file."""
 
     archive: Archive
@@ -28,14 +28,14 @@ class Stored(NamedTuple):
         return self.archive.members[self.key]
 
 
-def have_same_bytes(a: Stored, b: Stored) -> bool:
+def have_same_bytes(a: OpenMember, b: OpenMember) -> bool:
     """Say whether the bytes after the two headers are the same."""
     (one, length), (other, other_length) = a.archive.stream(a.key), b.archive.stream(b.key)
     sizes = (min(_BLOCK_BYTES, length - at) for at in range(0, length, _BLOCK_BYTES))
     return length == other_length and all(one.read(size) == other.read(size) for size in sizes)
 
 
-def difference(a: Stored, b: Stored) -> str | None:
+def difference(a: OpenMember, b: OpenMember) -> str | None:
     """Say how two plain arrays differ, or return ``None`` if they are the same bit for bit."""
     x, y = a.member, b.member
     if x.shape != y.shape:
@@ -69,7 +69,7 @@ def difference(a: Stored, b: Stored) -> str | None:
 
 
 def _aligned_blocks(
-    a: Stored, b: Stored, itemsize: int
+    a: OpenMember, b: OpenMember, itemsize: int
 ) -> Iterator[tuple[numpy.ndarray, numpy.ndarray]]:
     """Yield flat blocks of the two arrays that cover the same elements."""
     items = _BLOCK_BYTES // max(itemsize, 8)
@@ -83,7 +83,7 @@ def _aligned_blocks(
             yield one[start : start + items], other[start : start + items]
 
 
-def _blocks(stored: Stored, items: int) -> Iterator[tuple[list[range], numpy.ndarray]]:
+def _blocks(stored: OpenMember, items: int) -> Iterator[tuple[list[range], numpy.ndarray]]:
     """Yield the array as it lies in the file: blocks of up to ``items``, with their indices."""
     member, (stream, _) = stored.member, stored.archive.stream(stored.key)
     shape = (member.shape[::-1] if member.fortran_order else member.shape) or (1,)
@@ -95,7 +95,7 @@ def _blocks(stored: Stored, items: int) -> Iterator[tuple[list[range], numpy.nda
         yield box, numpy.ndarray(block_shape, member.dtype, data)
 
 
-def _transposed_part(stored: Stored, wanted: list[range], items: int) -> numpy.ndarray:
+def _transposed_part(stored: OpenMember, wanted: list[range], items: int) -> numpy.ndarray:
     """Gather a block of an array that lies in the file with its axes reversed."""
     part: numpy.ndarray = numpy.ndarray([len(side) for side in wanted], stored.member.dtype)
     for box, block in _blocks(stored, items):

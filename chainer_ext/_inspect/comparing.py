@@ -60,7 +60,7 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     if in_a not in a.members or in_b not in b.members:
         yield key, f"only in {'A' if in_a in a.members else 'B'}"
         return
-    x, y = arrays.Stored(a, in_a), arrays.Stored(b, in_b)
+    x, y = arrays.OpenMember(a, in_a), arrays.OpenMember(b, in_b)
     one, other = x.member, y.member
     if one.is_none or other.is_none:
         if one.is_none != other.is_none:
@@ -78,7 +78,7 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
         yield key, how
 
 
-def _is_unused(words: arrays.Stored) -> bool:
+def _is_unused(words: arrays.OpenMember) -> bool:
     """Whether ``random`` is as its seeding left it, which differs in each process.
 
     Seeding sets the first word to this, and drawing numbers replaces it.
@@ -87,7 +87,7 @@ def _is_unused(words: arrays.Stored) -> bool:
     return is_small and words.archive.read(words.key)[:1].tolist() == [1 << 31]
 
 
-def _document(key: str, stored: arrays.Stored) -> Any:
+def _document(key: str, stored: arrays.OpenMember) -> Any:
     """Return the lists and dicts in a member that holds JSON, else ``None``."""
     text = _json_text(key, stored)
     with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -98,7 +98,7 @@ def _document(key: str, stored: arrays.Stored) -> Any:
     return None
 
 
-def _json_text(key: str, stored: arrays.Stored) -> str:
+def _json_text(key: str, stored: arrays.OpenMember) -> str:
     """Return the text of a member that may hold JSON and is small enough to parse."""
     member = stored.member
     is_text = member.dtype.kind == "U" and member.shape == ()

@@ -16,7 +16,7 @@ from chainer.training import extensions
 from exact import tiny
 
 import chainer_ext
-from chainer_ext._run.fingerprint import of_dataset
+from chainer_ext._chainer.fingerprint import of_dataset
 
 
 def said_by_resume(caplog, first, second, prepare=None):

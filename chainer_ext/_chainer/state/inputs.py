@@ -6,8 +6,7 @@ from typing import Any, Mapping
 
 import numpy
 
-from chainer_ext._chainer import layout
-from chainer_ext._run import fingerprint
+from chainer_ext._chainer import fingerprint, layout
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
