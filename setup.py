@@ -90,7 +90,9 @@ setup(
             "nvidia-nccl-cu12>=2.18.1,<3; python_version >= '3.9'",  # CuPy 12 would not find it.
         ],
         "plot": ["matplotlib"],
+        "remote": ["fsspec", "s3fs"],
         "test": [
+            "fsspec",
             "hypothesis",
             "joblib",
             "matplotlib",

@@ -14,7 +14,7 @@ LAYERS = [
     {"_fs"},
     {"_npz"},
     {"_store"},
-    {"_run"},
+    {"_run", "_mirror"},
     {"_steering", "_launch", "_inspect", "_check"},
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
@@ -22,7 +22,17 @@ LAYERS = [
     {"cli"},
     {"__main__"},
 ]
-WITHOUT_CHAINER = {"_fs", "_npz", "_store", "_run", "_steering", "_launch", "_inspect", "cli"}
+WITHOUT_CHAINER = {
+    "_mirror",
+    "_fs",
+    "_npz",
+    "_store",
+    "_run",
+    "_steering",
+    "_launch",
+    "_inspect",
+    "cli",
+}
 
 
 def imports():

@@ -17,6 +17,7 @@ from chainer.training import Trainer
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.resharding import TrainerResharder
 from chainer_ext._chainer.state.data import warn_of_prefetching
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
@@ -120,7 +121,9 @@ class TrainerAdapter:
         if not self._extensions and not self._is_in_our_run:
             self._close()
 
-    def resume(self, find: snapshots.Find, *, allow_pickle: bool = False) -> Restored | None:
+    def resume(
+        self, find: snapshots.Find, *, allow_pickle: bool = False, reshard: bool = False
+    ) -> Restored | None:
         """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
         if not isinstance(self.state, TrainerState) or self.has_run:
             raise RuntimeError(
@@ -129,7 +132,8 @@ class TrainerAdapter:
         self.install()
         self.state.note_script()
         self.state.tracker.values.pickle_is_allowed = allow_pickle
-        restored = self.engine.resume(self.state, find, allow_pickle)
+        resharder = TrainerResharder(self.trainer, self.state, self.ranks) if reshard else None
+        restored = self.engine.resume(self.state, find, allow_pickle, resharder)
         if restored is not None and not restored.document:
             self.engine.say(
                 "It is stock Chainer's, without random state, so this resume is not exact."

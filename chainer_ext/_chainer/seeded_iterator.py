@@ -138,6 +138,17 @@ class SeededIterator(chainer.iterators.SerialIterator):
         return batch
 
 
+def epoch_order(seed: int, epoch: int, size: int) -> numpy.ndarray:
+    """Return the order in which a shuffling `SeededIterator` visits its dataset in an epoch."""
+    # RandomState, because NumPy promises that its stream never changes.
+    words = numpy.frombuffer(_key(seed, b"%d" % epoch), "<u4")
+    return numpy.random.RandomState(words).permutation(size)
+
+
+def _key(seed: int, text: bytes) -> bytes:
+    return hashlib.blake2b(b"%d %s" % (seed, text), digest_size=16).digest()
+
+
 @dataclass(frozen=True)
 class _Failure:
     """A worker's error. Raised there, it would leave Chainer's iterator waiting for ever."""
@@ -184,12 +195,10 @@ class _Examples:
     def load(self, number: int) -> Any:
         epoch, index = divmod(number, self._size)
         for place, generator in enumerate(self._generators):
-            generators.seed(generator, self._key(b"%d %d %d" % (epoch, index, place)))
+            generators.seed(generator, _key(self._seed, b"%d %d %d" % (epoch, index, place)))
         if self._shuffle:
             if self._order[0] != epoch:
-                # RandomState, because NumPy promises that its stream never changes.
-                words = numpy.frombuffer(self._key(b"%d" % epoch), "<u4")
-                self._order = epoch, numpy.random.RandomState(words).permutation(self._size)
+                self._order = epoch, epoch_order(self._seed, epoch, self._size)
             index = self._order[1][index]
         return self._dataset[index]
 
@@ -217,9 +226,6 @@ class _Examples:
                 f"{_MOST_GENERATORS} for each example. Draw from numpy.random or random instead."
             )
         return [*generators.GLOBAL.values(), *own]
-
-    def _key(self, text: bytes) -> bytes:
-        return hashlib.blake2b(b"%d %s" % (self._seed, text), digest_size=16).digest()
 
     @staticmethod
     def _settings_of(iterator: SeededIterator) -> tuple[int, int, bool, int]:

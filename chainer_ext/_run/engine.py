@@ -22,6 +22,7 @@ from chainer_ext._npz import background
 from chainer_ext._run import history, launcher_events, progress, snapshots, stateful
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._run.safe_point import Participant, require_same
+from chainer_ext._run.shards import ArraySource
 from chainer_ext._run.stateful import Loading, Notes, Stateful
 from chainer_ext._store import finite
 from chainer_ext._store.catalog import SnapshotFile
@@ -51,6 +52,16 @@ class LoopState(Protocol):
 
     def weight_keys(self) -> Callable[[str], bool]:
         """Return a test for the keys of the weights. The writer thread will call it."""
+
+
+class Resharder(Protocol):
+    """Fits a snapshot to another number of ranks. Its methods are called on every rank."""
+
+    def prepare(self, snapshot: snapshots.OpenSnapshot, document: dict[str, Any]) -> ArraySource:
+        """Return the arrays to restore from, and change ``document`` to match."""
+
+    def finish(self, document: dict[str, Any], loading: Loading) -> None:
+        """Do what can only be done once the parts are restored."""
 
 
 class PlannedSave(NamedTuple):
@@ -86,6 +97,8 @@ class Engine:
         on_begin: Callbacks for the next `begin`.
         last_saves: Callbacks that `end` calls first, with the reason for the last snapshot.
         on_end: Callbacks that `end` calls next, with the outcome.
+        on_saved: Callbacks that get each snapshot's path once it is durable. They are called on
+            rank 0, perhaps on the writer thread.
         is_finished: Says whether the loop has reached its length, if it can tell during `sync`.
         stopping: Set it on every rank to end the loop normally at the safe point.
         interruption: What all ranks have agreed to be interrupted by: a signal's name, or
@@ -96,12 +109,14 @@ class Engine:
         folders: Where the run saves. Add to it before `begin` is over.
         lineage: The history that new snapshots belong to.
         longest_save: The seconds that the slowest save took, on rank 0.
+        longest_upload: Likewise for the copies to a mirror.
     """
 
     def __init__(self, find_ranks: Callable[[], Ranks]) -> None:
         self.on_begin: list[Callable[[], object]] = []
         self.last_saves: list[Callable[[str], object]] = []
         self.on_end: list[Callable[[str], object]] = []
+        self.on_saved: list[Callable[[str], object]] = []
         self.is_finished: Callable[[], bool] = lambda: False
         self.stopping = False
         self.interruption: str | None = None
@@ -110,7 +125,7 @@ class Engine:
         self.restored: Restored | None = None
         self.folders: list[history.RunFolder] = []
         self.lineage: Lineage | None = None
-        self.longest_save = 0.0
+        self.longest_save = self.longest_upload = 0.0
         self._find_ranks = find_ranks
         self._participants: list[Participant] = []
         self._reporting = contextlib.ExitStack()
@@ -146,16 +161,29 @@ class Engine:
         """End the holds of one owner. This is local to the rank."""
         self._locks.pop(id(owner), contextlib.ExitStack()).close()
 
-    def resume(self, state: LoopState, find: snapshots.Find, allow_pickle: bool) -> Restored | None:
+    def resume(
+        self,
+        state: LoopState,
+        find: snapshots.Find,
+        allow_pickle: bool,
+        resharder: Resharder | None = None,
+    ) -> Restored | None:
         """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
         ranks, self.resume_asked = self.ranks, True
         require_same(ranks, ["a resume"])
-        with snapshots.opened(ranks, state.kind, find, allow_pickle=allow_pickle) as snapshot:
+        with snapshots.opened(
+            ranks, state.kind, find, allow_pickle=allow_pickle, any_size=resharder is not None
+        ) as snapshot:
             if snapshot is None:
                 return None
             document = ranks.run_on_all(lambda: stateful.read_document(snapshot.source))
-            loading = Loading(snapshot.source, allow_pickle)
+            if not document or snapshot.record.world_size == ranks.size:
+                resharder = None
+            source = resharder.prepare(snapshot, document) if resharder else snapshot.source
+            loading = Loading(source, allow_pickle)
             stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading)
+            if resharder is not None:
+                resharder.finish(document, loading)
         self.restored = Restored(snapshot.path, snapshot.record, document, snapshot.damaged)
         self.say("Resumed from %s, at %s %d.", snapshot.path, state.unit, snapshot.record.iteration)
         self.report(loading)
@@ -216,11 +244,14 @@ class Engine:
     def save(self, state: LoopState, plan: PlannedSave) -> None:
         """Take one snapshot of all ranks. Call it only at a safe point, or outside the loop."""
         started = time.monotonic()
+        path = os.path.abspath(plan.store.path(plan.options.name))
 
         def on_saved() -> None:
             self.longest_save = max(self.longest_save, time.monotonic() - started)
             if plan.options.on_saved is not None:
                 plan.options.on_saved()
+            for listener in self.on_saved:
+                listener(path)
 
         record = state.record(plan.reason)
         lineage = self.lineage.notes() if self.lineage else {}

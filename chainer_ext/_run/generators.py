@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import random
 import sys
 import types
@@ -73,6 +75,12 @@ class Generators:
         for name, generator in GLOBAL.items():
             set_state(generator, state["global"][name])
         return lost
+
+    def reseed(self, salt: bytes) -> None:
+        """Give each generator a new state, derived from its present one and from ``salt``."""
+        for generator in [*self._find({}).values(), *GLOBAL.values()]:
+            state = json.dumps(get_state(generator), default=lambda array: array.tolist())
+            seed(generator, hashlib.blake2b(salt + state.encode(), digest_size=16).digest())
 
     def _find(self, more: Mapping[str, Any]) -> dict[str, Any]:
         found = {

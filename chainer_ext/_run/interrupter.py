@@ -40,7 +40,8 @@ class Interrupter:
             return _TIME_IS_UP + self._watch.received
         if self._deadline is None:
             return 0
-        is_near = self._deadline.is_near(self._engine.longest_save or self._guessed_save)
+        save = self._engine.longest_save or self._guessed_save
+        is_near = self._deadline.is_near(save + self._engine.longest_upload)
         return _TIME_IS_UP if is_near else 0
 
     def handle(self, request: int) -> None:

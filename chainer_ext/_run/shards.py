@@ -36,11 +36,16 @@ class Shard:
 
     def __init__(self, name: str, arrays: dict[str, numpy.ndarray]) -> None:
         self.name = name
-        self._arrays = arrays
-        self.members = {
-            key: _Member(a.shape, a.dtype, a.nbytes, a.shape == () and a[()] is None)
-            for key, a in arrays.items()
-        }
+        self._arrays: dict[str, numpy.ndarray] = {}
+        self.members: dict[str, _Member] = {}
+        for key, array in arrays.items():
+            self.put(key, array)
+
+    def put(self, key: str, array: numpy.ndarray) -> None:
+        """Add or replace an array."""
+        is_none = array.shape == () and array[()] is None
+        self._arrays[key] = array
+        self.members[key] = _Member(array.shape, array.dtype, array.nbytes, is_none)
 
     def verify(self, keys: Iterable[str] | None = None) -> None:
         """Rank 0 has checked the file."""
@@ -74,26 +79,45 @@ def gather(ranks: Ranks, arrays: tree.Arrays) -> tree.Arrays:
     return members
 
 
-def scatter(ranks: Ranks, archive: Archive | None, name: str, *, allow_pickle: bool) -> ArraySource:
-    """Give each rank its arrays from ``archive``, which only rank 0 has, open and verified."""
-    if ranks.size > 1:
+def scatter(
+    ranks: Ranks, archive: Archive | None, name: str, saved_ranks: int, *, allow_pickle: bool
+) -> ArraySource:
+    """Give each rank its arrays from ``archive``, which only rank 0 has, open and verified.
+
+    A rank beyond the ``saved_ranks`` that the file holds gets those of the last one.
+    """
+    if ranks.size > 1 or saved_ranks > 1:
         ranks.run_on_all(
             lambda: None if archive is None or allow_pickle else _refuse_pickles(archive)
         )
     if archive is None:
         return Shard(f"{name} (rank {ranks.rank}'s share)", _receive(ranks, 0))
     for rank in range(1, ranks.size):
-        _send_shard(ranks, rank, archive)
+        _send_shard(ranks, rank, archive, keys_of(archive, min(rank, saved_ranks - 1)))
     return archive
 
 
-def _send_shard(ranks: Ranks, rank: int, archive: Archive) -> None:
+def keys_of(archive: Archive, rank: int) -> dict[str, str]:
+    """Return, for each key of a rank, the key that the file stores it under."""
     prefix = _prefix(rank)
     stored_as = {key: key for key in archive.members if not OTHER_RANK.match(key)}
     stored_as.update((key[len(prefix) :], key) for key in archive.members if key.startswith(prefix))
     if _ABSENT in stored_as:
         for key in tree.from_member(archive.read(stored_as.pop(_ABSENT))):
             del stored_as[key]
+    return stored_as
+
+
+def in_memory(source: ArraySource, rank: int = 0, prefixes: tuple[str, ...] = ("",)) -> Shard:
+    """Read a rank's arrays, or those whose keys start so, from what `scatter` has returned."""
+    if isinstance(source, Shard):
+        return source
+    wanted = {key: at for key, at in keys_of(source, rank).items() if key.startswith(prefixes)}
+    # `scatter` has refused pickles, unless the user allows them.
+    return Shard(source.name, {k: source.read(at, allow_pickle=True) for k, at in wanted.items()})
+
+
+def _send_shard(ranks: Ranks, rank: int, archive: Archive, stored_as: Mapping[str, str]) -> None:
     _send(ranks, rank, stored_as, lambda key: archive.read(stored_as[key], allow_pickle=True))
 
 

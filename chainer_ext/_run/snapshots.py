@@ -81,7 +81,7 @@ def save(
 
 @contextlib.contextmanager
 def opened(
-    ranks: Ranks, kind: str, find: Find, *, allow_pickle: bool = False
+    ranks: Ranks, kind: str, find: Find, *, allow_pickle: bool = False, any_size: bool = False
 ) -> Iterator[OpenSnapshot | None]:
     """Open the first undamaged snapshot of this kind, or give ``None`` if there is no snapshot."""
     archive = None
@@ -98,7 +98,7 @@ def opened(
             if choice is None:
                 return None
             archive = stack.enter_context(choice.archive)
-            _require_fit(archive.name, choice.record, kind, ranks.size)
+            _require_fit(archive.name, choice.record, kind, None if any_size else ranks.size)
             for entry in choice.damaged:
                 logger.warning(
                     "%s\nUsing the newest whole snapshot, %s, at iteration %d.",
@@ -113,17 +113,20 @@ def opened(
             yield None
         else:
             path, record, damaged = found
-            source = shards.scatter(ranks, archive, path, allow_pickle=allow_pickle)
+            source = shards.scatter(
+                ranks, archive, path, record.world_size, allow_pickle=allow_pickle
+            )
             yield OpenSnapshot(path, record, source, damaged)
 
 
-def _require_fit(name: str, record: Record, kind: str, size: int) -> None:
+def _require_fit(name: str, record: Record, kind: str, size: int | None) -> None:
     if record.kind != kind:
         raise SnapshotError(f"{name} is a {record.kind} snapshot, not a {kind} snapshot.")
     # Stock Chainer's snapshots, whose order is 0, do not say how many ranks there were.
-    if record.order and record.world_size != size:
+    if record.order and size not in (None, record.world_size):
+        reshard = " To go on with this number, call manager.resume(reshard=True)."
         raise SnapshotError(
             f"{name} was saved with a world size of {record.world_size}, and this run has {size}. "
             f"Launch it with {record.world_size} rank(s), or load only the model with "
-            "load_npz(file, model, path=...)."
+            f"load_npz(file, model, path=...).{reshard if kind == 'trainer' else ''}"
         )

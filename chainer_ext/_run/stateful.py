@@ -18,7 +18,7 @@ from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX
 
-_DOCUMENT = PREFIX + "state"
+DOCUMENT = PREFIX + "state"
 _BASE_TYPES: tuple[type, ...] = (dict, list, tuple, float, int)
 
 
@@ -109,16 +109,16 @@ def capture(parts: Mapping[str, Stateful]) -> tree.Arrays:
                 return tree.pack(kind(value), key, arrays, simplify)
         return str(value)
 
-    arrays[_DOCUMENT] = tree.to_member(tree.pack(document, _DOCUMENT, arrays, simplify))
+    arrays[DOCUMENT] = tree.to_member(tree.pack(document, DOCUMENT, arrays, simplify))
     return arrays
 
 
 def read_document(source: ArraySource) -> dict[str, Any]:
     """Return what the parts captured, which is nothing for a file of stock Chainer's."""
-    if _DOCUMENT not in source.members:
+    if DOCUMENT not in source.members:
         return {}
     with parsing(source.name, "state"):
-        return {**tree.unpack(tree.from_member(source.read(_DOCUMENT)), source.read)}
+        return {**tree.unpack(tree.from_member(source.read(DOCUMENT)), source.read)}
 
 
 def restore(

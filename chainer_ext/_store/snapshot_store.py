@@ -31,6 +31,7 @@ class SaveOptions(NamedTuple):
         is_weight: Says by their keys which arrays must be finite for the snapshot to be of use.
         on_saved: Called once the file is durable, perhaps on the writer thread.
         on_failure: Called on the writer thread when a background write fails.
+        only_if: Called on the writer thread first. If it returns ``False``, nothing is written.
     """
 
     name: str
@@ -40,6 +41,7 @@ class SaveOptions(NamedTuple):
     is_weight: Callable[[str], bool] | None = None
     on_saved: Callable[[], object] | None = None
     on_failure: Callable[[], object] | None = None
+    only_if: Callable[[], bool] | None = None
 
 
 class SnapshotStore:
@@ -119,7 +121,8 @@ class SnapshotStore:
 
         def write_or_warn(members: tree.Arrays) -> None:
             try:
-                write(members)
+                if options.only_if is None or options.only_if():
+                    write(members)
             except Exception as error:
                 logger.warning(
                     "%s could not be saved (%s). Training goes on, and will try again; "
@@ -137,7 +140,8 @@ class SnapshotStore:
         try:
             background.submit(arrays, write_or_warn)
         except MemoryError:  # With no room for a copy of the state, pause rather than not save.
-            write_or_warn(arrays)
+            if options.only_if is None:
+                write_or_warn(arrays)
 
     def _write(
         self, folder: str, arrays: tree.Arrays, record: Record, options: SaveOptions

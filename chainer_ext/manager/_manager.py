@@ -12,13 +12,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._fs import scratch
 from chainer_ext._log import logger
+from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._npz import background
 from chainer_ext._run import snapshots
 from chainer_ext._run.clocks import find_deadline
 from chainer_ext._run.ranks import CommArgument, mark_collective
 from chainer_ext._run.signals import SignalWatch
 from chainer_ext._run.stateful import Value
+from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.older import DEFAULT_LIMIT, OlderLimit
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import require_count
@@ -59,6 +62,8 @@ class Manager:
             ``math.inf`` sets no limit.
         keep: How many older snapshots to keep in ``older/``, spaced ever wider into the past. The
             default is up to 8, as far as they fit in 1 GiB.
+        mirror: An fsspec URL, such as ``s3://bucket/run``, that the newest snapshots are copied to
+            and that ``resume`` looks in. It needs the extra ``remote``.
     """
 
     def __init__(
@@ -74,6 +79,7 @@ class Manager:
         exit_code: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
         keep: int | None = None,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         require_chainer()
         import chainer
@@ -91,6 +97,8 @@ class Manager:
             require_count("keep", keep, 0)
         older = DEFAULT_LIMIT if keep is None else OlderLimit(keep, math.inf)
         periodic, deadline = make_trigger(trigger), find_deadline(time_limit)
+        # `chainer-ext check` must neither resume from the real run's mirror nor write to it.
+        remote = None if mirror is None or scratch.is_in_use() else RemoteFolder(mirror)
         self._tag = tag
         self._trainer = trainer
         self._given_result = result
@@ -104,7 +112,7 @@ class Manager:
         adapter.state.more_parts["run/result"] = Value(lambda: self._result, lambda saved: None)
         adapter.engine.on_begin.append(self._warn_if_not_entered)
         self._policy = ManagerPolicy(
-            adapter, self._watch, periodic, deadline, is_snapshot, older, self._result
+            adapter, self._watch, periodic, deadline, is_snapshot, older, self._result, remote
         )
         self._allow_to_run = True
         self._recorded = has_finished(trainer)
@@ -141,6 +149,7 @@ class Manager:
         *,
         fallback: str | os.PathLike[str] | None = None,
         allow_pickle: bool = False,
+        reshard: bool = False,
     ) -> bool:
         """Restore the newest undamaged snapshot in ``trainer.out``, or the file at ``path``.
 
@@ -148,6 +157,8 @@ class Manager:
             path: One of our snapshots, one of stock Chainer's, or a folder of them.
             allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object, or
                 if a save has said that a tracked value is pickled.
+            reshard: Go on even if the snapshot is of another number of ranks. The result is then
+                no longer the unbroken run's.
             fallback: Resume from this instead, but only if ``trainer.out`` has no snapshot. A
                 script that branches from another run's file can then be requeued.
 
@@ -156,13 +167,17 @@ class Manager:
 
         Raises:
             SnapshotError: If every snapshot is damaged, or the newest does not fit the trainer,
-                which is then unchanged.
+                which is then unchanged. Also if the mirror cannot be reached.
             FileNotFoundError: If there is nothing at ``path``.
         """
         policy, ranks = self._policy, self._adapter.ranks
-        snapshot = self._adapter.resume(
-            lambda: policy.store.resume_candidates(path, fallback), allow_pickle=allow_pickle
-        )
+
+        def find() -> str | list[SnapshotFile]:
+            if not path:
+                policy.fetch_from_mirror()
+            return policy.store.resume_candidates(path, fallback)
+
+        snapshot = self._adapter.resume(find, allow_pickle=allow_pickle, reshard=reshard)
         if snapshot is None:
             return False
         policy.newest_is_damaged = NEWEST in map(os.path.basename, snapshot.damaged)
@@ -213,6 +228,7 @@ class Manager:
         self._allow_to_run = True
 
     def _newest_record(self) -> Record | None:
+        self._policy.fetch_from_mirror()
         records = (file.record for file in self._policy.store.newest_first())
         return next((record for record in records if record and record.kind == "trainer"), None)
 

@@ -9,9 +9,13 @@ from typing import Any, Callable
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
+from chainer_ext._chainer.slow_extensions import SlowExtensionGuard
 from chainer_ext._chainer.trigger_proxy import overhear
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
+from chainer_ext._mirror.download import fetch_newest
+from chainer_ext._mirror.remote import RemoteFolder
+from chainer_ext._mirror.uploader import Uploader
 from chainer_ext._run import launcher_events
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import Deadline, Timer
@@ -45,6 +49,7 @@ class ManagerPolicy:
         saves: bool,
         older: OlderLimit,
         result: dict[str, Any],
+        mirror: RemoteFolder | None,
     ) -> None:
         self.newest_is_damaged = False
         self.interruption: InterruptedError | None = None
@@ -58,11 +63,21 @@ class ManagerPolicy:
         self._saves = saves
         self._older = older
         self._result = result
+        self._mirror = mirror
+        self._uploader: Uploader | None = None
+        self._guard: SlowExtensionGuard | None = None
+        self._saved_at: int | None = None
 
     @property
     def store(self) -> SnapshotStore:
         """The snapshots in ``trainer.out``, which the script may still change."""
         return SnapshotStore(self._adapter.trainer.out)
+
+    def fetch_from_mirror(self) -> None:
+        """On rank 0, download the mirror's newest snapshot if the folder has none as new."""
+        if self._mirror is not None:
+            with self.store.locked():
+                fetch_newest(self._mirror, self.store, NEWEST, PREVIOUS)
 
     def attach(self) -> None:
         """Take part in the next ``trainer.run()``."""
@@ -80,6 +95,11 @@ class ManagerPolicy:
         if self._checkpointer is not None:
             self._checkpointer.detach()
             self._checkpointer = None
+        if self._guard is not None:
+            self._engine.leave(self._guard)
+            self._engine.last_saves.remove(self._guard.cancel)
+            self._guard = None
+        self._finish_uploads()
         self._adapter.interrupted_error = None
         if self._adapter.has_run:
             self._adapter.uninstall()
@@ -102,6 +122,11 @@ class ManagerPolicy:
                 resumed_from=engine.restored.record if engine.restored else None,
             )
             self._checkpointer.attach()
+            self._saved_at = engine.restored.record.iteration if engine.restored else None
+            self._guard = SlowExtensionGuard(engine, trainer, self._save_before_slow_extension)
+            engine.join(self._guard)
+            engine.last_saves.insert(0, self._guard.cancel)
+            self._start_uploads()
             engine.folders.insert(
                 0, RunFolder(self.store.directory, "trainer", "manager.resume({!r})", is_main=True)
             )
@@ -134,7 +159,34 @@ class ManagerPolicy:
         # Like an extension's, the trigger is asked after each update and not before the first.
         return lambda: trainer.updater.iteration != first and trigger(trainer)
 
+    def _save_before_slow_extension(self, only_if: Callable[[], bool] | None) -> None:
+        if self._saved_at != self._adapter.trainer.updater.iteration:
+            plan = self._plan("before evaluation")
+            options = plan.options._replace(in_background=True, only_if=only_if)
+            self._engine.save(self._adapter.state, plan._replace(options=options))
+
+    def _start_uploads(self) -> None:
+        engine = self._engine
+        if self._mirror is None or engine.ranks.rank > 0:
+            return
+
+        def on_uploaded(seconds: float) -> None:
+            # A time limit must leave room for the last upload too.
+            engine.longest_upload = max(engine.longest_upload, seconds)
+
+        self._uploader = Uploader(self._mirror, self.store.directory, on_uploaded)
+        engine.on_saved.append(self._uploader.offer)
+        if engine.restored is not None:  # Its upload may have failed in the last launch.
+            self._uploader.offer(engine.restored.path)
+
+    def _finish_uploads(self) -> None:
+        uploader, self._uploader = self._uploader, None
+        if uploader is not None:
+            self._engine.on_saved.remove(uploader.offer)
+            uploader.close()
+
     def _plan(self, reason: str) -> PlannedSave:
+        self._saved_at = self._adapter.trainer.updater.iteration
         options = SaveOptions(
             NEWEST,
             previous=None if self.newest_is_damaged else PREVIOUS,
@@ -144,6 +196,8 @@ class ManagerPolicy:
         return PlannedSave(self.store, options, reason)
 
     def _end(self, outcome: str) -> None:
+        # The other ranks wait, as a launcher may kill the job once one of them has exited.
+        self._engine.ranks.run_on_all(self._finish_uploads)
         restored, iteration = self._engine.restored, self._adapter.trainer.updater.iteration
         if outcome == FINISHED and restored is not None and restored.record.iteration == iteration:
             self._engine.say(

@@ -253,7 +253,9 @@ def other_dataset_size(trial):
 def other_world_size(trial):
     trial.start_from_interrupted()
     other = trial.random.choice([n for n in (1, 2, 3) if n != trial.ranks])
-    trial.refuse(f"world size of {trial.ranks}, and this run has {other}", ranks=other)
+    trial.refuse(
+        f"world size of {trial.ranks}, and this run has {other}.*reshard=True", ranks=other
+    )
     trial.resume(11)
 
 
@@ -289,6 +291,27 @@ def signal_in_evaluation(trial):
     sabotage = [[0, trial.rank(), "signal_in_evaluation", trial.signal_name()]]
     trial.end(trial.start(sabotage=sabotage), 75)
     trial.resume(10)
+
+
+@fault("SIGKILL", "SIGTERM")
+def long_evaluation_is_cut_off(trial, how):
+    manager = {"exit_code": 75, "trigger": [4, "iteration"]}
+    sabotage = [[0, None, "stall_in_evaluation"]]
+    process = trial.start(wrap=["--grace", "0.2"], sabotage=sabotage, manager=manager)
+    process.wait_for("^waiting")
+    harness.wait_until(lambda: 9 in whole_iterations(trial.out), "the snapshot")
+    process.signal(getattr(signal, how), trial.rank() if how == "SIGKILL" else None)
+    trial.end(process)
+    trial.resume(9)
+
+
+@fault()
+def disk_is_lost(trial):
+    manager = {"exit_code": 75, "trigger": [PERIOD, "iteration"], "mirror": "mirror"}
+    at = trial.moment()
+    trial.interrupt(at, manager=manager)
+    shutil.rmtree(trial.out)
+    trial.resume(at, manager=manager)
 
 
 @fault("periodic", "final")

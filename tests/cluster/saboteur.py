@@ -190,6 +190,10 @@ def signal_in_evaluation(trainer, name):
     trainer.get_extension("validation").eval_hook = lambda evaluator: _signal_self(name)
 
 
+def stall_in_evaluation(trainer):
+    trainer.get_extension("validation").eval_hook = stall
+
+
 def signal_in_save(trainer, name):
     _around(os, "fsync", before=lambda: _signal_self(name))
 

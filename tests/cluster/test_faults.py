@@ -18,6 +18,7 @@ QUICK = [
     ("periodic_save_fails.full", None),
     ("newest_is_damaged.flip_weight", None),
     ("ctrl_c_with_workers", None),
+    ("long_evaluation_is_cut_off.SIGKILL", None),
     ("kill_one_rank", 2),
     ("rank_hangs.sleep", 2),
     ("final_save_fails.failing_fsync", 2),

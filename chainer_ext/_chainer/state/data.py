@@ -85,6 +85,14 @@ class DataState(Stateful):
         lost = self._generators.restore(state)
         return [not_restored(lost)] if lost else []
 
+    def reseed(self, salt: bytes) -> None:
+        """Give each generator a new state, derived from its present one and from ``salt``."""
+        self._generators.reseed(salt)
+
+    def path_of(self, split: chainer.datasets.SubDataset) -> str | None:
+        """Return the name under which `capture` stores this split's order."""
+        return next((path for path, part in self._generators.parts.items() if part is split), None)
+
     def _other_sizes(self, saved: Mapping[str, Any]) -> dict[str, int]:
         return {
             name: size
@@ -110,15 +118,20 @@ class RandomSplits:
         self._splits = {
             name: part
             for name, part in parts.items()
-            if isinstance(part, chainer.datasets.SubDataset) and part._order is not None
+            if isinstance(part, chainer.datasets.SubDataset)
         }
 
     def capture(self) -> dict[str, Any]:
-        return {name: numpy.asarray(split._order) for name, split in self._splits.items()}
+        return {
+            name: numpy.asarray(split._order)
+            for name, split in self._splits.items()
+            if split._order is not None
+        }
 
     def restore(self, orders: Mapping[str, Any]) -> None:
         for name, order in orders.items():
-            if name in self._splits and len(self._splits[name]._order) == len(order):
+            # Resharding gives an order also to a split that the script makes without one.
+            if name in self._splits and len(self._splits[name]._dataset) == len(order):
                 own = self._splits[name]._order
                 # The other parts of the split, such as the test set, share this array.
                 if isinstance(own, numpy.ndarray) and own.flags.writeable:

@@ -109,7 +109,7 @@ class TrainerState(StandInState):
             "held": self._held,
             "inputs": self._inputs,
             "observation": Value(self._read_observation, self._write_observation),
-            "data": self._data,
+            "data": self.data,
             "begun": Value(lambda: self._has_begun, self._skip_calls_before_training),
             "run/length": self._stop,
             "run/cuda_seed": Value.attribute(self.cuda_seeds, "base"),
@@ -139,13 +139,13 @@ class TrainerState(StandInState):
     def after_initializers(self, restored: Restored | None, notes: Notes) -> None:
         """Restore again what an initializer may have made or changed."""
         self._hyperparams.after_initializers()
-        vars(self).pop("_data", None)  # The script may have added extensions since the resume.
+        vars(self).pop("data", None)  # The script may have added extensions since the resume.
         if restored is not None and restored.document and not self._has_begun:
             document = restored.document
             self._write_observation(document["observation"])
             self._held.apply(document.get("held", {}), notes)
-            notes.warnings.extend(self._data.apply(document["data"]))
-            self._data.require_sizes(document["data"], restored.path)
+            notes.warnings.extend(self.data.apply(document["data"]))
+            self.data.require_sizes(document["data"], restored.path)
         self._has_begun = True
         self._held.find()
         tracked = self.tracker.chainer_objects.gradients if self.tracker.chainer_objects else []
@@ -196,7 +196,8 @@ class TrainerState(StandInState):
         return TrainerHyperparams(self._trainer, lambda: self._serialized.new_extensions)
 
     @functools.cached_property
-    def _data(self) -> DataState:
+    def data(self) -> DataState:
+        """The part that holds the generators and the splits."""
         trainer, searched = self._trainer, self._holders()
         links: dict[str, chainer.Link] = {}
         for name, optimizer in self._optimizers.items():
