@@ -61,7 +61,9 @@ def set_aside(folders: list[RunFolder], lineage: Lineage, in_use: str | None) ->
     """Keep the snapshots that ``lineage`` leaves behind, and say how to get them back."""
     for folder in dict.fromkeys(folders):
         kept = earlier_runs.set_aside(folder.directory, folder.kind, lineage, in_use)
-        if kept is not None:
+        if kept is not None and kept.iteration is None:
+            logger.info("The snapshots that cannot be read are kept in %s.", kept.folder)
+        elif kept is not None:
             logger.info(
                 "The snapshots that this run would replace, up to iteration %d, are kept in %s. "
                 "To go back to them, call %s.",

@@ -11,7 +11,7 @@ import os
 from typing import NamedTuple
 
 from chainer_ext._fs import files
-from chainer_ext._npz.errors import DamagedError
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
@@ -20,10 +20,10 @@ from chainer_ext._store.run_archive import RunArchive
 
 
 class SetAside(NamedTuple):
-    """The folder that now holds the snapshots, and the highest iteration among them."""
+    """The folder that now holds the snapshots, and the highest iteration among them if known."""
 
     folder: str
-    iteration: int
+    iteration: int | None
 
 
 def replaceable(directory: str, kind: str) -> list[SnapshotFile]:
@@ -49,8 +49,16 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
     others = {
         path: record for path, record, _ in top + older if record and not lineage.includes(record)
     }
+    unreadable = [
+        path
+        for path, _, problem in catalog.scan(directory)
+        if isinstance(problem, SnapshotError) and not isinstance(problem, catalog.NotASnapshotError)
+        if os.path.isfile(path)
+    ]
     if not others:
-        return None
+        # A resume has passed over such files, and said so. A fresh start has not seen them.
+        starts_afresh = in_use is None and not top
+        return _set_aside_unreadable(directory, unreadable) if starts_afresh else None
     archive = RunArchive(directory)
     kept = {number: _identities(archive.folder_of(number)) for number in archive.numbers()}
     latest = Lineage.of(top[0].record) if top and top[0].record else Lineage.new()
@@ -65,18 +73,13 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
     }
     if not leaving:
         return None
-    damaged = [
-        file.path
-        for file in catalog.scan(directory)
-        if isinstance(file.problem, DamagedError) and os.path.isfile(file.path)
-    ]
     newest = max(map(_identity, leaving.values()))
     # A launch that was killed before its first save has set the very same run aside.
     number = next((n for n, run in kept.items() if max(run, default=None) == newest), None)
     number = number or archive.next_number()
     folder = archive.folder_of(number)
     # Newest first, so that a folder which a kill leaves incomplete is found again.
-    for path in [*sorted(leaving, key=lambda path: -leaving[path].order), *damaged]:
+    for path in [*sorted(leaving, key=lambda path: -leaving[path].order), *unreadable]:
         files.link(path, os.path.join(folder, os.path.relpath(path, directory)))
     archive.sync(number)
 
@@ -87,6 +90,23 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
 
     archive.prune(number, length, _delete_snapshots)
     return SetAside(folder, max(record.iteration for record in leaving.values()))
+
+
+def _set_aside_unreadable(directory: str, paths: list[str]) -> SetAside | None:
+    """Keep files that are damaged, or of a later release's format, and may yet be of use."""
+    archive = RunArchive(directory)
+    kept = {
+        os.stat(file.path).st_ino
+        for n in archive.numbers()
+        for file in _all_in(archive.folder_of(n))
+    }
+    if all(os.stat(path).st_ino in kept for path in paths):
+        return None
+    number = archive.next_number()
+    for path in paths:
+        files.link(path, os.path.join(archive.folder_of(number), os.path.basename(path)))
+    archive.sync(number)
+    return SetAside(archive.folder_of(number), None)
 
 
 def snapshot_paths(folder: str) -> set[str]:

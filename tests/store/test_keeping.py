@@ -159,6 +159,15 @@ def test_until_the_new_run_has_saved_a_resume_finds_the_old_one(tmp_path):
     assert Manager("test", trainer).resume() and trainer.updater.iteration == 23
 
 
+def test_a_fresh_start_keeps_the_snapshots_of_a_later_release(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("chainer_ext._store.record.FORMAT", 2)
+        launch(job.build(tmp_path), until=7)
+    content = (tmp_path / "trainer_snapshot.npz").read_bytes()
+    launch(job.build(tmp_path), until=12, resume=afresh)
+    assert (tmp_path / "earlier_runs/1/trainer_snapshot.npz").read_bytes() == content
+
+
 def test_earlier_runs_are_bounded_and_the_furthest_stays(tmp_path):
     for length in [9, 1, 2, 4, 3, 1, 1, 2]:
         launch(job.build(tmp_path), until=length, resume=afresh)
