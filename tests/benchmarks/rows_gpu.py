@@ -8,6 +8,8 @@ import workloads
 from contenders import CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
 
+from chainer_ext._run.generators import CudaSeeds
+
 PINNED = "pinned device-to-host copy"
 
 
@@ -55,4 +57,26 @@ def gpu(setting):
         "ms",
         setting.interleave({OURS: loading(ours), CHAINER_STORED: loading(stock)}, 11),
         ratio("Chainer, uncompressed / ours", CHAINER_STORED, OURS),
+    )
+
+    seeds, steps = CudaSeeds(), setting.scaled(200, 2)
+    seeds.use([0])
+
+    def draw(reseeds):
+        for step in range(steps):
+            if reseeds:
+                seeds.reseed(step)
+            cupy.random.rand(1024, dtype=cupy.float32)  # cuRAND rebuilds its state here.
+        cupy.cuda.Device().synchronize()
+
+    turns = {
+        "with reseeding": lambda: measure.milliseconds(draw, True) / steps,
+        "without": lambda: measure.milliseconds(draw, False) / steps,
+    }
+    yield table(
+        f"{name}: one draw of random numbers in each iteration",
+        "ms",
+        setting.interleave(turns, 11),
+        ratio("with reseeding, ms", "with reseeding"),
+        ratio("with reseeding / without", "with reseeding", "without"),
     )
