@@ -31,25 +31,23 @@ class Generators:
     Args:
         holders: By name, objects whose own attributes are searched.
         searched: By name, objects such as datasets, which are searched to any depth.
-        opaque: Types that the search does not look into.
+        finder: What `make_search` gave. One that was used before does not walk the data again.
     """
 
     def __init__(
         self,
         holders: Mapping[str, Any],
         searched: Mapping[str, Any],
-        opaque: tuple[type, ...] = (),
+        finder: search.Search | None = None,
     ) -> None:
         self._holders = {**holders, "__main__": sys.modules["__main__"]}
         self._searched = searched
-        self._opaque = opaque
-        self._search = search.Search(KINDS, opaque)
+        self._search = finder or make_search()
 
     @property
     def parts(self) -> dict[str, Any]:
-        """By path, Chainer's ``SubDataset`` objects that the searched objects hold."""
-        kind = getattr(sys.modules.get("chainer.datasets"), "SubDataset", None)
-        return search.Search((kind,), self._opaque).find(self._searched) if kind else {}
+        """By path, the generators and ``SubDataset`` objects that the searched objects hold."""
+        return self._search.find(self._searched)
 
     def capture(self, **more: Any) -> dict[str, Any]:
         """Return the states. ``more`` are further holders, which ``restore`` is given too."""
@@ -89,7 +87,7 @@ class Generators:
             for key, value in search.children(holder).items()
             if issubclass(type(value), KINDS)
         }
-        found.update(self._search.find(self._searched))
+        found.update((name, it) for name, it in self.parts.items() if isinstance(it, KINDS))
         return {name: value for name, value in found.items() if has_own_state(value)}
 
 
@@ -134,6 +132,12 @@ def not_restored(paths: list[str]) -> str:
         f"The random generator at {', '.join(paths[:3])}{more} is not restored, as this run has "
         "none of its kind there. Make it before the training starts, or pass its holder to track()."
     )
+
+
+def make_search(opaque: tuple[type, ...] = ()) -> search.Search:
+    """Return a search for generators, which on the same walk finds Chainer's random splits."""
+    split = getattr(sys.modules.get("chainer.datasets"), "SubDataset", None)
+    return search.Search((*KINDS, split) if split else KINDS, opaque)
 
 
 def held_by(obj: object) -> list[Any]:

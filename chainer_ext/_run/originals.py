@@ -32,6 +32,7 @@ _CONSTANTS = (
     *(enum.Enum, pathlib.PurePath, re.Pattern, range, slice, numpy.dtype, numpy.ufunc),
     *(datetime.date, datetime.timedelta),
 )
+_SAVE_NOTHING = ("Extension.serialize", "Iterator.serialize")  # Those of Chainer's base classes.
 _LONG = 100  # The items of a longer container are data, and are saved as values.
 _IS_SUBCLASSABLE = 1 << 10  # A flag of types. Built-in iterators and generators lack it.
 
@@ -70,6 +71,11 @@ class Originals:
         for name, root in roots.items():
             if name in self.roots or not name.isidentifier():
                 raise ValueError(f"The name {name!r} is tracked already, or is not an identifier.")
+            if _is_a(root, "chainer", "Trainer", "Updater"):
+                raise TypeError(
+                    f"{name} is saved through its serialize method. Add your own state there, or "
+                    "keep it in a dict and track that."
+                )
             if not isinstance(root, tuple) and kind_of(root) in (None, Kind.CONSTANT):
                 raise TypeError(
                     f"{name} is of type {type(root).__name__}, which cannot be restored in place. "
@@ -107,7 +113,8 @@ def kind_of(obj: Any) -> Kind | None:
     if isinstance(obj, generators.KINDS):
         return Kind.GENERATOR if generators.has_own_state(obj) else Kind.CONSTANT
     # ChainerMN's optimizers and iterators pass on to the real one what they do not have.
-    if hasattr(kind, "serialize") or (_is_a(obj, "chainermn") and hasattr(obj, "serialize")):
+    method = getattr(obj if _is_a(obj, "chainermn") else kind, "serialize", None)
+    if method is not None and getattr(method, "__qualname__", None) not in _SAVE_NOTHING:
         return Kind.SERIALIZABLE
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return Kind.STATE_DICT

@@ -25,6 +25,7 @@ from chainer_ext.hooked._resumption import Resumption
 
 if TYPE_CHECKING:
     from chainer_ext._chainer.cuda_random import CudaRandom
+    from chainer_ext._chainer.state.gradients import Gradients
 
 _depth = contextvars.ContextVar("depth", default=0)
 
@@ -74,6 +75,7 @@ class HookedAdapter:
         resumption: What ``resume()`` restored, if this run goes on from there.
         checkpointers: One for each ``SnapshotHook``.
         cuda: Each is reseeded before every step.
+        gradients: Each is told of every step.
         extras: By name, functions that return more state for each snapshot.
     """
 
@@ -97,6 +99,7 @@ class HookedAdapter:
         self.resumption, setup.resumption = setup.resumption, None
         self.checkpointers: list[Checkpointer] = []
         self.cuda: list[CudaRandom] = []
+        self.gradients: list[Gradients] = []
         self.extras: dict[str, Callable[[], object]] = {}
         self.engine.is_finished = self.loop.is_finished
         self._hook_kinds = setup.hook_kinds
@@ -144,6 +147,8 @@ class HookedAdapter:
         if self.resumption is not None:
             engine.restored = self.resumption.snapshot
             self._complete(self.resumption)
+        for watch in self.gradients:
+            watch.start()
         engine.begin(self.iterator.get_global_step())
         if not (loop.test_mode or is_nested()):
             state = self.checkpointers[0].state if self.checkpointers else None
@@ -168,6 +173,8 @@ class HookedAdapter:
             # After its last snapshot the loop only ends the epoch, which a resume does again.
             self._shut_down_on_signal()
             return
+        for watch in self.gradients:
+            watch.observe()
         for cuda in self.cuda:
             cuda.observe()
         engine.sync()

@@ -139,6 +139,8 @@ class SnapshotHook(SafePointHook):
         if cuda is not None and cuda.is_active:
             adapter.cuda.append(cuda)
             stack.callback(cuda.close)
+        if objects.chainer_objects is not None:
+            adapter.gradients.extend(objects.chainer_objects.gradients.values())
         record = resumption.snapshot.record if resumption else None
         self._commanded_step = record.iteration if record and record.notes["commanded"] else None
         is_resumed = resumption is not None and resumption.objects is objects

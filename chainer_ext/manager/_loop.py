@@ -45,6 +45,7 @@ class Run:
         signals: The signals that interrupt the run.
         trigger: When to save in the background: a period such as ``(100, "iteration")``,
             ``(1, "epoch")`` or ``(30, "second")``, a function of the run, or ``None`` for never.
+            ``"auto"`` is as for :class:`Manager`.
         exit_code: End an interrupted block in ``SystemExit`` with this status.
         time_limit: As for :class:`Manager`.
         keep: As for :class:`Manager`.
@@ -57,7 +58,7 @@ class Run:
         is_snapshot: bool = True,
         comm: CommArgument = None,
         signals: Iterable[int] = (SIGINT, SIGTERM, SIGUSR1),
-        trigger: Any = (10, "minute"),
+        trigger: Any = "auto",
         exit_code: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
         keep: int | None = None,
@@ -69,8 +70,9 @@ class Run:
         is_counted = count_and_unit(trigger)[1] in ("iteration", "epoch")
         if not (trigger is None or callable(trigger) or is_counted or timer_for(trigger)):
             raise ValueError(
-                "trigger must be a function of the run, None, or a positive period with the unit "
-                f"'iteration', 'epoch', 'second', 'minute' or 'hour'; not {trigger!r}."
+                "trigger must be 'auto', a function of the run, None, or a positive period with "
+                f"the unit 'iteration', 'epoch', 'second', 'minute' or 'hour'; "
+                f"not {trigger!r}."
             )
         self._store = SnapshotStore(scratch.redirect(local_path(out)))
         self._saves, self._trigger, self._exit_code = is_snapshot, trigger, exit_code

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import signal
 
 import chainer
 import chainer.functions as F
@@ -234,3 +235,32 @@ def test_an_unseeded_split_is_restored_for_the_test_set_too(tmp_path, caplog):
 
     assert split(seed=1) == split(seed=2)
     assert "other examples" not in caplog.text
+
+
+def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
+    def train(out, until=None):
+        main = tiny.optimizer(tiny.trainer(out))
+
+        class Loop(chainer_ext.PyHookedModelIterator):
+            def step_ops(self):
+                return self.step
+
+            def step(self, model, x, t):
+                clear_first(self.get_global_step(), main, model(x, t).backward)
+                if self.get_global_step() == until:
+                    signal.raise_signal(signal.SIGTERM)
+                return 0
+
+        batches = [dict(zip("xt", chainer.dataset.concat_examples([it]))) for it in tiny.examples()]
+        loop = Loop(
+            {"num_steps": 12}, out, main.target, {"train": batches, "validation": []}, hook_freq=1
+        )
+        hook = chainer_ext.SnapshotHook(loop, out, {"model": main.target, "optimizer": main})
+        loop.hooks += [chainer_ext.ExpandHook(["train"], 1), hook]
+        hook.resume()
+        loop.iterate({"train": batches})
+        return tiny.weights(main.target)
+
+    with pytest.raises(SystemExit):
+        train(tmp_path / "broken", until=5)
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken")

@@ -210,3 +210,12 @@ assert numpy.sum(seen) == MPI.COMM_WORLD.rank * 4 and seen
 """
     for _ in range(2):
         harness.start_script(tmp_path, source, ranks=2).wait(0)
+
+
+def test_an_extension_without_a_serialize_of_its_own_is_tracked_by_its_attributes(tmp_path):
+    class Best(chainer.training.Extension):
+        loss = None
+
+    loaded = Best()
+    carry_over(tmp_path, {"best": Best()}, lambda best: setattr(best, "loss", 2), {"best": loaded})
+    assert loaded.loss == 2

@@ -11,7 +11,8 @@ from chainer_ext._chainer import layout
 from chainer_ext._chainer.state.held import BOUNDARIES
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.generators import Generators, not_restored
+from chainer_ext._run.generators import Generators, make_search, not_restored
+from chainer_ext._run.search import Search
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
@@ -26,6 +27,7 @@ class DataState(Stateful):
         searched: More objects to search in depth.
         holders: Only their own attributes are searched, like the script's.
         fixed_sizes: For the iterators whose datasets must keep their size, the script's size.
+        earlier: The part that this one replaces, whose walk of the data it need not repeat.
     """
 
     def __init__(
@@ -34,13 +36,15 @@ class DataState(Stateful):
         searched: Mapping[str, Any],
         holders: Mapping[str, Any],
         fixed_sizes: Mapping[str, int],
+        earlier: DataState | None = None,
     ) -> None:
         self._fixed_sizes = fixed_sizes
+        self._search: Search = earlier._search if earlier else make_search(BOUNDARIES)
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
         self._generators = Generators(
             {**holders, **searched, **self._iterators},
             {**drawn_from(self._iterators), **self._iterators, **searched},
-            BOUNDARIES,
+            self._search,
         )
         self._splits = RandomSplits(self._generators.parts)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from typing import Any, Iterator, Mapping
+from urllib.parse import quote
 
 import chainer
 
@@ -43,6 +44,7 @@ class ChainerObjects:
                 )
         self._hyperparams = Hyperparams(self.optimizers)
         self._seeds = CudaSeeds()
+        self.gradients = {name: Gradients(o) for name, o in self.optimizers.items()}
 
     def cuda_random(self) -> CudaRandom:
         return CudaRandom(self._params(), self._seeds)
@@ -58,6 +60,7 @@ class ChainerObjects:
             "links": _StrictLinks(self.links),
             "optimizers": OptimizerState(self.optimizers, needs_all=False),
             "hyperparams": self._hyperparams,
+            **{f"gradients/{quote(name, safe='')}": it for name, it in self.gradients.items()},
             "cuda_seed": Value.attribute(self._seeds, "base"),
             "cuda_devices": Value.attribute(self._seeds, "devices"),
         }

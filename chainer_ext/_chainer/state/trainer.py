@@ -139,7 +139,9 @@ class TrainerState(StandInState):
     def after_initializers(self, restored: Restored | None, notes: Notes) -> None:
         """Restore again what an initializer may have made or changed."""
         self._hyperparams.after_initializers()
-        vars(self).pop("data", None)  # The script may have added extensions since the resume.
+        # The script may have added extensions since the resume. And a large dataset is better
+        # searched now than in a save that a signal has asked for.
+        self.data = self._find_data(vars(self).get("data"))
         if restored is not None and restored.document and not self._has_begun:
             document = restored.document
             self._write_observation(document["observation"])
@@ -198,6 +200,9 @@ class TrainerState(StandInState):
     @functools.cached_property
     def data(self) -> DataState:
         """The part that holds the generators and the splits."""
+        return self._find_data(None)
+
+    def _find_data(self, earlier: DataState | None) -> DataState:
         trainer, searched = self._trainer, self._holders()
         links: dict[str, chainer.Link] = {}
         for name, optimizer in self._optimizers.items():
@@ -208,7 +213,7 @@ class TrainerState(StandInState):
                 links.update((f"held:{name}{at}", it) for at, it in held.namedlinks())
         trained = layout.iterators(trainer.updater)
         sizes = {name: size for name, size in self._inputs.sizes.items() if name in trained}
-        return DataState(layout.iterators(trainer), searched, links, sizes)
+        return DataState(layout.iterators(trainer), searched, links, sizes, earlier)
 
     def _read_observation(self) -> dict[str, Any]:
         return {key: saving.as_plain(value) for key, value in self._trainer.observation.items()}
