@@ -61,7 +61,7 @@ def test_the_manuals_tables_are_those_of_its_recorded_samples(tmp_path):
     assert "Durable save" in (tmp_path / "images/performance.svg").read_text("utf8")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.mpi
 def test_every_row_runs_on_tiny_inputs(tmp_path):
     process = harness.Process([sys.executable, RUN, "--rehearse", "--dir", "disk"], tmp_path)

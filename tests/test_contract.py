@@ -121,10 +121,14 @@ def cases():
     for loop, promises in PROMISES.items():
         for promise in promises:
             name = f"{loop}-{promise.__name__}"
-            yield pytest.param(loop, promise, None, id=name)
+            # Each launch is a process. The frozen runs matter most on the oldest Python and NumPy.
+            slow = [] if promise in (saved_by_release_0_1, signalled) else [pytest.mark.slow]
+            yield pytest.param(loop, promise, None, id=name, marks=slow)
             marks = [pytest.mark.mpi]
-            if promise is not saved_by_release_0_1:
+            if promise is steered_then_killed:
                 marks.append(pytest.mark.slow)
+            elif slow:
+                marks.append(pytest.mark.long)
             yield pytest.param(loop, promise, 2, id=f"{name}-n2", marks=marks)
 
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs/examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("[!_]*.py")))
 def test_example_runs(tmp_path, name):
     harness.Process([sys.executable, EXAMPLES / name], tmp_path).wait(0)

@@ -584,7 +584,7 @@ def test_neither_call_copies_a_large_model(tmp_path):
     assert_identical(state(target[0]), state(source[0]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_member_and_a_file_over_4_gib(tmp_path):
     class Sparse(io.FileIO):
         """Leaves holes for zeros, so that the file takes next to no disk."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import signal
+import sys
 from pathlib import Path
+
+from chainer_ext.cli._output import say
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -36,5 +39,10 @@ def _run(args: argparse.Namespace) -> int:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return 0 if run_demo(args.out, args.device) else 1
+    except ChildProcessError as error:
+        # It quotes the output of our own training, which reads best as it was printed.
+        for line in f"chainer-ext: {error}".split("\n"):
+            say(line, sys.stderr)
+        return 1
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -42,6 +42,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_from_a_git_url_setup_downgrades_nothing_and_the_demo_works(run, tmp_path):
     def versions():
         listed = json.loads(run("pip", "list", "--format=json"))
@@ -66,7 +67,9 @@ def test_from_a_git_url_setup_downgrades_nothing_and_the_demo_works(run, tmp_pat
     assert "Weights identical: yes" in output
 
 
-@pytest.mark.parametrize("options", [[], ["-e"]], ids=["plain", "editable"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["-e"], marks=pytest.mark.long)], ids=["plain", "editable"]
+)
 def test_from_a_path_the_hook_comes_and_goes_with_the_package(run, options):
     stubs = "import sys; print(sum('ChainerExtFinder' in repr(f) for f in sys.meta_path))"
     run("pip", "install", "--no-deps", *options, "./chainer-ext")

@@ -27,6 +27,7 @@ def check(folder, status, *command, options=()):
     return process.output
 
 
+@slow
 def test_a_sound_script_passes_and_its_folders_are_left_alone(tmp_path):
     (tmp_path / "work/result").mkdir(parents=True)
     for name in ("log", "trainer_snapshot.npz", "commands"):
@@ -79,14 +80,14 @@ def test_a_command_that_does_not_exist_cannot_be_checked(tmp_path):
     assert "no-such-program" in check(tmp_path, 2, "no-such-program")
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_each_example_that_resumes_passes(tmp_path, name):
     assert "Exact" in check(tmp_path, 0, sys.executable, EXAMPLES / name)
     assert list((tmp_path / "work").iterdir()) == []
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.mpi
 def test_the_example_for_mpi_passes_on_two_ranks(tmp_path):
     command = [*harness.mpiexec(2), sys.executable, EXAMPLES / "_mpi.py"]

@@ -124,7 +124,9 @@ def test_a_generator_for_each_example_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
+@pytest.mark.parametrize(
+    "ranks", [None, pytest.param(2, marks=[pytest.mark.mpi, pytest.mark.long])]
+)
 def test_an_image_job_that_is_signalled_and_killed_ten_times_matches_the_unbroken_one(
     tmp_path, ranks
 ):
