@@ -14,10 +14,10 @@ import numpy
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.patches import safe_to_serialize
-from chainer_ext._chainer.undo import Provider, Undo
+from chainer_ext._chainer.undo import Provider, Undo, has_only_known_methods
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.errors import MissingKeyError, SnapshotError
-from chainer_ext._run.shards import ArraySource
+from chainer_ext._run.shards import ArraySource, Shard
 
 _DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
 # `LogReport` and `DictSummary` ask for these with a blank, and cannot take that for an answer.
@@ -34,6 +34,7 @@ class Loader:
         for_load_npz: Whether an error may advise the arguments ``path`` and ``strict``.
         used: The keys that were read.
         present: What the object serialized before the load, by key, once `checked` has begun.
+        may_fail: Whether `checked` has left it open if the file fits.
     """
 
     source: ArraySource
@@ -47,6 +48,7 @@ class Loader:
     _stateless: set[str] = dataclasses.field(default_factory=set)
     _at_once: dict[str, Any] = dataclasses.field(default_factory=dict)
     present: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    may_fail: bool = False
     _is_predictable: bool = False
 
     def load(self, obj: Any) -> None:
@@ -59,6 +61,8 @@ class Loader:
         """Check the file against ``obj``, and put ``obj`` back if the block raises."""
         keys = [key for key in self.source.members if key.startswith(self.path)]
         self.source.verify(keys)
+        if isinstance(self.source, Shard) and not has_only_known_methods(obj):
+            self.source.fetch_all()  # The user's `serialize` may talk to other ranks.
         self._check_update_rules(obj)
         undo = Undo(obj, self.path)
         # A misfit here is not yet an error: a `serialize` method may well expect and handle it.
@@ -66,7 +70,8 @@ class Loader:
         undo.keep_arrays(needed=not fits)
         self.present = undo.values
         self._is_predictable = undo.is_predictable
-        if fits and undo.is_predictable:
+        self.may_fail = not (fits and undo.is_predictable)
+        if not self.may_fail:
             self._at_once = self._to_overwrite(undo.values)
         try:
             yield undo

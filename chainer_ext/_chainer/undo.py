@@ -72,7 +72,7 @@ class Undo:
         # An object that was never filled may be unable to save itself, and can still load.
         with contextlib.suppress(Exception), safe_to_serialize(obj):
             obj.serialize(Collector(self.values, path))
-            self.is_predictable = _has_only_known_methods(obj)
+            self.is_predictable = has_only_known_methods(obj)
         self._generator = numpy.random.get_state()  # Initialising a parameter draws numbers.
         self._empty = [param for param in layout.parameters(obj) if param.raw_array is None]
         self._unused = [rule for _, _, rule in layout.update_rules(obj) if rule.state is None]
@@ -105,7 +105,7 @@ class Undo:
         numpy.random.set_state(self._generator)
 
 
-def _has_only_known_methods(obj: Any) -> bool:
+def has_only_known_methods(obj: Any) -> bool:
     """Say whether each ``serialize`` method inside ``obj`` is Chainer's, ChainerMN's or ours."""
     parts = [obj, *layout.iterators(obj).values()]
     if isinstance(obj, chainer.Link):

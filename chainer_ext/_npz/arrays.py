@@ -7,9 +7,11 @@ from typing import Iterator
 
 import numpy
 import xxhash
+from isal import isal_zlib
 
 from chainer_ext._npz import cuda
 from chainer_ext._npz.slicing import Array, as_bytes, blocks
+from chainer_ext._npz.streamed import StreamedArray
 
 # Small enough to stay in the processor's cache between a checksum and a write.
 PIECE_BYTES = 1 << 20
@@ -28,6 +30,8 @@ def to_host(array: Array) -> numpy.ndarray:
 
 def is_finite(array: Array) -> bool:
     """Says whether an array is free of NaN and infinities, without a mask of its full size."""
+    if isinstance(array, StreamedArray):
+        return array.is_finite
     if array.dtype.kind not in "fc":
         return True
     return all(numpy.isfinite(part).all() for part in blocks(to_host(array), _CACHED_ITEMS))
@@ -57,11 +61,23 @@ def digest(array: Array) -> bytes:
     return state.digest()
 
 
+def crc32(array: Array) -> int:
+    """Gives the CRC-32 of the bytes of ``array`` in C order."""
+    if isinstance(array, StreamedArray):
+        return array.crc
+    crc = 0
+    for piece in pieces(array):
+        crc = isal_zlib.crc32(piece, crc)
+    return crc
+
+
 def pieces(array: Array) -> Iterator[memoryview]:
     """Yields the bytes of ``array`` in C order. Each piece is valid until the next is asked for."""
     if not array.nbytes:
         return
-    if not isinstance(array, numpy.ndarray):
+    if isinstance(array, StreamedArray):
+        yield from array.pieces()
+    elif not isinstance(array, numpy.ndarray):
         yield from cuda.download(array)
     elif array.flags.c_contiguous:
         whole = as_bytes(array)

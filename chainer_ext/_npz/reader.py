@@ -6,7 +6,7 @@ caller allows it. A size in a header is checked against the file before memory i
 
 from __future__ import annotations
 
-from typing import BinaryIO, Iterable, Mapping
+from typing import BinaryIO, Callable, Iterable, Mapping
 
 import numpy
 from isal import isal_zlib
@@ -21,7 +21,7 @@ from chainer_ext._npz.npy import Member
 from chainer_ext._npz.slicing import Array, as_bytes, blocks
 from chainer_ext._npz.source import Inflated, Source, Stored
 
-__all__ = ["Archive", "Member"]
+__all__ = ["Archive", "Member", "allocate", "fill", "require_fit"]
 
 # What one thread takes at a time.
 _SHARE_BYTES = 4 << 20
@@ -85,9 +85,7 @@ class Archive:
             self._verify([location])
         if member.dtype.hasobject:
             return self._unpickle(location, allow_pickle)
-        out: numpy.ndarray = numpy.ndarray(
-            member.shape, member.dtype, order="F" if member.fortran_order else "C"
-        )
+        out = allocate(member)
         self.read_many({key: out})
         return out
 
@@ -95,17 +93,7 @@ class Archive:
         """Checks all these members, then copies each into its array, cast to that one's dtype."""
         locations = [self._locate(key) for key in targets]
         for location, out in zip(locations, targets.values()):
-            member = location.member
-            if member.dtype.hasobject:
-                raise SnapshotError(f"{self.name} holds no plain array under {location.key}")
-            if out.shape != member.shape:
-                raise SnapshotError(
-                    f"{self.name} holds {location.key} with shape {member.shape}, not {out.shape}"
-                )
-            if isinstance(out, numpy.ndarray) and not out.flags.writeable:
-                raise ValueError(
-                    f"cannot load {location.key} from {self.name} into a read-only array"
-                )
+            require_fit(self.name, location.key, location.member, out)
         self._verify(locations)
         shares: list[tuple[memoryview, int]] = []
         for location, out in zip(locations, targets.values()):
@@ -118,7 +106,7 @@ class Archive:
                 or not out.flags.c_contiguous
                 or out.dtype != member.dtype
             ):
-                self._stream_into(location, out)
+                fill(out, member.dtype, self.stream(location.key)[0].read_into)
                 continue
             view, offset = as_bytes(out), location.start + location.skip
             if member.nbytes < _ALONE_BYTES:
@@ -192,27 +180,6 @@ class Archive:
             crc = isal_zlib.crc32(part, crc)
         return crc
 
-    def _stream_into(self, location: MemberLocation, out: Array) -> None:
-        """Fills an array that cannot take the file's bytes as they are, a block at a time."""
-        dtype = location.member.dtype
-        stream = self._members.open(location)
-        stream.read(location.skip)
-
-        def fill(block: numpy.ndarray) -> None:
-            if block.dtype == dtype and block.flags.c_contiguous:
-                stream.read_into(as_bytes(block))
-            else:
-                stored: numpy.ndarray = numpy.ndarray(block.shape, dtype)
-                stream.read_into(as_bytes(stored))
-                numpy.copyto(block, stored, "unsafe")
-
-        itemsize = max(dtype.itemsize, out.itemsize, 1)
-        if isinstance(out, numpy.ndarray):
-            for block in blocks(numpy.asarray(out), PIECE_BYTES // itemsize):
-                fill(block)
-        else:
-            cuda.upload(out, fill, cuda.chunk_items(itemsize))
-
     def _unpickle(self, location: MemberLocation, allow_pickle: bool) -> numpy.ndarray:
         if not allow_pickle:
             raise SnapshotError(
@@ -227,3 +194,39 @@ class Archive:
             raise SnapshotError(
                 f"{self.name}: cannot unpickle {location.key} ({error!r})"
             ) from error
+
+
+def allocate(member: Member) -> numpy.ndarray:
+    """Makes an array that can take a member's bytes as they are."""
+    return numpy.ndarray(member.shape, member.dtype, order="F" if member.fortran_order else "C")
+
+
+def require_fit(file: str, key: str, member: Member, out: Array) -> None:
+    """Raises unless the member can be copied into ``out``."""
+    if member.dtype.hasobject:
+        raise SnapshotError(f"{file} holds no plain array under {key}")
+    if out.shape != member.shape:
+        raise SnapshotError(f"{file} holds {key} with shape {member.shape}, not {out.shape}")
+    if isinstance(out, numpy.ndarray) and not out.flags.writeable:
+        raise ValueError(f"cannot load {key} from {file} into a read-only array")
+
+
+def fill(out: Array, dtype: numpy.dtype, read_into: Callable[[memoryview], None]) -> None:
+    """Fills an array of any layout, dtype and device from bytes of ``dtype``, a block at a time."""
+
+    def fill_block(block: numpy.ndarray) -> None:
+        if block.dtype == dtype and block.flags.c_contiguous:
+            read_into(as_bytes(block))
+        else:
+            stored: numpy.ndarray = numpy.ndarray(block.shape, dtype)
+            read_into(as_bytes(stored))
+            numpy.copyto(block, stored, "unsafe")
+
+    itemsize = max(dtype.itemsize, out.itemsize, 1)
+    if not isinstance(out, numpy.ndarray):
+        cuda.upload(out, fill_block, cuda.chunk_items(itemsize))
+    elif out.dtype == dtype and out.flags.c_contiguous:
+        fill_block(out)
+    else:
+        for block in blocks(numpy.asarray(out), PIECE_BYTES // itemsize):
+            fill_block(block)

@@ -12,7 +12,8 @@ from typing import Mapping
 import numpy
 
 from chainer_ext._npz import cuda, parallel
-from chainer_ext._npz.slicing import Array, blocks, is_fortran
+from chainer_ext._npz.slicing import Array, as_bytes, blocks, is_fortran
+from chainer_ext._npz.streamed import StreamedArray
 
 _ALIGNMENT = 64
 _SHARE_BYTES = 4 << 20
@@ -41,7 +42,7 @@ class Staging:
             if type(array) is not numpy.ndarray:
                 if cuda.is_cuda(array):
                     device = array.device
-                else:
+                elif not isinstance(array, StreamedArray):
                     array = numpy.asarray(array)
             if type(array) is numpy.ndarray:
                 if array.dtype.hasobject:
@@ -61,13 +62,15 @@ class Staging:
         shares: list[tuple[numpy.ndarray, numpy.ndarray]] = []
         downloads = []
         for key, array, offset in large:
-            fortran = is_fortran(array)
+            fortran = not isinstance(array, StreamedArray) and is_fortran(array)
             source = array.T if fortran else array
             twin: numpy.ndarray = numpy.ndarray(source.shape, source.dtype, self._buffer, offset)
             copies[key] = twin.T if fortran else twin
             if isinstance(source, numpy.ndarray):
                 most = _SHARE_BYTES // source.itemsize
                 shares += zip(blocks(twin, most), blocks(source, most))
+            elif isinstance(source, StreamedArray):
+                source.copy_to(as_bytes(twin))
             else:
                 downloads.append((source, twin))
         cuda.download_all(downloads)

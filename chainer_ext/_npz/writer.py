@@ -1,7 +1,7 @@
 """Writing an npz file straight from the arrays' memory.
 
-The file is written front to back in one pass, with a bounded amount of extra memory. The same
-arrays give the same bytes, and ``numpy.load`` reads them on NumPy 1 and 2.
+The file is written front to back, with no seek and a bounded amount of extra memory. The
+same arrays give the same bytes, and ``numpy.load`` reads them on NumPy 1 and 2.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ from isal import isal_zlib
 
 from chainer_ext._fs import atomic
 from chainer_ext._npz import background, cuda, direct, npy, zipformat
-from chainer_ext._npz.arrays import pieces
+from chainer_ext._npz.arrays import crc32, pieces
 from chainer_ext._npz.sink import Sink
 from chainer_ext._npz.slicing import Array, is_fortran
+from chainer_ext._npz.streamed import StreamedArray
 
 # Up to this size a member is put together in memory, as one copy costs less than a second write.
 _SMALL_BYTES = 64 << 10
@@ -91,6 +92,10 @@ def _write(sink: _AnySink, arrays: Mapping[str, Array], compression: bool) -> No
         # `numpy.load` would cut the name off at the NUL.
         if len(name) > 0xFFFF or "\0" in key:
             raise ValueError(f"{key[:40]!r} cannot be a key: it is too long, or has a NUL in it")
+        if isinstance(array, StreamedArray):
+            header = npy.build_header(array.dtype, array.shape, False)
+            directory += _write_large(sink, name, method, header, array)
+            continue
         if type(array) is not numpy.ndarray and not cuda.is_cuda(array):
             array = numpy.asarray(array)
         dtype = array.dtype
@@ -103,9 +108,7 @@ def _write(sink: _AnySink, arrays: Mapping[str, Array], compression: bool) -> No
         if fortran:
             array = array.T
         if array.nbytes > _SMALL_BYTES:
-            size = len(header) + array.nbytes
-            parts = itertools.chain([memoryview(header)], pieces(array))
-            directory += _write_streamed(sink, name, method, parts, size)
+            directory += _write_large(sink, name, method, header, array)
         else:
             host = array if type(array) is numpy.ndarray else cuda.to_host(array)
             directory += _write_whole(sink, name, method, header + host.tobytes())
@@ -118,7 +121,7 @@ def _write_whole(sink: _AnySink, name: bytes, method: int, data: bytes) -> bytes
     """Writes a member whose bytes are all in memory, and gives its directory entry."""
     size = len(data)
     if size > 2 * _SMALL_BYTES:
-        return _write_streamed(sink, name, method, [memoryview(data)], size)
+        return _write_large(sink, name, method, b"", numpy.frombuffer(data, numpy.uint8))
     crc, offset, flags = isal_zlib.crc32(data), sink.position, zipformat.UTF8
     if method == zipformat.DEFLATED:
         data = isal_zlib.compress(data, _DEFLATE_LEVEL, -15)
@@ -126,19 +129,29 @@ def _write_whole(sink: _AnySink, name: bytes, method: int, data: bytes) -> bytes
     return zipformat.directory_entry(name, flags, method, crc, len(data), size, offset)
 
 
-def _write_streamed(
-    sink: _AnySink, name: bytes, method: int, parts: Iterable[memoryview], size: int
-) -> bytes:
-    """Writes a member piece by piece, with its CRC after it, and gives its directory entry."""
+def _write_large(sink: _AnySink, name: bytes, method: int, header: bytes, array: Array) -> bytes:
+    """Writes a member piece by piece, and gives its directory entry."""
+    offset, size = sink.position, len(header) + array.nbytes
+    if method == zipformat.DEFLATED:
+        parts = itertools.chain([memoryview(header)], pieces(array))
+        return _write_deflated(sink, name, parts, size)
+    # A reader of a stream needs the CRC before the data, so that takes a pass of its own.
+    crc = isal_zlib.crc32_combine(isal_zlib.crc32(header), crc32(array), array.nbytes)
+    sink.write(zipformat.aligned_header(name, crc, size, offset) + header)
+    for piece in pieces(array):
+        sink.write(piece)
+    return zipformat.directory_entry(name, zipformat.UTF8, method, crc, size, size, offset)
+
+
+def _write_deflated(sink: _AnySink, name: bytes, parts: Iterable[memoryview], size: int) -> bytes:
     offset, flags = sink.position, zipformat.UTF8 | zipformat.HAS_DESCRIPTOR
-    sink.write(zipformat.streamed_header(name, flags, method, size, offset))
+    sink.write(zipformat.deflated_header(name, size))
     start, crc = sink.position, 0
-    deflater = isal_zlib.compressobj(_DEFLATE_LEVEL, wbits=-15) if method else None
+    deflater = isal_zlib.compressobj(_DEFLATE_LEVEL, wbits=-15)
     for part in parts:
         crc = isal_zlib.crc32(part, crc)
-        sink.write(deflater.compress(part) if deflater else part)
-    if deflater:
-        sink.write(deflater.flush())
+        sink.write(deflater.compress(part))
+    sink.write(deflater.flush())
     packed = sink.position - start
     sink.write(zipformat.descriptor(crc, packed, size))
-    return zipformat.directory_entry(name, flags, method, crc, packed, size, offset)
+    return zipformat.directory_entry(name, flags, zipformat.DEFLATED, crc, packed, size, offset)

@@ -53,22 +53,28 @@ def local_header(name: bytes, flags: int, method: int, crc: int, packed: int, si
     )
 
 
-def streamed_header(name: bytes, flags: int, method: int, size: int, offset: int) -> bytes:
-    """Makes the header of a member that a :func:`descriptor` follows.
-
-    It is padded so that the data start at a multiple of 64 bytes.
-    """
-    # Readers that never look at the directory need the size of a stored member here.
-    size = size if method == STORED else 0
-    extra = struct.pack("<HHQQ", 1, 16, size, size)
+def aligned_header(name: bytes, crc: int, size: int, offset: int) -> bytes:
+    """Makes a stored member's header, padded so that the data start at a multiple of 64 bytes."""
+    extra, needs = b"", 20
+    if size > _LIMIT:
+        extra, needs, size = struct.pack("<HHQQ", 1, 16, size, size), 45, _SEE_ZIP64
     extra += _PADDING[-(offset + _LOCAL.size + len(name) + len(extra) + 6) % 64]
-    fields = (45, flags, method, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64, len(name), len(extra))
+    fields = (needs, UTF8, STORED, _DATE, crc, size, size, len(name), len(extra))
     return _LOCAL.pack(LOCAL_MAGIC, *fields) + name + extra
 
 
+def deflated_header(name: bytes, size: int) -> bytes:
+    """Makes the header of a deflated member that a :func:`descriptor` follows."""
+    extra, needs, unknown = b"", 20, 0
+    if size > _LIMIT:
+        extra, needs, unknown = struct.pack("<HHQQ", 1, 16, 0, 0), 45, _SEE_ZIP64
+    fields = (UTF8 | HAS_DESCRIPTOR, DEFLATED, _DATE, 0, unknown, unknown, len(name), len(extra))
+    return _LOCAL.pack(LOCAL_MAGIC, needs, *fields) + name + extra
+
+
 def descriptor(crc: int, packed: int, size: int) -> bytes:
-    """Makes the record that gives a streamed member's CRC and sizes after its data."""
-    return struct.pack("<4sIQQ", b"PK\x07\x08", crc, packed, size)
+    """Makes the record that gives a deflated member's CRC and sizes after its data."""
+    return struct.pack("<4sIQQ" if size > _LIMIT else "<4sIII", b"PK\x07\x08", crc, packed, size)
 
 
 def directory_entry(
@@ -79,7 +85,7 @@ def directory_entry(
     if offset > _LIMIT or size > _LIMIT or packed > _LIMIT:
         extra = struct.pack("<HHQQQ", 1, 24, size, packed, offset)
         size = packed = offset = _SEE_ZIP64
-    needs = 45 if extra or flags & HAS_DESCRIPTOR else 20
+    needs = 45 if extra else 20
     fields = (needs, flags, method, _DATE, crc, packed, size, len(name), len(extra), _MODE, offset)
     return _CENTRAL.pack(b"PK\x01\x02", _MADE_ON_UNIX, *fields) + name + extra
 

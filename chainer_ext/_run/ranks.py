@@ -15,15 +15,13 @@ import time
 import traceback
 from typing import Any, Callable, Iterator, Literal, Protocol, Sequence, TypeVar, Union
 
-import numpy
-
 from chainer_ext._fs.lock import FolderInUseError
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 
 T = TypeVar("T")
 
-_CHUNK = 64 << 20  # Far below the 2 GiB that MPI's counts can hold.
+_SPIN_SECONDS = 0.005
 _WAIT_FOR_OTHER_FAILURES_SECONDS = 3.0
 _WARN_OF_WAITING_SECONDS = 30.0
 _COLLECTIVE = "_chainer_ext_on_every_rank"
@@ -51,6 +49,7 @@ class Ranks:
     def __init__(self, comm: Any = None) -> None:
         self.rank: int = 0 if comm is None else comm.rank
         self.size: int = 1 if comm is None else comm.size
+        self._finish: Callable[[], object] = lambda: None
         if self.size > 1:
             self._mpi = sys.modules["mpi4py.MPI"]
             # Our own communicators, so that our messages never meet the training's.
@@ -73,6 +72,10 @@ class Ranks:
         """Return every rank's value."""
         return [value] if self.size == 1 else self._comm.allgather(value)
 
+    def gather(self, value: T) -> list[T] | None:
+        """Return every rank's value on rank 0, and ``None`` on the others."""
+        return [value] if self.size == 1 else self._comm.gather(value)
+
     def require_equal(self, value: T, error: Callable[[T, int, T], Exception]) -> None:
         """Raise ``error(rank 0's value, rank, its value)`` on all ranks if one's differs."""
         everyone = self.allgather(value)
@@ -89,9 +92,9 @@ class Ranks:
         if self.size == 1:
             return function()
         try:
-            value = function()
+            value = self._run_and_finish(function)
         except Exception as error:
-            self.allgather(_portable(error))
+            self.allgather(portable(error))
             mark_collective(error)
             raise
         failure: object
@@ -105,6 +108,29 @@ class Ranks:
                 )
         return value
 
+    @contextlib.contextmanager
+    def finishing_with(self, finish: Callable[[], object]) -> Iterator[None]:
+        """In this block, have `run_on_all` call ``finish`` after its function, also on an error."""
+        earlier, self._finish = self._finish, finish
+        try:
+            yield
+        finally:
+            self._finish = earlier
+
+    def _run_and_finish(self, function: Callable[[], T]) -> T:
+        try:
+            value = function()
+        except Exception:
+            self._finish()
+            raise
+        self._finish()
+        return value
+
+    def wait_for_all(self) -> None:
+        """Wait until every rank has called this, leaving the cores to those that still work."""
+        if self.size > 1:
+            _wait_until(self._comm.Ibarrier().Test)
+
     def on_root(self, function: Callable[[], T]) -> T:
         """Call ``function`` on rank 0 alone, and give its result or its exception to all."""
         value: Any = self.run_on_all(function if self.rank == 0 else lambda: None)
@@ -115,19 +141,19 @@ class Ranks:
         self._comm.send(value, rank)
 
     def receive(self, rank: int) -> Any:
+        _wait_until(lambda: self._comm.Iprobe(rank))
         return self._comm.recv(source=rank)
 
-    def send_array(self, values: numpy.ndarray, rank: int) -> None:
-        """Send an array of any size to a rank that calls ``receive_array``."""
-        self.send((values.shape, values.dtype), rank)
-        for chunk in _chunks(numpy.ascontiguousarray(values)):
-            self._comm.Send([chunk, self._mpi.BYTE], rank)
+    def send_bytes(self, data: memoryview, rank: int) -> None:
+        """Send less than 2 GiB to a rank that calls ``receive_bytes``."""
+        self._comm.Send([data, self._mpi.BYTE], rank)
 
-    def receive_array(self, rank: int) -> numpy.ndarray:
-        values: numpy.ndarray = numpy.empty(*self.receive(rank))
-        for chunk in _chunks(values):
-            self._comm.Recv([chunk, self._mpi.BYTE], rank)
-        return values
+    def receive_bytes(self, out: memoryview, rank: int) -> None:
+        self._comm.Recv([out, self._mpi.BYTE], rank)
+
+    def broadcast_bytes(self, data: memoryview) -> None:
+        """Overwrite ``data``, of less than 2 GiB, with rank 0's."""
+        self._comm.Bcast([data, self._mpi.BYTE])
 
     def fail(self, error: BaseException) -> None:
         """Return if every rank is failing. Otherwise print the traceback and abort the job."""
@@ -276,13 +302,18 @@ def _completes(request: Any, seconds: float) -> bool:
     return True
 
 
-def _chunks(values: numpy.ndarray) -> Iterator[numpy.ndarray]:
-    raw = values.reshape(-1).view(numpy.uint8)
-    for start in range(0, raw.size, _CHUNK):
-        yield raw[start : start + _CHUNK]
+def _wait_until(condition: Callable[[], bool]) -> None:
+    # MPI's own waits spin, which takes a core from the rank that is being waited for.
+    start = time.monotonic()
+    while not condition():
+        if time.monotonic() - start < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(0.0005)
 
 
-def _portable(error: Exception) -> Any:
+def portable(error: Exception) -> Any:
+    """Return the error in a form that can be sent to another rank."""
     with contextlib.suppress(Exception):
         return pickle.loads(pickle.dumps(error))
     return RuntimeError(f"{type(error).__name__}: {error}")

@@ -13,7 +13,7 @@ from typing import Callable, Iterator, List, NamedTuple, Union
 from chainer_ext._log import logger
 from chainer_ext._npz import background
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import launcher_events, shards
+from chainer_ext._run import gathering, launcher_events, scattering, shards
 from chainer_ext._run.ranks import Ranks
 from chainer_ext._store import opening, tree
 from chainer_ext._store.catalog import SnapshotFile
@@ -67,7 +67,7 @@ def save(
     options: SaveOptions,
 ) -> None:
     """Write what ``capture`` returns on each rank into one file."""
-    members = shards.gather(ranks, ranks.run_on_all(capture))
+    arrays = ranks.run_on_all(capture)
     path = os.path.abspath(store.path(options.name))
 
     def on_saved() -> None:
@@ -76,7 +76,8 @@ def save(
             options.on_saved()
 
     sized = record._replace(world_size=ranks.size)
-    ranks.on_root(lambda: store.save(members, sized, options._replace(on_saved=on_saved)))
+    write = functools.partial(store.save, record=sized, options=options._replace(on_saved=on_saved))
+    gathering.write_on_root(ranks, arrays, options.is_weight, write)
 
 
 @contextlib.contextmanager
@@ -108,15 +109,25 @@ def opened(
                 )
             return archive.name, choice.record, [entry.path for entry in choice.damaged]
 
-        found = ranks.on_root(choose)
+        with ranks.finishing_with(ranks.wait_for_all):  # The check uses several cores.
+            found = ranks.on_root(choose)
         if found is None:
             yield None
-        else:
-            path, record, damaged = found
-            source = shards.scatter(
-                ranks, archive, path, record.world_size, allow_pickle=allow_pickle
+            return
+        path, record, damaged = found
+        is_other_size = bool(record.order) and record.world_size != ranks.size
+        source: shards.ArraySource | None = archive
+        if source is None or ranks.size > 1 or is_other_size:
+            source = stack.enter_context(
+                scattering.scattered(
+                    ranks, archive, path, record.world_size, allow_pickle=allow_pickle
+                )
             )
-            yield OpenSnapshot(path, record, source, damaged)
+            if is_other_size:
+                # Resharding changes each rank's arrays, and reads every old rank's on rank 0.
+                ranks.run_on_all(source.fetch_all)
+                source = archive or source
+        yield OpenSnapshot(path, record, source, damaged)
 
 
 def _require_fit(name: str, record: Record, kind: str, size: int | None) -> None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any, Callable, Iterator, Mapping, Protocol
 
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.shards import ArraySource
+from chainer_ext._run.shards import ArraySource, Shard
 from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX
@@ -41,6 +42,8 @@ class Loading(Notes):
     Attributes:
         source: The snapshot's arrays for this rank.
         allow_pickle: Whether the user allows pickled objects to be loaded.
+        may_fail: Set in ``check`` by a part that may yet refuse the file in ``restore``. There it
+            says whether any rank has set it, so that the others keep what they overwrite.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
     """
@@ -49,6 +52,7 @@ class Loading(Notes):
         super().__init__()
         self.source = source
         self.allow_pickle = allow_pickle
+        self.may_fail = False
         self.undo = contextlib.ExitStack()
 
 
@@ -133,17 +137,27 @@ def restore(
     """
     saved = {path: _at(document, path) for path in parts}
 
-    def check_all() -> None:
-        for path in reversed(saved):
+    def check(paths: list[str]) -> None:
+        for path in reversed(paths):
             parts[path].check(saved[path], loading)
 
-    def restore_all() -> None:
-        for path, part in parts.items():
-            part.restore(saved[path], loading)
+    def restore(paths: list[str]) -> None:
+        for path in paths:
+            parts[path].restore(saved[path], loading)
 
+    # The user's code in a part may talk to other ranks, which must then not be waiting for arrays.
+    # So the ranks go from part to part together, or else take all their arrays beforehand.
+    steps = [[path] for path in parts]
+    if any(ranks.allgather(steps != ranks.broadcast(steps))):
+        steps = [list(parts)]
+        if isinstance(loading.source, Shard):
+            ranks.run_on_all(loading.source.fetch_all)
     with loading.undo:
-        ranks.run_on_all(check_all)
-        ranks.run_on_all(restore_all)
+        for paths in reversed(steps):
+            ranks.run_on_all(functools.partial(check, paths))
+        loading.may_fail = any(ranks.allgather(loading.may_fail))
+        for paths in steps:
+            ranks.run_on_all(functools.partial(restore, paths))
     for path in _unclaimed(document, "", parts):
         warn_of_unclaimed(ranks, loading.source.name, path)
 

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import os
 import random
+import re
 import shutil
 import time
 from pathlib import Path
@@ -100,3 +101,13 @@ def evict(path):
 
 def cores():
     return len(os.sched_getaffinity(0))
+
+
+def growth_of_peak(action):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present.
+    before = peak()
+    action()
+    return peak() - before

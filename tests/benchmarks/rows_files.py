@@ -1,7 +1,7 @@
 """The rows about saving and loading with ``save_npz`` and ``load_npz``."""
 
-import re
-from pathlib import Path
+import time
+from unittest import mock
 
 import contenders as c
 import measure
@@ -10,9 +10,10 @@ from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, NUMPY, OURS, PLA
 from isal import isal_zlib
 from measure import ratio, table
 
-from chainer_ext._npz import background, parallel
+from chainer_ext._npz import background, direct, parallel
 
 TWO_PASSES = "CRC and copy in memory, all cores"
+READ_TWICE = "readinto, and again from the page cache"
 
 
 def save(setting):
@@ -36,6 +37,29 @@ def save(setting):
         ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
     )
     yield compressed_size("Compressed size, 256 MiB in 16 arrays", sizes)
+
+
+def sinks(setting):
+    arrays = workloads.large(setting)
+    save = c.saving(c.ours(workloads.as_link(arrays)), setting.folder / "state")
+    past, through = "past the page cache", "through the page cache"
+    processor = {past: [], through: []}
+
+    def turn(name):
+        def run():
+            with mock.patch.object(direct, "is_suitable", lambda descriptor: name == past):
+                start = time.process_time()
+                took = save()
+                processor[name].append((time.process_time() - start) * 1e3)
+                return took
+
+        return run
+
+    samples = setting.interleave({name: turn(name) for name in processor}, 15)
+    ratios = [ratio("through / past", through, past)]
+    yield table("Our two ways to write 256 MiB: time", "ms", samples, *ratios)
+    counted = {name: spent[1:] for name, spent in processor.items()}
+    yield table("Our two ways to write 256 MiB: processor time", "ms", counted, *ratios)
 
 
 def compressed_size(title, sizes):
@@ -79,12 +103,15 @@ def load(setting):
         }
         if prepare is measure.warm:
             turns[TWO_PASSES] = _two_passes(arrays)
+        else:
+            turns[READ_TWICE] = c.loading(_twice(arrays), folder / "twice", arrays, prepare)
         yield table(
             f"Load from the {where}, 256 MiB in 16 arrays",
             "ms",
             setting.interleave(turns, rounds),
             ratio("ours / readinto", OURS, READINTO, at_most=1.3),
             ratio("ours / CRC and copy in memory", OURS, TWO_PASSES),
+            ratio("ours / reading twice", OURS, READ_TWICE),
             *(ratio(f"{name} / ours", name, OURS, at_least=1) for name in (NUMPY, TORCH)),
             *(
                 ratio(f"{name} / ours", name, OURS)
@@ -92,6 +119,12 @@ def load(setting):
             ),
         )
         measure.remove(folder)
+
+
+def _twice(arrays):
+    """A check that comes first must have the whole file from the disk before the copy starts."""
+    plain = c.plain(arrays)
+    return c.Contender(plain.save, lambda path: [plain.load(path), plain.load(path)])
 
 
 def _two_passes(arrays):
@@ -164,21 +197,11 @@ def memory(setting):
     c.ours(workloads.as_link(workloads.noise(1, 4))).save(path)  # Imports are not counted.
     beyond = "background save, beyond one copy"
     samples = {
-        "save": [_growth_of_peak(lambda: ours.save(path))],
-        "load": [_growth_of_peak(lambda: ours.load(path))],
-        "compressed save": [_growth_of_peak(lambda: deflated.save(path))],
-        "compressed load": [_growth_of_peak(lambda: deflated.load(path))],
-        beyond: [_growth_of_peak(lambda: [ours.start(path)() for _ in range(3)]) - state],
+        "save": [measure.growth_of_peak(lambda: ours.save(path))],
+        "load": [measure.growth_of_peak(lambda: ours.load(path))],
+        "compressed save": [measure.growth_of_peak(lambda: deflated.save(path))],
+        "compressed load": [measure.growth_of_peak(lambda: deflated.load(path))],
+        beyond: [measure.growth_of_peak(lambda: [ours.start(path)() for _ in range(3)]) - state],
     }
     ratios = [ratio(f"{name}, MiB", name, at_most=32) for name in samples]
     yield table("Extra memory, 256 MiB in 16 arrays", "MiB", samples, *ratios)
-
-
-def _growth_of_peak(action):
-    def peak():
-        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present.
-    before = peak()
-    action()
-    return peak() - before

@@ -26,6 +26,7 @@ import harness
 # Each row runs in a process of its own: its module, its function, and its number of ranks.
 ROWS = {
     "save": ("rows_files", "save", None),
+    "sinks": ("rows_files", "sinks", None),
     "pause": ("rows_files", "pause", None),
     "load": ("rows_files", "load", None),
     "small": ("rows_files", "small", None),
@@ -36,6 +37,8 @@ ROWS = {
     "idle": ("rows_training", "idle", None),
     "idle-mpi": ("rows_ranks", "idle", 2),
     "ranks": ("rows_ranks", "ranks", 4),
+    "resume-mpi": ("rows_ranks", "resume", 2),
+    "traffic": ("rows_ranks", "traffic", 4),
     "hooked": ("rows_training", "hooked", None),
     "loader": ("rows_training", "loader", None),
     "gpu": ("rows_gpu", "gpu", None),

@@ -5,9 +5,11 @@ import io
 import os
 import pathlib
 import pickle
+import struct
 import threading
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy
 import pytest
@@ -204,6 +206,42 @@ def test_a_pipe_works_at_both_ends(compression):
     producer.join()
 
 
+@both_ways
+def test_a_reader_that_never_sees_the_directory_can_check_every_member(compression):
+    state = {
+        "small": noise(5),
+        "large": noise(300_000),
+        "objects": numpy.array(["x" * 200_000, 1], object),
+    }
+    file = written(state, compression=compression)
+    for key, array in state.items():
+        _, flags, method, crc, packed, size, named, extra = struct.unpack(
+            "<6sHH4xIIIHH", file.read(30)
+        )
+        assert file.read(named + extra).startswith(f"{key}.npy".encode())
+        if method == zipfile.ZIP_STORED:
+            assert not flags & zipformat.HAS_DESCRIPTOR
+            data = file.read(size)
+        else:
+            start, inflater = file.tell(), zlib.decompressobj(-15)
+            data = inflater.decompress(file.read())
+            file.seek(-len(inflater.unused_data), os.SEEK_END)
+            length = file.tell() - start
+            if flags & zipformat.HAS_DESCRIPTOR:
+                crc, packed, size = struct.unpack("<4xIII", file.read(16))
+            assert packed == length
+        assert (zlib.crc32(data), len(data)) == (crc, size)
+        assert numpy.array_equal(numpy.load(io.BytesIO(data), allow_pickle=True), array)
+    assert file.read(4) == b"PK\x01\x02"
+
+
+@both_ways
+def test_a_frozen_file_with_sizes_only_after_a_large_members_data_opens(compression):
+    with Archive(FROZEN / f"descriptor_{'deflated' if compression else 'stored'}.npz") as archive:
+        archive.verify()
+        assert same(archive.read("large"), numpy.arange(65_537).astype("u1"))
+
+
 def test_a_file_that_takes_part_of_each_write_gets_it_all():
     class Reluctant(io.BytesIO):
         def write(self, data):
@@ -298,10 +336,11 @@ def test_digest_sees_dtype_shape_and_contents_but_not_layout():
     assert len(set(map(arrays.digest, others))) == len(others)
 
 
-def test_zip64_records_are_read_by_zipfile(monkeypatch):
+@both_ways
+def test_zip64_records_are_read_by_zipfile(monkeypatch, compression):
     monkeypatch.setattr(zipformat, "_LIMIT", 100)
     state = {"a": noise(50), "b": noise(50_000), "c": noise(1)}
-    file = written(state)
+    file = written(state, compression=compression)
     assert b"PK\x06\x06" in file.getvalue()
     assert_everyone_reads(file, state)
 

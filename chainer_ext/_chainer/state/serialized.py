@@ -8,6 +8,7 @@ import chainer
 
 from chainer_ext._chainer import saving
 from chainer_ext._chainer.loading import Loader, scalar_types
+from chainer_ext._chainer.undo import Undo
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
@@ -27,6 +28,7 @@ class Serialized(Stateful):
         self._objects = {**links, **objects}
         self.may_fail_later = may_fail_later
         self._loaders: list[Loader] = []
+        self._undos: list[Undo] = []
 
     def capture(self, arrays: tree.Arrays) -> dict[str, str]:
         values = self._collect()
@@ -38,13 +40,20 @@ class Serialized(Stateful):
             Loader(loading.source, at, allow_pickle=loading.allow_pickle, scalar_types=saved)
             for at in self._objects
         ]
+        self._undos = []
+        loading.undo.callback(self._undos.clear)
         for loader in self._loaders:
             undo = loading.undo.enter_context(loader.checked(self._objects[loader.path]))
             if self.may_fail_later or loader is not self._loaders[-1]:
                 undo.keep_arrays(needed=True)
+            self._undos.append(undo)
+            loading.may_fail |= loader.may_fail
 
     def restore(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
         loaders, self._loaders = self._loaders, []
+        if loading.may_fail:
+            for undo in self._undos:
+                undo.keep_arrays(needed=True)
         for loader in loaders:
             loader.apply(self._objects[loader.path])
 
