@@ -15,7 +15,7 @@ from typing import Any, Callable, ContextManager, Mapping
 
 from chainer.training import Trainer
 
-from chainer_ext._chainer import layout
+from chainer_ext._chainer import layout, reports
 from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.resharding import TrainerResharder
 from chainer_ext._chainer.state.data import warn_of_prefetching
@@ -33,6 +33,7 @@ from chainer_ext._run.ranks import (
     find_ranks,
     mark_collective,
 )
+from chainer_ext._run.rewinder import Rewinder
 from chainer_ext._run.safe_point import require_same
 from chainer_ext._run.stateful import Notes
 
@@ -88,6 +89,7 @@ class TrainerAdapter:
         self._cuda: CudaRandom | None = None
         self._extensions: set[int] = set()
         self.has_run = self._has_begun = self._is_finalizing = self._is_in_our_run = False
+        self.engine.on_rollback.append(self._rewind_reports)
         trainer._chainer_ext_adapter = self
 
     @property
@@ -145,6 +147,19 @@ class TrainerAdapter:
         if not isinstance(self.state, TrainerState) or self.has_run or self.engine.resume_asked:
             raise RuntimeError("Call track() before resume() and before trainer.run().")
         self.state.tracker.track(objects)
+
+    def rewinder(self, save_present: Callable[[], object]) -> Rewinder | None:
+        """Return what takes the trainer back to a snapshot, or ``None`` if it is not running."""
+        if not self.in_loop:
+            return None
+
+        def restore(find: snapshots.Find) -> None:
+            layout.restart_clock(self.trainer)
+            self.engine.resume(self.state, find, self.engine.allows_pickle, live=True)
+
+        folders = [self.trainer.out, *(folder.directory for folder in self.engine.folders)]
+        folders = list(dict.fromkeys(map(os.path.abspath, folders)))
+        return Rewinder(self.engine, self.state.kind, folders, save_present, restore)
 
     def install(self) -> None:
         """Wrap the trainer's ``stop_trigger`` and ``run``, unless it is past running."""
@@ -232,8 +247,15 @@ class TrainerAdapter:
             self.engine.report(notes)
             if self.ranks.rank == 0:
                 warn_of_prefetching(layout.iterators(self.trainer))
+                if self.engine.restored is not None:
+                    reports.rewrite_logs(self.trainer)
             self.engine.begin(self.trainer.updater.iteration)
             probe.attach(self.engine, state, self.engine.resume_asked)
+
+    def _rewind_reports(self) -> None:
+        reports.rewind_printers(self.trainer)
+        if self.ranks.rank == 0:
+            reports.rewrite_logs(self.trainer)
 
     def _sync(self, trainer: Trainer) -> bool:
         """Stand in for the stop trigger: pass the safe point, and say whether the loop is over."""
@@ -250,6 +272,9 @@ class TrainerAdapter:
         ranks = engine.ranks
         # While the end is out of reach and nobody has a request, one reduction is enough.
         eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
+        while engine.rolled_back:
+            just_resumed = True
+            eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
         if engine.interruption is not None and self.interrupted_error is not None:
             engine.end(INTERRUPTED)
             error = mark_collective(self.interrupted_error())

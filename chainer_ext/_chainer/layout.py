@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any, Iterator, Mapping
 
 import chainer
@@ -30,6 +31,13 @@ def elapsed_time(trainer: Any) -> float:
     """Return the seconds trained, also before ``run``, where Chainer's property raises."""
     started = trainer._start_at is not None
     return float(trainer.elapsed_time if started else trainer._snapshot_elapsed_time)
+
+
+def restart_clock(trainer: Any) -> None:
+    """Move the time run so far to where a load sets it, so that a running trainer can be loaded."""
+    now = time.perf_counter()
+    trainer._snapshot_elapsed_time += now - trainer._start_at
+    trainer._start_at = now
 
 
 def optimizers(obj: Any) -> dict[str, Any]:

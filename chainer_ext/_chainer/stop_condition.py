@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.stateful import Notes, Stateful
+from chainer_ext._run.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 
@@ -72,6 +72,10 @@ class StopCondition(Stateful):
 
     def restore(self, saved: Any, loading: Notes) -> None:
         """Set the saved length, unless the script's own has been edited since."""
+        if isinstance(loading, Loading) and loading.live and self.length is not None:
+            if self._scripted_length is not None:
+                stop_triggers.set_length(self._trainer, self.trigger, *self._scripted_length)
+            self.length = None
         if saved is None:
             return
         (length, unit), scripted = saved

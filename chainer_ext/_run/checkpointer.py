@@ -9,7 +9,7 @@ from chainer_ext._run.clocks import AutoTimer, Timer
 from chainer_ext._run.engine import FINISHED, Engine, LoopState, PlannedSave
 from chainer_ext._store.record import Record
 
-PERIODIC = "periodic"
+PERIODIC, ROLLBACK = "periodic", "rollback"
 
 
 class Checkpointer:
@@ -56,12 +56,16 @@ class Checkpointer:
         if self._timer is not None:
             self._timer.begin()
         self._engine.join(self)
+        self._engine.rollback_saves.append(self._save_restored)
+        self._engine.on_rollback.append(self._forget_resume)
         if self._saves_last:
             self._engine.last_saves.append(self._save_last)
 
     def detach(self) -> None:
         """Undo `attach`."""
         self._engine.leave(self)
+        self._engine.rollback_saves.remove(self._save_restored)
+        self._engine.on_rollback.remove(self._forget_resume)
         if self._saves_last:
             self._engine.last_saves.remove(self._save_last)
 
@@ -94,6 +98,12 @@ class Checkpointer:
         else:
             self._engine.save(self.state, plan)
         return path
+
+    def _save_restored(self) -> None:
+        self.save(ROLLBACK)
+
+    def _forget_resume(self) -> None:
+        self._resumed_from = None
 
     def _save_last(self, reason: str) -> None:
         resumed = self._resumed_from

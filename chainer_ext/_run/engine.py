@@ -99,6 +99,12 @@ class Engine:
         on_end: Callbacks that `end` calls next, with the outcome.
         on_saved: Callbacks that get each snapshot's path once it is durable. They are called on
             rank 0, perhaps on the writer thread.
+        rollback_saves: Callbacks that save the restored state during a rollback.
+        on_rollback: Callbacks for the end of a rollback.
+        rolled_back: Whether a rollback cut the last `sync` short. The adapter then passes the safe
+            point again, as it would after a resume.
+        notes: By name, functions that return a note for the record of every snapshot.
+        allows_pickle: Whether the script's resume did.
         is_finished: Says whether the loop has reached its length, if it can tell during `sync`.
         stopping: Set it on every rank to end the loop normally at the safe point.
         interruption: What all ranks have agreed to be interrupted by: a signal's name, or
@@ -117,6 +123,10 @@ class Engine:
         self.last_saves: list[Callable[[str], object]] = []
         self.on_end: list[Callable[[str], object]] = []
         self.on_saved: list[Callable[[str], object]] = []
+        self.rollback_saves: list[Callable[[], object]] = []
+        self.on_rollback: list[Callable[[], object]] = []
+        self.rolled_back = self.allows_pickle = False
+        self.notes: dict[str, Callable[[], object]] = {}
         self.is_finished: Callable[[], bool] = lambda: False
         self.stopping = False
         self.interruption: str | None = None
@@ -167,9 +177,15 @@ class Engine:
         find: snapshots.Find,
         allow_pickle: bool,
         resharder: Resharder | None = None,
+        *,
+        live: bool = False,
     ) -> Restored | None:
-        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
-        ranks, self.resume_asked = self.ranks, True
+        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none.
+
+        Args:
+            live: Whether the loop has been running, as in a rollback.
+        """
+        ranks, self.resume_asked, self.allows_pickle = self.ranks, True, allow_pickle
         require_same(ranks, ["a resume"])
         with snapshots.opened(
             ranks, state.kind, find, allow_pickle=allow_pickle, any_size=resharder is not None
@@ -180,7 +196,7 @@ class Engine:
             if not document or snapshot.record.world_size == ranks.size:
                 resharder = None
             source = resharder.prepare(snapshot, document) if resharder else snapshot.source
-            loading = Loading(source, allow_pickle)
+            loading = Loading(source, allow_pickle, live)
             stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading)
             if resharder is not None:
                 resharder.finish(document, loading)
@@ -222,7 +238,7 @@ class Engine:
             Whether any rank had a request or an alert.
         """
         progress.step()
-        participants, ranks = self._participants, self.ranks
+        participants, ranks, self.rolled_back = self._participants, self.ranks, False
         if not self._participants_compared:
             require_same(ranks, [type(p).__name__ for p in participants])
             self._participants_compared = True
@@ -232,7 +248,7 @@ class Engine:
         if not any(agreed):
             return False
         for participant, request in zip(participants, agreed):
-            if request:
+            if request and not self.rolled_back:
                 participant.handle(request)
         return True
 
@@ -255,11 +271,12 @@ class Engine:
 
         record = state.record(plan.reason)
         lineage = self.lineage.notes() if self.lineage else {}
+        notes = {name: note for name, read in self.notes.items() if (note := read()) is not None}
         snapshots.save(
             self.ranks,
             plan.store,
             lambda: stateful.capture(state.parts()),
-            record._replace(notes={**record.notes, **lineage, **plan.notes}),
+            record._replace(notes={**record.notes, **lineage, **notes, **plan.notes}),
             plan.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
         )
 

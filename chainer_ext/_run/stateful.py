@@ -44,15 +44,18 @@ class Loading(Notes):
         allow_pickle: Whether the user allows pickled objects to be loaded.
         may_fail: Set in ``check`` by a part that may yet refuse the file in ``restore``. There it
             says whether any rank has set it, so that the others keep what they overwrite.
+        live: Whether the loop has been running, so that a part must also forget what it has
+            gained since the snapshot.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
     """
 
-    def __init__(self, source: ArraySource, allow_pickle: bool = False) -> None:
+    def __init__(self, source: ArraySource, allow_pickle: bool = False, live: bool = False) -> None:
         super().__init__()
         self.source = source
         self.allow_pickle = allow_pickle
         self.may_fail = False
+        self.live = live
         self.undo = contextlib.ExitStack()
 
 

@@ -7,6 +7,7 @@ A command passes through these modules, in order:
    ``queue`` joins these steps.
 3. ``dispatcher`` picks the commands that are due. Up to here, only rank 0 takes part.
 4. ``executor`` runs them on every rank, through ``receivers``, against a ``loop.Loop``.
+   ``rollback_runner`` carries out a ``rollback``, and ``replay`` repeats earlier decisions.
 5. The response goes into the journal, and ``file/render`` writes the file again.
 
 ``client`` and ``status`` serve the command line. The modules that they import avoid

@@ -14,10 +14,13 @@ STOP = "stop"
 SNAPSHOT = "take_snapshot"
 ADJUST = "adjust_hyperparams"
 SET_LENGTH = "set_length"
-BUILT_IN = (STOP, SNAPSHOT, ADJUST, SET_LENGTH)
+ROLLBACK = "rollback"
+BUILT_IN = (STOP, SNAPSHOT, ADJUST, SET_LENGTH, ROLLBACK)
 #: These change the run's state, so a resume from an earlier snapshot applies them again.
 DECISIONS = (ADJUST, SET_LENGTH)
 SHORT_NAMES = {"snapshot": SNAPSHOT, "set": ADJUST, "until": SET_LENGTH}
+
+_POINT_WORDS = {SET_LENGTH: "until", ROLLBACK: "rollback to"}
 
 SUCCESS = "SUCCESS"
 FAILURE = "FAILURE"
@@ -92,6 +95,11 @@ class Command(NamedTuple):
         asked = [self.name, self.body, self.schedule, self.problem, self.extra.get("created_at")]
         return digest(json.dumps(asked, sort_keys=True).encode())
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether ``on_nan`` sent it."""
+        return self.extra.get("sent_by") == "on_nan"
+
     def is_due(self, iteration: int, epoch: int) -> bool:
         """Whether its schedule, if any, has been reached or passed."""
         if self.schedule is None:
@@ -109,8 +117,8 @@ class Command(NamedTuple):
             if isinstance(values, dict):
                 prefix = f"{self.body['target']}." if self.body.get("target") else ""
                 words = ["set", *(f"{prefix}{k}={v}" for k, v in values.items() if v is not None)]
-        elif self.name == SET_LENGTH and isinstance(self.body, dict) and len(self.body) == 1:
-            words = ["until", *(f"{k} {v}" for k, v in self.body.items())]
+        elif self.name in _POINT_WORDS and isinstance(self.body, dict) and len(self.body) == 1:
+            words = [_POINT_WORDS[self.name], *(f"{k} {v}" for k, v in self.body.items())]
         at = f" at {self.schedule}" if self.schedule else ""
         if self.schedule is None and "schedule_as_typed" in self.extra:
             at = f" at {shorten(json.dumps(self.extra['schedule_as_typed']))}"
@@ -118,11 +126,14 @@ class Command(NamedTuple):
 
 
 def remarks(body: object) -> str:
-    """The message, note and ignored keys of a response's body, as one line of text."""
+    """A response body's message, note, ignored keys and dropped decisions, as one line."""
     if not isinstance(body, Mapping):
         return ""
     ignored = body.get("ignored") and f"ignored: {body['ignored']}"
-    return "; ".join(str(text) for text in (body.get("message"), body.get("note"), ignored) if text)
+    dropped = body.get("dropped")
+    dropped = isinstance(dropped, list) and dropped and f"dropped: {', '.join(map(str, dropped))}"
+    texts = body.get("message"), body.get("note"), ignored, dropped and shorten(dropped, 2000)
+    return "; ".join(str(text) for text in texts if text)
 
 
 def new_uid() -> str:

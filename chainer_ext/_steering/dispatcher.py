@@ -16,6 +16,7 @@ from chainer_ext._steering.command import (
     ADJUST,
     DECISIONS,
     FAILURE,
+    ROLLBACK,
     SNAPSHOT,
     STOP,
     SUCCESS,
@@ -24,8 +25,9 @@ from chainer_ext._steering.command import (
     now,
     remarks,
 )
+from chainer_ext._steering.decision import fingerprint
 from chainer_ext._steering.folder import Folder
-from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat
+from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat, furthest_possible
 from chainer_ext._steering.journal import CommandRecord
 from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.queue import CommandQueue
@@ -33,9 +35,11 @@ from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
 from chainer_ext._steering.report import Reporter
 from chainer_ext._steering.saved_state import SavedState
+from chainer_ext._steering.snapshot_note import SnapshotNote
 from chainer_ext._steering.summary import Summarizer
 
 _NEVER = float("inf")
+_NAN_TRIES = 3
 
 
 class Dispatcher:
@@ -55,10 +59,12 @@ class Dispatcher:
         self.queue = queue = CommandQueue(folder, receivers)
         state = SavedState.from_text(saved)
         takeover.take_over(queue, loop, state)
-        self.replay = Replay(queue.journal, loop, loop.origin(), state)
-        # A user's own receiver named `stop` is never run twice.
-        self.replay.stop_is_pending &= isinstance(receivers.get(STOP), BuiltIn)
-        if pending := self.replay.pending:
+        self._must_rewind = queue.journal.must_rewind
+        self._killed_at = loop.progress().iteration if queue.journal.follows_crash else None
+        self._reach = {unit: furthest_possible(folder, unit) for unit in ("iteration", "epoch")}
+        self._nan_at: int | None = None
+        self._start_replay(state)
+        if (pending := self.replay.pending) and not self._must_rewind:
             logger.info(
                 "%d change(s) of hyperparameters or length will be applied again, the last at "
                 "iteration %d.",
@@ -79,6 +85,27 @@ class Dispatcher:
         self._release = weakref.finalize(self, _release, self._heartbeat, queue)
         self._release.atexit = False
 
+    def _start_replay(self, saved: SavedState) -> None:
+        self.replay = Replay(self.queue.journal, self._loop, self._loop.origin(), saved)
+        # A user's own receiver named `stop` is never run twice.
+        self.replay.stop_is_pending &= isinstance(self._receivers.get(STOP), BuiltIn)
+
+    def restart(self, saved: SavedState) -> None:
+        """Goes on from a snapshot that a rollback has restored, and that the journal leads to."""
+        self._start_replay(saved)
+        self._reporter = Reporter(self._loop)
+        self._killed_at = self._nan_at = None
+        self.queue.flush()
+
+    def reach_before_kill(self) -> Mapping[str, float] | None:
+        """By unit, how far the run may have got, if it has only just resumed after a kill."""
+        if self._killed_at != self._loop.progress().iteration:
+            return None
+        reach, length = dict(self._reach), self._loop.length()
+        if length is not None:
+            reach[length[1]] = min(reach[length[1]], length[0])
+        return reach
+
     def has_work(self, listening: bool) -> bool:
         """Whether the file has changed or a command is due. This costs one ``stat`` at most."""
         queue = self.queue
@@ -89,12 +116,14 @@ class Dispatcher:
         # In this order, because the thread sets its flag before it reads a changed file.
         if listening and (queue.watcher.changed() or self._read_by_thread):
             return True
-        replay_at = self.replay.next_iteration()
-        if replay_at is None and not (listening and queue.journal.waiting):
+        replay_at, rollback = self.replay.next_iteration(), queue.journal.rollback
+        if replay_at is None and rollback is None and not (listening and queue.journal.waiting):
             return False
         iteration, epoch, _, _ = self._loop.progress()
         if replay_at is not None and replay_at <= iteration:
             return True
+        if rollback is not None:
+            return self._must_rewind or rollback.is_reached(iteration, epoch)
         return listening and (
             iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
         )
@@ -109,12 +138,61 @@ class Dispatcher:
         if not due or self.queue.is_draft():
             self.queue.write_file()
 
-    def take_due(self, listening: bool) -> list[Command]:
-        """What to run now, in order. A decision that is applied again has no uid."""
-        iteration, epoch = self._loop.progress()[:2]
-        waiting = self.queue.journal.waiting.values() if listening else ()
-        new = [record.command for record in waiting if record.command.is_due(iteration, epoch)]
-        return [*self.replay.take_changes(iteration), *new, *self.replay.take_stop(iteration)]
+    def take_due(self, listening: bool, schedules: bool) -> list[Command]:
+        """The next commands to run, in order. Call it until it gives none.
+
+        A command that is carried out again has no uid. A rollback comes alone, as all that is due
+        with it waits for its arrival.
+
+        Args:
+            listening: Whether new commands may run.
+            schedules: Whether those with a schedule may.
+        """
+        journal, (iteration, epoch, _, _) = self.queue.journal, self._loop.progress()
+        if self._must_rewind:
+            self._must_rewind = False
+            return [Command(ROLLBACK)]
+        if changes := self.replay.take_changes(iteration):
+            return changes
+        if journal.rollback is not None:
+            if not journal.rollback.is_reached(iteration, epoch):
+                return []
+            listening = schedules = True
+            if record := journal.waiting.get(journal.rollback.uid):
+                self.answer(record.command, journal.rollback.answer, None)
+        due = [
+            record.command
+            for record in (journal.waiting.values() if listening else ())
+            if record.is_due(iteration, epoch) and (schedules or record.command.schedule is None)
+        ]
+        rollbacks = [command for command in due if self.is_rollback(command)]
+        return rollbacks[:1] or due or self.replay.take_stop(iteration)
+
+    def is_rollback(self, command: Command) -> bool:
+        """Whether it is our rollback, and not a command for a user's receiver of that name."""
+        return command.name == ROLLBACK and isinstance(self._receivers.get(ROLLBACK), BuiltIn)
+
+    def queue_on_nan(self, commands: list[Command]) -> str | None:
+        """Queues the lines of ``on_nan``. Returns an error's text if they have had their tries."""
+        journal, (iteration, epoch, _, _) = self.queue.journal, self._loop.progress()
+        if journal.rollback is not None and not journal.rollback.is_reached(iteration, epoch):
+            return None
+        never_recovered, self._nan_at = self._nan_at == iteration - 1, iteration
+        got_further = iteration > journal.nan_iteration and not never_recovered
+        tries = 1 if got_further else journal.nan_tries + 1
+        lines = takeover.listing(commands)
+        if tries > _NAN_TRIES:
+            journal.add("diverged", tries=0, furthest=0)
+            return (
+                f"The weights are not finite at iteration {iteration}, and {_NAN_TRIES} tries of "
+                f"on_nan ({lines}) got no further. Correct the cause, or send `rollback to "
+                "iteration N` and a smaller rate, and launch again."
+            )
+        logger.warning("The weights are not finite at iteration %d. Running: %s.", iteration, lines)
+        journal.add("diverged", tries=tries, furthest=max(iteration, journal.nan_iteration))
+        for command in commands:
+            self.queue.receive(command._replace(extra={"sent_by": "on_nan"}))
+        return None
 
     def refusal(self, command: Command) -> str | None:
         """Why a command fails without its receiver being called, or ``None``."""
@@ -126,7 +204,7 @@ class Dispatcher:
 
     def starting(self, command: Command) -> None:
         """Prepares for a receiver: notes what a decision changes, and syncs the journal."""
-        self._settings_before, self._decision = None, command.body
+        self._decision = command.body
         is_built_in = isinstance(self._receivers.get(command.name), BuiltIn)
         if command.name == ADJUST and is_built_in:
             resolved = adjust.resolve(self._loop, command.body)
@@ -154,6 +232,7 @@ class Dispatcher:
             logger.warning("Command failed at iteration %d: %s: %s", progress[0], what, failure)
         if failure is None and self._settings_before is not None:
             self.replay.note(command.name, self._settings_before)
+        self._settings_before = None
         if command.uid is not None:
             response = {
                 "executed_at": now(),
@@ -183,6 +262,10 @@ class Dispatcher:
 
     def finish_round(self, *, force_write: bool) -> None:
         """Writes the responses to the file, once every due command has been answered."""
+        journal = self.queue.journal
+        # Until now, a launch after a kill would have trained up to the target again.
+        if journal.rollback is not None and journal.rollback.is_reached(*self._loop.progress()[:2]):
+            journal.add("arrived")
         # Only a file that has been read as it now stands may be replaced.
         self.queue.read()
         self._plan()
@@ -193,6 +276,13 @@ class Dispatcher:
         """The text to keep in a snapshot that is taken now."""
         with self.lock:
             return self.replay.state().to_text()
+
+    def note(self) -> dict[str, object]:
+        """The note for the record of a snapshot that is taken now."""
+        journal = self.queue.journal
+        applied = journal.decisions[: self.replay.applied]
+        ends_epoch = self._loop.ends_epoch()
+        return SnapshotNote(len(applied), fingerprint(applied), ends_epoch)._asdict()
 
     def close(self, *, over: bool, error: str | None) -> None:
         """Takes in the last commands, for a resume to run, and marks the run as stopped."""
@@ -243,12 +333,15 @@ class Dispatcher:
         """Notes when the next waiting command is due, and says whether one is now."""
         iteration, epoch = self._loop.progress()[:2]
         self._due_at = {"iteration": _NEVER, "epoch": _NEVER}
+        if self.queue.journal.rollback is not None:
+            return False
         for record in list(self.queue.journal.waiting.values()):
-            if not record.command.is_due(iteration, epoch) and record.uid not in self._checked:
+            if not record.is_due(iteration, epoch) and record.uid not in self._checked:
                 self._checked.add(record.uid)
                 self._check_early(record)
             if record.command.response is None:
-                unit, count = record.command.schedule or ("iteration", 0)
+                schedule = None if record.deferred else record.command.schedule
+                unit, count = schedule or ("iteration", 0)
                 self._due_at[unit] = min(self._due_at[unit], count)
         return iteration >= self._due_at["iteration"] or epoch >= self._due_at["epoch"]
 

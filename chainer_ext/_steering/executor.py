@@ -16,8 +16,9 @@ from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._run import safe_point
-from chainer_ext._steering import job_status
-from chainer_ext._steering.command import Command, to_json
+from chainer_ext._run.ranks import mark_collective
+from chainer_ext._steering import job_status, rollback_runner
+from chainer_ext._steering.command import ROLLBACK, Command, to_json
 from chainer_ext._steering.dispatcher import Dispatcher, describe
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.loop import Loop
@@ -25,6 +26,9 @@ from chainer_ext._steering.receivers import BuiltIn, Receiver
 
 if TYPE_CHECKING:
     from chainer_ext._run.ranks import Ranks
+
+# The request of a rank whose weights are not finite. It outranks 1, which is any other work.
+_NOT_FINITE = 2
 
 
 class Steering:
@@ -55,6 +59,8 @@ class Steering:
         self._loop, self._ranks, self._receivers = loop, ranks, receivers
         self._folder = Folder(local_path(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
+        self._on_nan: list[Command] = []
+        self._is_not_finite = False
         self._begun = self._closed = self._was_saved = self._at_once = False
         self._asked = self._listening = self._schedules = True
 
@@ -71,9 +77,16 @@ class Steering:
         """
         self._asked, self._schedules = True, schedules
 
+    def report_nan(self, on_nan: list[Command]) -> None:
+        """Has the next safe point run these commands, as this rank's weights are not finite."""
+        self._on_nan, self._is_not_finite = on_nan, True
+
     def poll(self) -> int:
         """Whether the file has changed or a command is due. It reads and writes nothing."""
         self._listening, self._asked = self._asked, False
+        if self._is_not_finite:
+            self._is_not_finite = False
+            return _NOT_FINITE
         if self._root is None:
             return not (self._begun or self._closed)
         return self._root.has_work(self._listening)
@@ -83,6 +96,8 @@ class Steering:
         if not self._begun:
             self.begin()
         with self._root.lock if self._root else contextlib.nullcontext():
+            if request == _NOT_FINITE:
+                self._queue_on_nan(self._root)
             self._run_due(self._root)
 
     def run_now(self) -> None:
@@ -96,6 +111,10 @@ class Steering:
         """The text to keep in a snapshot. Only rank 0's counts."""
         self._was_saved |= self._root is not None
         return self._root.state() if self._root else self.saved
+
+    def note(self) -> dict[str, object] | None:
+        """The note for the record of a snapshot, on rank 0."""
+        return self._root.note() if self._root else None
 
     def close(self, error: BaseException | None = None) -> None:
         """Marks the run as stopped. It is local to the rank, and raises nothing for the disk.
@@ -126,19 +145,45 @@ class Steering:
         except OSError as error:
             logger.warning("Cannot mark the job as %s for ChainerUI: %s", status, error)
 
+    def _queue_on_nan(self, root: Dispatcher | None) -> None:
+        commands = max(self._ranks.allgather(self._on_nan), key=len)  # Rank 0's may be finite.
+        error = self._ranks.broadcast(root.queue_on_nan(commands) if root else None)
+        if error is not None:
+            raise mark_collective(RuntimeError(error))
+        self._listening = True
+
     def _run_due(self, root: Dispatcher | None) -> None:
-        if root and self._listening:
+        if root and (self._listening or root.queue.journal.rollback is not None):
             root.read_file()
-        due = root.take_due(self._listening) if root else []
-        due = [command for command in due if self._schedules or command.schedule is None]
-        refusals = [root.refusal(command) for command in due] if root else []
-        batch = self._ranks.broadcast(list(zip(due, refusals)))
-        for command, refusal in batch:
-            body, failure = (None, refusal) if refusal else self._run(command)
-            if root:
-                root.answer(command, body, failure)
-        if root and batch:
+        has_run = bool(root and root.queue.journal.rollback is not None)
+        while batch := self._ranks.broadcast(self._next_batch(root) if root else None):
+            has_run = True
+            for command, refusal in batch:
+                is_ours = isinstance(self._receivers.get(command.name), BuiltIn)
+                if refusal is None and is_ours and command.name == ROLLBACK:
+                    if self._roll_back(command):
+                        return  # The loop passes the safe point again, from the restored state.
+                    continue
+                body, failure = (None, refusal) if refusal else self._run(command)
+                if root:
+                    root.answer(command, body, failure)
+        if root and has_run:
             root.finish_round(force_write=self._at_once)
+
+    def _next_batch(self, root: Dispatcher) -> list[tuple[Command, str | None]]:
+        due = root.take_due(self._listening, self._schedules)
+        return [(command, root.refusal(command)) for command in due]
+
+    def _roll_back(self, command: Command) -> bool:
+        def restored_state() -> str:
+            self._loop.after_restore()
+            return self.saved
+
+        saved, self.saved = self.saved, ""
+        if rollback_runner.roll_back(self._loop, self._ranks, self._root, command, restored_state):
+            return True
+        self.saved = saved
+        return False
 
     def _run(self, command: Command) -> tuple[object, str | None]:
         """Returns rank 0's body, and the failure of any rank."""

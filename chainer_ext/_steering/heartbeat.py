@@ -116,6 +116,17 @@ def read(folder: Folder) -> dict[str, Any] | None:
     return beat
 
 
+def furthest_possible(folder: Folder, unit: str) -> float:
+    """The iteration or epoch that the last launch cannot have passed before it was killed."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, ZeroDivisionError, OSError):
+        beat = _load(folder) or {}
+        # A report is up to one beat old when it is written, and the kill comes within another.
+        iterations = beat["iteration"] + 3 * BEAT_SECONDS / beat["mean_step"] + 1
+        scale = 1 if unit == "iteration" else beat["epoch_detail"] / beat["iteration"]
+        return float(iterations * scale)
+    return float("inf")
+
+
 def _load(folder: Folder) -> dict[str, Any] | None:
     try:
         with open(folder.heartbeat, "rb") as file:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from chainer_ext._fs import atomic
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._steering.command import DECISIONS, STOP, SUCCESS, Command, Schedule, new_uid, now
 from chainer_ext._steering.decision import Decision
 from chainer_ext._store.formats import require_known_format
+from chainer_ext._store.lineage import Lineage
 
 FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
@@ -43,14 +44,40 @@ class CommandRecord:
         appended: It came by ``>>`` or from ChainerUI, so an editor that holds its base need
             not have seen it.
         first_revision: The first revision of the file that listed it.
+        deferred: It was due together with a rollback, so it is due whatever its schedule.
         number: 1 for the first command that was answered, 2 for the next; 0 until it is answered.
     """
 
     def __init__(self, uid: str, command: Command, base: str | None, fingerprint: str | None):
         self.uid, self.command, self.base, self.fingerprint = uid, command, base, fingerprint
         self.first_revision: int | None = None
-        self.appended = self.started = False
+        self.appended = self.started = self.deferred = False
         self.number = 0
+
+    def is_due(self, iteration: int, epoch: int) -> bool:
+        """Whether it may run at this point."""
+        return self.deferred or self.command.is_due(iteration, epoch)
+
+
+class Rollback(NamedTuple):
+    """A ``rollback`` command whose snapshot has been restored.
+
+    Attributes:
+        uid: That of the command, which is answered on arrival at the target.
+        answer: The body of that response.
+        left: The history that the run has left.
+        is_settled: Whether the abandoned snapshots have been taken out of the folders.
+    """
+
+    uid: str
+    target: Schedule
+    answer: dict[str, Any]
+    left: Lineage | None
+    is_settled: bool = False
+
+    def is_reached(self, iteration: int, epoch: int) -> bool:
+        """Whether the run has arrived."""
+        return (epoch if self.target.key == "epoch" else iteration) >= self.target.value
 
 
 class Draft:
@@ -73,6 +100,11 @@ class Journal:
         decisions: The changes of hyperparameters and length that are in force, by iteration.
         stop: The ``stop`` that ended the last launch, or that a kill kept from ending it.
         runs: The name of this run, and of each run whose snapshot it has continued.
+        lineage: The history of snapshots that these decisions belong to.
+        left_branches: For each branch that a rollback left, the decisions then in force.
+        rollback: The rollback that has not yet arrived at its target.
+        nan_tries: How often ``on_nan`` has run since the run first got to ``nan_iteration``.
+        follows_crash: Whether the launch before the last ended with no final snapshot.
         starts: The ``start`` events, one for each launch.
         answers: How many commands have been answered.
         answers_in_file: How many had been when the commands file was last rewritten.
@@ -91,6 +123,11 @@ class Journal:
         self.decisions: list[Decision] = []
         self.stop: Decision | None = None
         self.runs: set[str] = set()
+        self.lineage: Lineage | None = None
+        self.left_branches: dict[str, list[Decision]] = {}
+        self.rollback: Rollback | None = None
+        self.nan_tries = self.nan_iteration = 0
+        self.follows_crash = False
         self.starts: list[dict[str, Any]] = []
         self.end: dict[str, Any] | None = None
         self.revision = self.answers = self.answers_in_file = self.damaged_lines = 0
@@ -104,6 +141,11 @@ class Journal:
             self._read()
         if not self._content:
             self.add("header", format=FORMAT, version=VERSION, run=self.run)
+
+    @property
+    def must_rewind(self) -> bool:
+        """Whether a rollback was recorded, and a kill then kept it from moving the snapshots."""
+        return self.rollback is not None and not self.rollback.is_settled
 
     @property
     def size(self) -> int:
@@ -199,6 +241,8 @@ class Journal:
         elif kind == "start":
             if self.stop is not None and self._is_past_stop(self.stop, event):
                 self.stop = None
+            self.follows_crash = bool(self.starts) and not (self.end and self.end["over"])
+            self.lineage = _lineage(event.get("lineage")) or self.lineage
             self.starts.append(event)
             self.end = None
         elif kind == "end":
@@ -221,12 +265,17 @@ class Journal:
         elif kind == "answered":
             self._answered(event)
         elif kind == "rollback":
-            self.decisions = [Decision(*decision) for decision in event["decisions"]]
-            self.stop = None
-            if event.get("parent"):
-                self.runs.add(event["parent"])
+            self._rolled_back(event)
+        elif kind == "settled" and self.rollback is not None:
+            self.rollback = self.rollback._replace(is_settled=True)
+        elif kind == "arrived":
+            self.rollback = None
+        elif kind == "diverged":
+            self.nan_tries, self.nan_iteration = event["tries"], event["furthest"]
         elif kind == "cancelled":
             self.waiting.pop(event["uid"]).first_revision = None
+            if self.rollback and self.rollback.uid == event["uid"] and self.rollback.is_settled:
+                self.rollback = None  # The run stays rolled back, and commands no longer wait.
         elif kind == "restored":
             record = self.records.pop(event["uid"])
             self.records[record.uid] = self.waiting[record.uid] = record
@@ -235,6 +284,20 @@ class Journal:
             uids = [next(order) if uid in moved else uid for uid in self.records]
             self.records = {uid: self.records[uid] for uid in uids}
             self.waiting = {uid: self.records[uid] for uid in uids if uid in self.waiting}
+
+    def _rolled_back(self, event: dict[str, Any]) -> None:
+        self.left_branches[self.lineage.branch if self.lineage else ""] = self.decisions
+        self.decisions = [Decision(*decision) for decision in event["decisions"]]
+        self.lineage = _lineage(event.get("lineage"))
+        self.stop = self.rollback = None
+        self.runs.add(event.get("parent") or self.run)
+        if "uid" in event:
+            target, left = Schedule(*event["target"]), _lineage(event["left"])
+            self.rollback = Rollback(event["uid"], target, event["answer"], left)
+            for uid in event["deferred"]:
+                self.records[uid].deferred = True
+        if "uid" not in event or not self.records[event["uid"]].command.is_automatic:
+            self.nan_tries = self.nan_iteration = 0
 
     def _is_past_stop(self, stop: Decision, start: dict[str, Any]) -> bool:
         """Whether a launch is to train on, as the ``stop`` has been carried out in full."""
@@ -306,3 +369,7 @@ def _check_types(event: dict[str, Any]) -> None:
         response = {**event["response"]}
         if "status" not in response or type(response.get("iteration", 0)) is not int:
             raise TypeError("response")
+
+
+def _lineage(fields: Any) -> Lineage | None:
+    return Lineage(fields[0], tuple(map(tuple, fields[1]))) if fields else None

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from chainer_ext._run.engine import Restored
+    from chainer_ext._run.rewinder import Rewinder
+    from chainer_ext._store.lineage import Lineage
 
 
 class Origin(enum.Enum):
@@ -47,6 +49,18 @@ class Loop(Protocol):
 
     def restored(self) -> Restored | None:
         """The snapshot that the loop's state came from, if the engine restored one."""
+
+    def lineage(self) -> Lineage | None:
+        """The history that new snapshots belong to."""
+
+    def rewinder(self) -> Rewinder:
+        """What takes the loop back to a snapshot. Raises ``CommandError`` if nothing can."""
+
+    def after_restore(self) -> None:
+        """Called on every rank once the rewinder has restored: set `Steering.saved` from it."""
+
+    def ends_epoch(self) -> bool:
+        """Whether the last update completed an epoch."""
 
     def progress(self) -> Progress:
         """How far the loop is. Called at every safe point while a schedule waits, so be cheap."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
-from chainer_ext._steering import adjust
+from chainer_ext._steering import adjust, rollback
 from chainer_ext._steering.command import (
     ADJUST,
+    ROLLBACK,
     SET_LENGTH,
     SHORT_NAMES,
     SNAPSHOT,
@@ -50,6 +51,7 @@ def built_in(loop_of: Callable[[Any], Loop]) -> dict[str, Receiver]:
         ADJUST: BuiltIn(loop_of, adjust.adjust, adjust.plan),
         STOP: BuiltIn(loop_of, lambda loop, body: loop.stop(), _no_schedule),
         SET_LENGTH: BuiltIn(loop_of, _set_length, _length),
+        ROLLBACK: BuiltIn(loop_of, _not_callable, lambda loop, body: rollback.target_of(body)),
     }
 
 
@@ -69,6 +71,11 @@ def unknown(command: Command, names: Iterable[str]) -> str:
     if "=" in name or typed[len(name) :].lstrip().startswith("="):
         hint = f"; did you mean set {typed}?"
     return f"{name} command is not available or supported{hint}"
+
+
+def _not_callable(loop: Loop, body: object) -> None:
+    """The executor carries out a rollback itself, as it needs the journal and every rank."""
+    raise CommandError("a rollback must be sent as a command; a receiver cannot call it")
 
 
 def _no_schedule(loop: Loop, body: Any) -> None:

@@ -6,12 +6,23 @@ from typing import Iterable
 
 from chainer_ext._log import logger
 from chainer_ext._run.engine import STOPPED
-from chainer_ext._steering.command import DECISIONS, FAILURE, SUCCESS, Command, now, shorten
+from chainer_ext._steering.command import (
+    DECISIONS,
+    FAILURE,
+    SUCCESS,
+    Command,
+    CommandError,
+    now,
+    shorten,
+)
+from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.loop import Loop, Origin
 from chainer_ext._steering.parse import entries
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.saved_state import SavedState
+from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.record import Record
 
 
 def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
@@ -22,7 +33,8 @@ def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
             queue.resume()
         elif not queue.bring_back(saved.run):
             _adopt(queue, loop, saved)
-        _align_decisions(queue, loop, saved)
+        if not queue.journal.must_rewind:
+            _align_decisions(queue, loop, saved)
     elif origin is Origin.NOTHING_FOUND and _died_before_saving(journal):
         queue.resume()
         if journal.records:
@@ -35,7 +47,9 @@ def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
         queue.start_fresh()
     restored = loop.restored()
     stopped = restored is not None and restored.record.reason == STOPPED
-    queue.journal.add("start", time=now(), **loop.progress()._asdict(), after_stop=stopped)
+    lineage = None if queue.journal.must_rewind else loop.lineage()
+    progress = loop.progress()._asdict()
+    queue.journal.add("start", time=now(), **progress, after_stop=stopped, lineage=lineage)
 
 
 def _died_before_saving(journal: Journal) -> bool:
@@ -81,20 +95,51 @@ def _adopt(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
 
 def _align_decisions(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
     """Makes the decisions that the snapshot includes the first of those in force."""
-    journal, iteration = queue.journal, loop.progress().iteration
+    journal, iteration, restored = queue.journal, loop.progress().iteration, loop.restored()
     applied = saved.applied_decisions(journal, iteration)
-    later = journal.decisions[len(applied) :]
-    skips_one = bool(later) and later[0].iteration < iteration and saved.applied is not None
-    if journal.decisions[: len(applied)] != applied or skips_one:
-        dropped = [decision for decision in journal.decisions if decision not in applied]
-        for decision in applied:
-            if decision.uid in journal.waiting:  # The journal has lost its answer.
-                point = {"iteration": decision.iteration, "epoch": decision.epoch}
-                response = {"executed_at": now(), **point, "status": SUCCESS, "body": None}
-                queue.answer(journal.records[decision.uid], response)
-        journal.add("rollback", iteration=iteration, decisions=applied)
-        if dropped:
-            logger.warning("Going back to iteration %d drops: %s.", iteration, listing(dropped))
+
+    def follows(decisions: list[Decision]) -> bool:
+        later = decisions[len(applied) :]
+        skips_one = bool(later) and later[0].iteration < iteration and saved.applied is not None
+        return decisions[: len(applied)] == applied and not skips_one
+
+    former = None  # The decisions of a branch that the run had left, and now returns to.
+    if restored and journal.lineage and not journal.lineage.includes(restored.record):
+        former = journal.left_branches.get(Lineage.of(restored.record).branch)
+    if _is_going_back(loop):
+        decisions = applied
+    elif former is not None and follows(former):
+        decisions = former
+    elif follows(journal.decisions):
+        return
+    else:
+        decisions = [*applied, *saved.pending]
+    for decision in applied:
+        if decision.uid in journal.waiting:  # The journal has lost its answer.
+            point = {"iteration": decision.iteration, "epoch": decision.epoch}
+            response = {"executed_at": now(), **point, "status": SUCCESS, "body": None}
+            queue.answer(journal.records[decision.uid], response)
+    dropped = [decision for decision in journal.decisions if decision not in decisions]
+    journal.add("rollback", iteration=iteration, decisions=decisions)
+    if dropped:
+        logger.warning("Going on from iteration %d drops: %s.", iteration, listing(dropped))
+
+
+def _is_going_back(loop: Loop) -> bool:
+    """Whether the script chose a snapshot that is older than the newest undamaged one."""
+    lineage, restored = loop.lineage(), loop.restored()
+    if lineage is None or (restored and Lineage.of(restored.record).branch == lineage.branch):
+        return False
+
+    def is_left_behind(record: Record) -> bool:
+        if restored is None:  # The script loaded it by other means, so only iterations can tell.
+            return record.iteration > loop.progress().iteration
+        return not lineage.includes(record)
+
+    try:
+        return loop.rewinder().newest_matches(is_left_behind)
+    except CommandError:
+        return False
 
 
 def listing(items: Iterable[object]) -> str:

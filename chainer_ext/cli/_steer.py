@@ -38,6 +38,12 @@ def register(subparsers: Subparsers) -> None:
     )
     parser = _add(subparsers, "until", "lengthen or shorten a run", "until result epoch:50")
     parser.add_argument("length", nargs="+", metavar="UNIT:N", help="epoch:50 or iteration:9000")
+    parser = _add(subparsers, "rollback", "take a run back", "rollback result --to iteration:500")
+    parser.add_argument(
+        "--to",
+        metavar="UNIT:N",
+        help="iteration:N or epoch:N (default: the newest earlier snapshot with finite weights)",
+    )
     example = """send result evaluate '{"split": "test"}' --wait"""
     parser = _add(subparsers, "send", "send any command, such as one of your own", example)
     parser.add_argument("name", metavar="NAME", help="the receiver's name")
@@ -73,7 +79,8 @@ def _add(subparsers: Subparsers, name: str, summary: str, example: str) -> argpa
         "--timeout",
         type=seconds,
         metavar="SECONDS",
-        help=f"how long to wait; implies --wait (default: {_DEFAULT_TIMEOUT:g}; with --at, none)",
+        help=f"how long to wait; implies --wait (default: {_DEFAULT_TIMEOUT:g}; with --at or for "
+        "rollback, none)",
     )
     parser.set_defaults(run=_run, verb=name)
     return parser
@@ -89,6 +96,9 @@ def _command(args: argparse.Namespace) -> Command:
     elif args.verb == "until":
         length = values.point(" ".join(args.length), "length")
         body = {length.key: length.value}
+    elif args.verb == "rollback" and args.to is not None:
+        target = values.point(args.to, "target")
+        body = {target.key: target.value}
     elif args.verb == "send" and args.body is not None:
         body = relaxed_json.read_whole(args.body)
     schedule = None if args.at is None else values.point(args.at)
@@ -140,7 +150,8 @@ def _run(args: argparse.Namespace) -> int:
         say(f"Sent `{command}`.")
     if not wait:
         return 0
-    timeout = _DEFAULT_TIMEOUT if args.timeout is None and args.at is None else args.timeout
+    may_be_long = args.at is not None or args.verb == "rollback"
+    timeout = _DEFAULT_TIMEOUT if args.timeout is None and not may_be_long else args.timeout
     response = client.wait(folder, command, timeout)
     print(json.dumps(response, indent=2))
     return 0 if response["status"] == SUCCESS else 1

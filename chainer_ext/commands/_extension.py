@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import Any, ClassVar, Mapping
+from typing import Any, ClassVar, Container, Mapping, Sequence
 
 from chainer import serializer as serializer_module
 from chainer import training
@@ -14,8 +14,11 @@ from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._run.engine import INTERRUPTED
 from chainer_ext._run.ranks import CommArgument
 from chainer_ext._steering import receivers as our_receivers
+from chainer_ext._steering.command import Command
 from chainer_ext._steering.executor import Steering
+from chainer_ext._steering.parse import lines
 from chainer_ext._steering.receivers import Receiver
+from chainer_ext._steering.snapshot_note import NOTE_KEY
 from chainer_ext.commands._trainer_loop import TrainerLoop
 
 
@@ -33,9 +36,14 @@ class CommandsExtension(training.Extension):
             ``function(trainer, body)``, and what it returns is the response's body.
         file_name: The commands file in ``trainer.out``.
         comm: The mpi4py or ChainerMN communicator. By default it is found as the Manager's is.
+        on_nan: Lines to run when a weight stops being finite, such as
+            ``["rollback", "set lr*=0.5"]`` or ``["stop"]``. All weights are then checked after
+            every update. After three tries that get no further, ``trainer.run()`` raises
+            ``RuntimeError``.
 
     Attributes:
-        default_receivers: ``take_snapshot``, ``adjust_hyperparams``, ``stop`` and ``set_length``.
+        default_receivers: ``take_snapshot``, ``adjust_hyperparams``, ``stop``, ``set_length`` and
+            ``rollback``.
     """
 
     priority = training.PRIORITY_READER
@@ -50,6 +58,7 @@ class CommandsExtension(training.Extension):
         file_name: str = "commands",
         *,
         comm: CommArgument = None,
+        on_nan: Sequence[str] | str | None = None,
     ) -> None:
         if isinstance(trigger, (str, os.PathLike)):
             raise TypeError(
@@ -61,6 +70,7 @@ class CommandsExtension(training.Extension):
         self._receivers = dict(self.default_receivers)
         for name, function in (receivers or {}).items():
             self.add_receiver(name, function)
+        self._on_nan = _read_on_nan(on_nan, self._receivers)
         self._file_name = file_name
         self._comm = comm
         self._saved = ""
@@ -78,6 +88,9 @@ class CommandsExtension(training.Extension):
     def initialize(self, trainer: training.Trainer) -> None:
         """Marks the job as running, and takes over the folder's commands."""
         self._close_steering(None)
+        for command in self._on_nan:
+            if command.name not in self._receivers:
+                raise ValueError(f"In on_nan, {our_receivers.unknown(command, self._receivers)}")
         adapter = TrainerAdapter.of(trainer, self._comm)
         loop = TrainerLoop(trainer)
         steering = Steering(loop, adapter.ranks, trainer.out, self._file_name, self._receivers)
@@ -87,6 +100,7 @@ class CommandsExtension(training.Extension):
             # It begins at the first safe point, as a later initializer may yet load a snapshot.
             adapter.attach(self, trainer.out)
             adapter.engine.join(steering)
+            adapter.engine.notes[NOTE_KEY] = steering.note
             # An unbroken run would leave a due schedule until the trigger, so a resumed one does.
             steering.listen(schedules=self._always)
         else:
@@ -99,6 +113,8 @@ class CommandsExtension(training.Extension):
             self.initialize(trainer)
             assert self._session is not None
         if self._in_loop:
+            if self._on_nan and not self._session[0].has_finite_weights():
+                self._session[1].report_nan(self._on_nan)
             if self._always or self._trigger(trainer):
                 self._session[1].listen()
         elif self._trigger(trainer):
@@ -139,3 +155,18 @@ class CommandsExtension(training.Extension):
     def _close_steering(self, error: BaseException | None) -> None:
         if self._session is not None:
             self._session[1].close(error)
+
+
+def _read_on_nan(on_nan: Sequence[str] | str | None, receivers: Container[str]) -> list[Command]:
+    """Refuses a faulty line now, and not in the night when it is needed."""
+    texts = on_nan.splitlines() if isinstance(on_nan, str) else on_nan or []
+    if not isinstance(texts, (list, tuple)) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(
+            f"on_nan must be a list of lines, such as ['rollback']; not {on_nan!r:.80}."
+        )
+    commands = [lines.read_line(text, receivers) for text in texts]
+    for text, command in zip(texts, commands):
+        problem = command.problem or (command.schedule and "it runs at once, so leave out 'at'")
+        if problem:
+            raise ValueError(f"The line {text!r:.80} of on_nan cannot be used: {problem}.")
+    return commands

@@ -10,7 +10,10 @@ from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._chainer.conversion import hooks_of
 from chainer_ext._run.engine import PlannedSave, Restored
+from chainer_ext._run.rewinder import ABANDONED, Rewinder
+from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.loop import Origin, Progress
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 
@@ -33,6 +36,32 @@ class TrainerLoop:
 
     def restored(self) -> Restored | None:
         return self.adapter.engine.restored
+
+    def lineage(self) -> Lineage | None:
+        return self.adapter.engine.lineage
+
+    def rewinder(self) -> Rewinder:
+        rewinder = self.adapter.rewinder(lambda: self._save(ABANDONED))
+        if rewinder is None:
+            raise CommandError("a rollback works only inside trainer.run()")
+        return rewinder
+
+    def after_restore(self) -> None:
+        """The extension's ``serialize`` has set ``Steering.saved`` already."""
+
+    def ends_epoch(self) -> bool:
+        updater = self.subject.updater
+        return updater.iteration == 0 or bool(getattr(updater, "is_new_epoch", False))
+
+    def has_finite_weights(self) -> bool:
+        """Whether no parameter holds a NaN or an infinity. It reads them all."""
+        for param in layout.parameters(self.subject):
+            if param.array is not None:
+                with chainer.using_device(param.device):
+                    finite = param.device.xp.isfinite(param.array).all()
+                if not finite:
+                    return False
+        return True
 
     def progress(self) -> Progress:
         trainer, updater = self.subject, self.subject.updater
@@ -70,6 +99,9 @@ class TrainerLoop:
         self.adapter.engine.stopping = True
 
     def snapshot(self) -> None:
+        self._save("command")
+
+    def _save(self, reason: str) -> None:
         name = f"snapshot_iter_{self.progress().iteration}"
-        plan = PlannedSave(SnapshotStore(self.subject.out), SaveOptions(name), "command")
+        plan = PlannedSave(SnapshotStore(self.subject.out), SaveOptions(name), reason)
         self.adapter.engine.save(self.adapter.state, plan)

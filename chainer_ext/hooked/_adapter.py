@@ -67,6 +67,10 @@ class _Shutdown(BaseException):
     """Leaves the loop from a safe point, after an interruption."""
 
 
+class _Rewound(BaseException):
+    """Leaves the loop from a safe point, to enter it again where a rollback has put it."""
+
+
 class HookedAdapter:
     """Drives the engine during one call of ``iterate``.
 
@@ -153,7 +157,14 @@ class HookedAdapter:
         if not (loop.test_mode or is_nested()):
             state = self.checkpointers[0].state if self.checkpointers else None
             probe.attach(engine, state, self._resume_asked, lambda: loop.position.split is not None)
-        loop.run()
+        while True:
+            try:
+                loop.run()
+                break
+            except _Rewound:
+                assert self.resumption is not None
+                loop.results, self._started = None, time.monotonic()
+                self._complete(self.resumption)
         self._shut_down_on_signal()  # One may have come during the last save.
 
     def _complete(self, resumption: Resumption) -> None:
@@ -178,6 +189,8 @@ class HookedAdapter:
         for cuda in self.cuda:
             cuda.observe()
         engine.sync()
+        if engine.rolled_back:
+            raise _Rewound
         if engine.stopping:
             self._end(STOPPED)
         elif loop.is_finished():

@@ -31,7 +31,8 @@ class CommandsHook(SafePointHook):
             of the loop's ``SnapshotHook``.
 
     Attributes:
-        default_receivers: ``take_snapshot``, ``adjust_hyperparams``, ``stop`` and ``set_length``.
+        default_receivers: ``take_snapshot``, ``adjust_hyperparams``, ``stop``, ``set_length`` and
+            ``rollback``.
     """
 
     default_receivers: ClassVar[dict[str, Receiver]] = our_receivers.built_in(loop_of)

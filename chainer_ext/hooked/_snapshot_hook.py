@@ -13,18 +13,20 @@ from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz import background
-from chainer_ext._run import stateful
-from chainer_ext._run.checkpointer import Checkpointer
+from chainer_ext._run import snapshots, stateful
+from chainer_ext._run.checkpointer import ROLLBACK, Checkpointer
 from chainer_ext._run.clocks import find_deadline, timer_for
 from chainer_ext._run.engine import Engine, PlannedSave
 from chainer_ext._run.history import RunFolder
 from chainer_ext._run.ranks import find_ranks
+from chainer_ext._run.rewinder import ABANDONED, Rewinder
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import require_count
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 from chainer_ext.hooked._adapter import HookedAdapter, SafePointHook, is_nested
 from chainer_ext.hooked._data_position import DataPosition
+from chainer_ext.hooked._epoch_loop import LoopPosition
 from chainer_ext.hooked._interval_hooks import with_children
 from chainer_ext.hooked._resumption import Resumption
 from chainer_ext.hooked._state import HookedState
@@ -85,7 +87,7 @@ class SnapshotHook(SafePointHook):
         self._deadline = find_deadline(time_limit)
         self._store = SnapshotStore(scratch.redirect(local_path(directory)))
         self._objects = TrackedObjects(objects)
-        self._resume_asked = self._found_nothing = False
+        self._resume_asked = self._found_nothing = self._allows_pickle = False
         self._commanded_step: int | None = None
 
     def resume(
@@ -114,6 +116,7 @@ class SnapshotHook(SafePointHook):
         """
         iterator = self._iterator
         self._resume_asked = self._setup.resume_asked = True
+        self._allows_pickle = allow_pickle
         snapshot = Engine(lambda: find_ranks(self._setup.comm)).resume(
             HookedState(iterator, self._objects),
             lambda: self._store.resume_candidates(path, fallback),
@@ -164,6 +167,24 @@ class SnapshotHook(SafePointHook):
             if not (self._resume_asked or self._iterator.get_global_step()):
                 self._warn_of_fresh_start()
 
+    def _rewinder(self, adapter: HookedAdapter) -> Rewinder:
+        """Return what takes the running loop back to one of this hook's snapshots."""
+        state = HookedState(self._iterator, self._objects, adapter)
+
+        def restore(find: snapshots.Find) -> None:
+            snapshot = adapter.engine.resume(state, find, self._allows_pickle, live=True)
+            assert snapshot is not None
+            record = snapshot.record
+            self._iterator.set_global_step(record.iteration)
+            self._commanded_step = record.iteration if record.notes["commanded"] else None
+            adapter.resumption = Resumption(snapshot, self._objects)
+            adapter.loop.position = LoopPosition(**snapshot.document["place"])
+
+        def save_present() -> None:
+            adapter.engine.save(state, self._plan_file(ABANDONED))
+
+        return Rewinder(adapter.engine, state.kind, [self._store.directory], save_present, restore)
+
     def _step_trigger(self, adapter: HookedAdapter) -> Callable[[], bool]:
         """Return a trigger for every ``interval`` steps, or for the start of each later epoch."""
         iterator, loop, steps = self._iterator, adapter.loop, self._steps
@@ -181,7 +202,12 @@ class SnapshotHook(SafePointHook):
 
         return at_new_epoch if steps is None else at_interval
 
-    def _plan(self, reason: str) -> PlannedSave:
+    def _plan(self, reason: str) -> PlannedSave | None:
+        if reason == ROLLBACK:
+            return None  # The restored snapshot stays in the folder.
+        return self._plan_file(reason)
+
+    def _plan_file(self, reason: str) -> PlannedSave:
         step = int(self._iterator.get_global_step())
         if reason == "command":
             self._commanded_step = step

@@ -10,11 +10,14 @@ from chainer_ext._chainer.metrics import scalars
 from chainer_ext._run.checkpointer import PERIODIC
 from chainer_ext._run.engine import Restored
 from chainer_ext._run.nesting import walk
+from chainer_ext._run.rewinder import Rewinder
 from chainer_ext._steering import adjust, replay
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress
 from chainer_ext._steering.receivers import Receiver
+from chainer_ext._steering.snapshot_note import NOTE_KEY
+from chainer_ext._store.lineage import Lineage
 from chainer_ext.hooked._adapter import HookedAdapter
 from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
 from chainer_ext.hooked._snapshot_hook import SnapshotHook
@@ -60,6 +63,7 @@ class SteeredLoop:
         self._adapter.engine.join(self)
         self._adapter.extras[_EXTRA] = self._capture
         self._adapter.engine.on_begin.append(self._restore)
+        self._adapter.engine.notes[NOTE_KEY] = self._steering.note
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -81,7 +85,7 @@ class SteeredLoop:
         self._steering.handle(request)
         # After a kill, a change is made again as soon as its step is done. That would be before
         # the epoch's last hooks, where this one came after them, so it goes into a snapshot.
-        if between_epochs and self.subject.get_global_step():
+        if between_epochs and not adapter.engine.rolled_back and self.subject.get_global_step():
             (changed,) = adapter.ranks.allreduce_max([before != replay.settings(self)])
             if changed:
                 for checkpointer in adapter.checkpointers:
@@ -97,6 +101,24 @@ class SteeredLoop:
 
     def restored(self) -> Restored | None:
         return self._adapter.resumption.snapshot if self._adapter.resumption else None
+
+    def lineage(self) -> Lineage | None:
+        return self._adapter.engine.lineage
+
+    def rewinder(self) -> Rewinder:
+        if len(self._snapshot_hooks) != 1:
+            raise CommandError(
+                f"a rollback needs one SnapshotHook, and the loop has {len(self._snapshot_hooks)}"
+            )
+        return self._snapshot_hooks[0]._rewinder(self._adapter)
+
+    def after_restore(self) -> None:
+        self._loop.length, self._metrics = None, {}
+        self._write_hyperparams(self._scripted)
+        self._restore()
+
+    def ends_epoch(self) -> bool:
+        return float(self._loop.epochs_done).is_integer()
 
     def progress(self) -> Progress:
         epochs, step = self._loop.epochs_done, int(self.subject.get_global_step())
@@ -169,9 +191,12 @@ class SteeredLoop:
         elif state["length"]:
             count, unit = state["length"]
             self._adapter.engine.say("The script's new length replaces `until %s %s`.", unit, count)
-        for name in self._scripted.keys() & state["hyperparams"].keys():
+        self._write_hyperparams(state["hyperparams"])
+
+    def _write_hyperparams(self, values: Mapping[str, Mapping[str, Any]]) -> None:
+        for name in self._scripted.keys() & values.keys():
             settings = self._optimizers[name].hyperparam
-            for key, value in state["hyperparams"][name].items():
+            for key, value in values[name].items():
                 (settings if isinstance(settings, Mapping) else vars(settings))[key] = value  # type: ignore[index]
 
 

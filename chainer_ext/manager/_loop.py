@@ -216,8 +216,18 @@ class Run:
         size = engine.ranks.run_on_all(state.size) if self._deadline and self._saves else 0
         self._interrupter.add_deadline(self._deadline, size)
         self._commands.attach()
+        engine.on_rollback.append(self._after_rollback)
         engine.begin(state.iteration)
         probe.attach(engine, state, engine.resume_asked)
+
+    def _after_rollback(self) -> None:
+        self._stopped_at = None
+        if self._engine.ranks.rank == 0:
+            self._state.log.write()
+            logger.info(
+                "The script's loop must count by run.iteration or a tracked iterator. A variable "
+                "of its own, as in `for i in range(...)`, does not go back."
+            )
 
     def _start_trigger(self) -> Callable[[], bool] | None:
         trigger, state = self._trigger, self._state
@@ -225,8 +235,7 @@ class Run:
         if trigger is None or timer is not None:
             return timer
         if callable(trigger):
-            first = state.iteration
-            return lambda: state.iteration != first and bool(trigger(self))
+            return self._after_each_update(lambda: bool(trigger(self)))
         period, unit = count_and_unit(trigger)
         if unit == "epoch" and state.epoch is None:
             raise ValueError("A trigger in epochs needs an iterator: pass one to track().")
@@ -237,7 +246,18 @@ class Run:
             before, passed = passed, state.count(unit) // period
             return passed > before
 
+        # After a rollback the count has fallen, so this only takes note of it.
+        self._engine.on_rollback.append(has_passed_a_multiple)
         return has_passed_a_multiple
+
+    def _after_each_update(self, trigger: Callable[[], bool]) -> Callable[[], bool]:
+        """Return ``trigger``, but not asked at the iteration that was restored."""
+
+        def ask() -> bool:
+            restored = self._engine.restored
+            return self.iteration != (restored.record.iteration if restored else 0) and trigger()
+
+        return ask
 
     def _plan(self, reason: str) -> PlannedSave:
         options = SaveOptions(
@@ -252,6 +272,8 @@ class Run:
         engine = self._engine
         self._commands.listen()
         engine.sync()
+        while engine.rolled_back:
+            engine.sync()
         if engine.interruption is not None:
             self._end(INTERRUPTED)
             raise self._interrupted()

@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from chainer_ext._chainer.conversion import hooks_of
+from chainer_ext._run import snapshots
 from chainer_ext._run.engine import Engine, PlannedSave, Restored
+from chainer_ext._run.rewinder import ABANDONED, Rewinder
 from chainer_ext._run.stateful import Value
 from chainer_ext._steering import receivers
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress
+from chainer_ext._steering.snapshot_note import NOTE_KEY
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 from chainer_ext.manager._loop_state import PlainLoopState
 
@@ -40,6 +44,7 @@ class LoopCommands:
         self._steering = Steering(self, ranks, folder, "commands", built_in)
         self._steering.saved = self._saved
         self._engine.join(self._steering)
+        self._engine.notes[NOTE_KEY] = self._steering.note
 
     def listen(self) -> None:
         """Let the next safe point run the commands that are due."""
@@ -66,6 +71,27 @@ class LoopCommands:
 
     def restored(self) -> Restored | None:
         return self._engine.restored
+
+    def lineage(self) -> Lineage | None:
+        return self._engine.lineage
+
+    def rewinder(self) -> Rewinder:
+        engine, state = self._engine, self._state
+
+        def restore(find: snapshots.Find) -> None:
+            engine.resume(state, find, engine.allows_pickle, live=True)
+
+        folders = [self._store.directory]
+        return Rewinder(engine, state.kind, folders, lambda: self._save(ABANDONED), restore)
+
+    def after_restore(self) -> None:
+        restored = self._engine.restored
+        assert self._steering is not None and restored is not None
+        self._steering.saved, self._length = self._saved, restored.document["run"]["length"]
+        self._state.set_clock(restored)
+
+    def ends_epoch(self) -> bool:
+        return self._state.ends_epoch()
 
     def progress(self) -> Progress:
         state = self._state
@@ -98,5 +124,8 @@ class LoopCommands:
         self._engine.stopping = True
 
     def snapshot(self) -> None:
+        self._save("command")
+
+    def _save(self, reason: str) -> None:
         options = SaveOptions(f"snapshot_iter_{self._state.iteration}")
-        self._engine.save(self._state, PlannedSave(self._store, options, "command"))
+        self._engine.save(self._state, PlannedSave(self._store, options, reason))

@@ -98,11 +98,20 @@ class PlainLoopState:
 
     def begin(self, restored: Restored | None) -> Notes:
         """Start the clock and the watches, before the first safe point."""
-        before = restored.record.notes["elapsed_time"] if restored else 0.0
-        self._started, notes = time.monotonic() - before, Notes()
+        self.set_clock(restored)
+        notes = Notes()
         if self._chainer is not None:
             self._chainer.begin(restored, notes)
         return notes
+
+    def set_clock(self, restored: Restored | None) -> None:
+        """Count the time trained on from a snapshot's, or from zero."""
+        before = restored.record.notes["elapsed_time"] if restored else 0.0
+        self._started = time.monotonic() - before
+
+    def ends_epoch(self) -> bool:
+        """Say whether the last iteration completed an epoch."""
+        return self.iteration == 0 or bool(getattr(self._counter, "is_new_epoch", False))
 
     def warn_of_prefetching(self) -> None:
         if self._chainer is not None:

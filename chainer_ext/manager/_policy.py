@@ -154,8 +154,15 @@ class ManagerPolicy:
             return None  # It fires at the end, which is saved in any case.
         if answer := overhear(trainer, trigger):
             return answer
-        stop_triggers.start_from_now(trigger, trainer)
-        first = trainer.updater.iteration
+        first = 0
+
+        def restart() -> None:
+            nonlocal first
+            stop_triggers.start_from_now(trigger, trainer)
+            first = trainer.updater.iteration
+
+        restart()
+        self._engine.on_rollback.append(restart)
         # Like an extension's, the trigger is asked after each update and not before the first.
         return lambda: trainer.updater.iteration != first and trigger(trainer)
 

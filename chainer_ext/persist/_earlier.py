@@ -27,7 +27,7 @@ _OF_THE_RUN = *_OF_THE_MODEL, "model_class", "model_params"
 class EarlierRuns:
     """The earlier runs in one Persist folder. The caller must hold the folder's lock.
 
-    Each public method returns the number of the run that is about to start.
+    `start_afresh` and `resume` return the number of the run that is about to start.
 
     Args:
         stores_model: Whether the new run writes the model's files, over whatever has their names.
@@ -43,11 +43,7 @@ class EarlierRuns:
     def start_afresh(self) -> int:
         current = _documents.read_note(self._marker).get("run", 0)
         if number := self._clear():
-            self._archive.prune(
-                number,
-                _length_if_unfinished,
-                lambda folder: shutil.rmtree(folder, ignore_errors=True),
-            )
+            self._prune(number)
             logger.warning(
                 "Starting afresh in %s. The run that it held is now in %s, and a resume from that "
                 "run's snapshot brings it back. %s",
@@ -70,8 +66,17 @@ class EarlierRuns:
             )
         self._bring_back(archived)
         if iteration < (_documents.read_note(self._marker).get("finished_at") or 0):
-            self._keep_copy(self._archive.next_number(number), iteration)
+            logger.warning(
+                "The run in %s had finished, and now goes back to iteration %d. It is kept as it "
+                "was in %s. %s",
+                *(self._folder, iteration, self.keep_copy(number), self._archive.summary()),
+            )
         return number
+
+    def _prune(self, newest: int) -> None:
+        self._archive.prune(
+            newest, _length_if_unfinished, lambda folder: shutil.rmtree(folder, ignore_errors=True)
+        )
 
     def _clear(self) -> int | None:
         """Take the run out of the folder. Return its number, unless it had nothing to keep."""
@@ -116,7 +121,9 @@ class EarlierRuns:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
-    def _keep_copy(self, number: int, iteration: int) -> None:
+    def keep_copy(self, current: int) -> str:
+        """Copy the run with this number, which goes on in the folder. Returns the copy's path."""
+        number = self._archive.next_number(current)
         archived = self._archive.folder_of(number)
         for path in self._own_values() + self._files() + self._checkpoint_files():
             keep = files.copy if path.endswith(_history.FILE_NAME) else files.link
@@ -124,14 +131,9 @@ class EarlierRuns:
         finished_at = _documents.read_note(self._marker)["finished_at"]
         _documents.write_note(os.path.join(archived, MARKER), finished_at=finished_at, run=number)
         self._archive.sync(number)
-        logger.warning(
-            "The run in %s had finished, and now goes back to iteration %d. It is kept as it was "
-            "in %s. %s",
-            self._folder,
-            iteration,
-            archived,
-            self._archive.summary(),
-        )
+        if finished_at is None:
+            self._prune(number)
+        return archived
 
     def _files(self) -> list[str]:
         """List what the run stored directly in the folder, and what the new one would replace."""

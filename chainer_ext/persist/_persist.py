@@ -309,6 +309,7 @@ class Persist:
         # It begins at the first safe point, as a later initializer may yet load a snapshot.
         adapter.engine.on_begin.append(functools.partial(self._begin, adapter))
         adapter.engine.on_end.append(functools.partial(self._end, adapter))
+        adapter.engine.on_rollback.append(functools.partial(self._roll_back, adapter))
 
     def serialize(self, serializer: AbstractSerializer) -> None:
         """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
@@ -316,12 +317,11 @@ class Persist:
 
         if isinstance(serializer, Deserializer):
             with contextlib.suppress(KeyError):
-                self._loaded = json.loads(str(serializer("state", "{}")))
+                text = str(serializer("state", "{}"))
+                # A load that fails hands the present state back, which is no place to start from.
+                self._loaded = {} if text == self._present_state() else json.loads(text)
             return
-        state = self._loaded
-        if not state and self._recorder is not None:
-            state = {**self._recorder.capture(), "pace": self._epochs.mark}
-        serializer("state", json.dumps(state))
+        serializer("state", json.dumps(self._loaded) if self._loaded else self._present_state())
 
     def finalize(self) -> None:
         """Store the last rows, and unlock the folder. The trainer calls this."""
@@ -334,6 +334,21 @@ class Persist:
         path = adapter.ranks.broadcast(adapter.ranks.run_on_all(lambda: self.path))
         if not self._writes:
             self._checker = Checker(path)
+
+    def _present_state(self) -> str:
+        if self._recorder is None:
+            return "{}"
+        return json.dumps({**self._recorder.capture(), "pace": self._epochs.mark})
+
+    def _roll_back(self, adapter: TrainerAdapter) -> None:
+        def rewind() -> None:
+            self._loaded = self._loaded or json.loads(self._present_state())
+            if self._recorder is not None and self._is_live:
+                self._recorder.keep_copy()
+            self.before_proc(adapter.trainer)
+
+        adapter.ranks.run_on_all(rewind)
+        self._begin(adapter)
 
     def _end(self, adapter: TrainerAdapter, outcome: str) -> None:
         if outcome != INTERRUPTED:

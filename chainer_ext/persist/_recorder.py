@@ -74,6 +74,13 @@ class Recorder:
         folder = self._checker.model_name
         return {"folder": folder, "run": self._number, "history": self.history.capture()}
 
+    def keep_copy(self) -> None:
+        """Copy the record to ``earlier_runs``, before a rollback takes rows and checkpoints out."""
+        iteration = models.iteration_of(self._trainer)
+        if self.is_open and iteration:  # At iteration 0, the fresh start moves it there.
+            self.history.write()
+            EarlierRuns(self._checker, self._model is not None).keep_copy(self._number)
+
     def open(self) -> None:
         """Describe the run as unfinished, and delete the rows from after its first iteration."""
         if self.is_open:

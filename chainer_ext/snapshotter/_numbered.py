@@ -64,6 +64,16 @@ class NumberedSnapshots:
         background.wait()
         return [n for n in self.names(itr) if _iteration_in(self.store.path(n)) < iteration]
 
+    def last_is_after(self, iteration: int) -> bool:
+        """Say whether ``params.npz`` is there, and was saved after this iteration."""
+        background.wait()
+        return _iteration_in(self.store.path(LAST)) > iteration
+
+    def forget_listing(self) -> None:
+        """List the folder again when it is next needed, as a rollback has taken files away."""
+        for name in ("_found", "_retention"):
+            vars(self).pop(name, None)
+
     @functools.cached_property
     def has_scores(self) -> bool:
         """Whether the files of an earlier run show that the metric does get reported."""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from chainer_ext._chainer import metrics
 from chainer_ext._log import logger
-from chainer_ext._run.checkpointer import Checkpointer
+from chainer_ext._run.checkpointer import ROLLBACK, Checkpointer
 from chainer_ext._run.engine import INTERRUPTED, PlannedSave
 from chainer_ext._run.history import RunFolder
+from chainer_ext._store.snapshot_store import SaveOptions
 from chainer_ext.snapshotter import _finding
 from chainer_ext.snapshotter._numbered import NumberedSnapshots
 
@@ -50,6 +51,7 @@ class TrainerPolicy:
         self.adapter.engine.folders.append(folder)
         self.adapter.engine.on_begin.append(lambda: self._begin(trigger))
         self.adapter.engine.on_end.append(self._end)
+        self.adapter.engine.on_rollback.append(lambda: self._after_rollback(trigger))
 
     def request_save(self) -> None:
         """Save at the next safe point, or now if the trainer is not running."""
@@ -71,12 +73,27 @@ class TrainerPolicy:
                     entry.path,
                 )
 
+    def _after_rollback(self, trigger: object) -> None:
+        self._series.forget_listing()
+        self._called = False
+        self._due = bool(self.adapter.trainer.updater.iteration) and self._has_just_fired(trigger)
+
+    def _plan_rollback(self) -> PlannedSave | None:
+        """Replace the file that holds the last state, if it is from after the restored one."""
+        series, iteration = self._series, self.adapter.trainer.updater.iteration
+        if not self.adapter.ranks.on_root(lambda: series.last_is_after(iteration)):
+            return None
+        notes = {"itr": self._itr(), "metrics": {}}
+        return PlannedSave(series.store, SaveOptions(_finding.LAST), ROLLBACK, notes)
+
     def _is_due(self) -> bool:
         due, self._due = self._due, False
         # Epochs differ between ranks where shards do, and rank 0's count.
         return due and self.adapter.ranks.rank == 0 and bool(self._series.names(self._itr()))
 
     def _plan(self, reason: str) -> PlannedSave | None:
+        if reason == ROLLBACK:
+            return self._plan_rollback()
         itr, names, scores = self.adapter.ranks.on_root(self._choose_names)
         if not names:
             return None

@@ -66,6 +66,11 @@ class Run:
         self._actions.setdefault(iteration, []).append(lambda: function(*args))
         return self
 
+    def once(self, iteration, function, *args):
+        """The same, but not again after a rollback."""
+        pending = [lambda: function(*args)]
+        return self.at(iteration, lambda: pending and pending.pop()())
+
     def _act(self, trainer):
         for action in self._actions.get(trainer.updater.iteration, ()):
             action()

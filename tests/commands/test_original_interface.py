@@ -151,7 +151,7 @@ def test_receivers_are_checked_and_belong_to_one_extension(extension):
     with pytest.raises(ValueError, match=r"^receiver is not callable$"):
         extension.add_receiver("a", 1)
     extension.add_receiver("a", print)
-    names = {"take_snapshot", "adjust_hyperparams", "stop", "set_length"}
+    names = {"take_snapshot", "adjust_hyperparams", "stop", "set_length", "rollback"}
     assert set(CommandsExtension.default_receivers) == names
     assert extension.priority == chainer.training.PRIORITY_READER
 

@@ -214,3 +214,37 @@ def test_bad_arguments_are_refused(tmp_path):
     training.hooks.append(CommandsHook(training, tmp_path))
     with pytest.raises(ValueError, match="one CommandsHook"):
         training.go()
+
+
+@pytest.mark.parametrize("interval", [None, 1, 3])
+@pytest.mark.parametrize("target", ["iteration 7", "iteration 4", "epoch 1", "iteration 0"])
+def test_a_rollback_takes_the_loop_back_bit_for_bit(tmp_path, interval, target):
+    first = "snapshot\nset lr=0.2 at iteration 2\n"
+    mistakes = "set lr=9 at iteration 7\nuntil epoch 9 at iteration 9\n"
+    last = f"rollback to {target} at iteration 10\nset lr*=0.5 at iteration 10"
+    got = steered(tmp_path / "a", first + mistakes + last, interval=interval).go()
+    assert [response["status"] for response in responses(tmp_path / "a")] == ["SUCCESS"] * 6
+    lines = "" if target == "iteration 0" else first
+    if interval is None and target in ("iteration 4", "epoch 1"):
+        # That step's snapshot was taken after the evaluation, so that is where the loop arrives.
+        unbroken = steered(tmp_path / "b", lines)
+        unbroken.actions[7] = lambda: write(tmp_path / "b", "set lr*=0.5")
+    else:
+        unbroken = steered(tmp_path / "b", f"{lines}set lr*=0.5 at {target}")
+    assert got == unbroken.go()
+
+
+def test_a_loop_that_crashes_after_a_rollback_resumes_on_its_new_course(tmp_path):
+    lines = "set lr=9 at iteration 6\nrollback to iteration 6 at iteration 11"
+    training, steps = steered(tmp_path / "a", lines), []
+
+    def crash_on_the_way_back(*_):
+        steps.append(training.get_global_step())
+        if len(steps) > 11:
+            crash()
+
+    training.hooks.append(hook(after_step=crash_on_the_way_back))
+    with pytest.raises(ZeroDivisionError):
+        training.go()
+    assert saved_steps(tmp_path / "a") == [4]
+    assert steered(tmp_path / "a").go() == Training(tmp_path / "b").go()

@@ -102,7 +102,8 @@ class HeldObjects(Stateful):
         return states
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
-        self.apply(saved or {}, Notes())  # It is too early to say that something is missing.
+        # Before the run, it is too early to say that something is missing.
+        self.apply(saved or {}, loading if loading.live else Notes())
 
     def apply(self, saved: Mapping[str, Any], notes: Notes) -> None:
         """Restore what is there and fits, and add a warning to ``notes`` for the rest."""

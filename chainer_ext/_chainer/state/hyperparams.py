@@ -85,7 +85,22 @@ class Hyperparams(Stateful):
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
+            self._forget_changes(loading)
             loading.messages.extend(self.apply(saved))
+
+    def _forget_changes(self, loading: Loading) -> None:
+        """In a running loop, go back to the script's settings, as a new launch would have them."""
+        if not loading.live:
+            return
+        before = self._read()
+        loading.undo.push(lambda kind, *_: self._write(before) if kind else None)
+        for scope, hyperparam, rule in self._scopes():
+            if rule is None:
+                continue
+            for key in list(vars(hyperparam)):
+                if f"{scope}.{key}" in before and f"{scope}.{key}" not in self._scripted:
+                    delattr(hyperparam, key)
+        self._write(self._scripted)
 
     def apply(self, state: Mapping[str, Any], leave: Container[str] = ()) -> list[str]:
         """Set the saved values but for those to ``leave``. Returns lines to tell the user."""
@@ -197,6 +212,7 @@ class TrainerHyperparams(Hyperparams):
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is None:
             return
+        self._forget_changes(loading)
         shifts, new, edited = self._shifts(), self._new_extensions(), self.edited(saved)
         leave = {setting for setting, shift in shifts.items() if shift in new}
         loading.messages.extend(self.apply(saved, leave))

@@ -46,6 +46,9 @@ class OptimizerState(Stateful):
                 )
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if loading.live and saved:
+            for name, optimizer in self._optimizers.items():
+                _forget_later_state(optimizer, saved[name])
         self.apply(saved)
 
     def apply(self, saved: Mapping[str, Any] | None) -> None:
@@ -75,6 +78,15 @@ def _capture(optimizer: Any) -> dict[str, Any]:
         if hasattr(rule, "beta_power")
     }
     return state
+
+
+def _forget_later_state(optimizer: Any, state: Mapping[str, Any]) -> None:
+    """Drop what a running optimizer has made since the snapshot."""
+    if state.get("broadcast_due"):
+        optimizer.target_params[:] = []
+    for prefix, _, rule in layout.update_rules(optimizer):
+        if prefix not in state["fp32"]:
+            rule._fp32_param = None
 
 
 def _restore(optimizer: Any, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 import chainer
 
-from chainer_ext._chainer import saving
+from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.loading import Loader, scalar_types
 from chainer_ext._chainer.undo import Undo
 from chainer_ext._run.stateful import Loading, Stateful
@@ -43,6 +43,8 @@ class Serialized(Stateful):
         self._undos = []
         loading.undo.callback(self._undos.clear)
         for loader in self._loaders:
+            if loading.live:
+                _uninitialize(self._objects[loader.path], loader.path, loading)
             undo = loading.undo.enter_context(loader.checked(self._objects[loader.path]))
             if self.may_fail_later or loader is not self._loaders[-1]:
                 undo.keep_arrays(needed=True)
@@ -62,3 +64,25 @@ class Serialized(Stateful):
         for prefix, obj in self._objects.items():
             values.update(saving.collect(obj, prefix))
         return values
+
+
+def _uninitialize(obj: Any, path: str, loading: Loading) -> None:
+    """Empty the parameters and update rules that were empty in the snapshot, which a load skips."""
+    members, emptied = loading.source.members, []
+    for key, param in layout.stored_parameters(obj):
+        if path + key in members and members[path + key].is_none and param.raw_array is not None:
+            emptied.append((param, "array", param.array))
+            param.cleargrad()
+    for prefix, _, rule in layout.update_rules(obj):
+        keys = [path + prefix + name for name in rule.state or ()]
+        if keys and all(key not in members or members[key].is_none for key in keys):
+            emptied.append((rule, "_state", rule.state))
+
+    def put_back(kind: object, *_: object) -> None:
+        if kind is not None:
+            for owner, name, value in emptied:
+                setattr(owner, name, value)
+
+    loading.undo.push(put_back)
+    for owner, name, _ in emptied:
+        setattr(owner, name, None)

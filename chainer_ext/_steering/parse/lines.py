@@ -13,6 +13,7 @@ from typing import Any, Container, Iterable
 from chainer_ext._steering.command import (
     ADJUST,
     BUILT_IN,
+    ROLLBACK,
     SET_LENGTH,
     SHORT_NAMES,
     SNAPSHOT,
@@ -109,12 +110,20 @@ def _arguments(name: str, rest: str) -> tuple[Any, Schedule | None]:
     if body is None and name == SET_LENGTH:
         length = values.point(words, "length")
         return {length.key: length.value}, schedule
+    if body is None and name == ROLLBACK and words.lower().partition(" ")[0] == "to":
+        target = values.point(words[2:].strip(), "target")
+        return {target.key: target.value}, schedule
     if words == "null":
         return body, schedule
     if body is None and words and name not in (STOP, SNAPSHOT):
         scalar = _scalar(words)
         if not isinstance(scalar, str):
             return scalar, schedule
+    if words and name == ROLLBACK:
+        raise CommandError(
+            f"cannot read {values.quote(words)} after rollback: write 'rollback to iteration N' or "
+            "'rollback to epoch N'"
+        )
     if words:
         raise CommandError(
             f"cannot read {values.quote(words)} after {name}: a JSON body may follow a name, "
