@@ -40,10 +40,12 @@ def test_the_tutorial(tmp_path):
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     page = (DOCS / "tutorial.rst").read_text(encoding="utf-8")
     steps = re.findall(r"^   \$ (.*)\n((?:   [^$].*\n)*)", page, re.MULTILINE)
-    assert len(steps) >= 8
+    assert len(steps) >= 9
 
+    iteration = "1200"
     for command, shown in steps:
-        process = harness.Process(["sh", "-c", f"exec {command}"], tmp_path, env)
+        line = command.replace("1200", iteration)
+        process = harness.Process(["sh", "-c", f"exec {line}"], tmp_path, env)
         if "^C" in shown:
             process.wait_for(r"5 {5,}\d")
             process.signal(signal.SIGINT)
@@ -58,6 +60,8 @@ def test_the_tutorial(tmp_path):
             assert "scontrol requeue 42" in process.output
         else:
             process.wait(0)
+            if " status " in command:
+                iteration = process.wait_for(r"SUCCESS at iteration (\d+)")[1]
             if " stop " in command:
                 training.wait(0)
         for line in shown.replace("^C", "").splitlines():

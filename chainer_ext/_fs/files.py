@@ -61,5 +61,8 @@ def local_path(path: str | os.PathLike[str]) -> str:
         ValueError: If it is a URL. ``s3://bucket`` would otherwise become a local folder ``s3:``.
     """
     if _URL.match(os.fsdecode(path)):
-        raise ValueError(f"{os.fsdecode(path)} is a URL. Give a path on this machine.")
+        raise ValueError(
+            f"{os.fsdecode(path)} is a URL. Give a path on this machine. A Manager can copy its "
+            "snapshots to a URL, which it calls a mirror."
+        )
     return os.path.abspath(path)
