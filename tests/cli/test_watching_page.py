@@ -26,7 +26,7 @@ def test_the_manual_shows_what_status_and_plot_print(cli, tmp_path, monkeypatch)
         run.trainer.extend(extensions.LogReport())
         run.go()
     # These runs have ended, and the manual's are live.
-    live = words("running (process 0 on node0, last heartbeat ago) trained, last about left")
+    live = words("running (process 0 on node0, last heartbeat ago) trained, ago, about left")
     for command, shown in examples:
         status, printed = cli(*command.split())
         assert (status, words(shown) - words(printed) - live) == (0, set())
