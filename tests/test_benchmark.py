@@ -31,6 +31,16 @@ def test_a_verdict_compares_the_ratio_of_medians_with_its_target(samples, bounds
     assert list(report["verdicts"](table)) == [("x", *verdict)]
 
 
+def test_rows_that_were_not_run_keep_their_samples_and_date(tmp_path):
+    def results(date, *rows):
+        return {"machine": {"date": date}, "tables": [{"row": row, "of": date} for row in rows]}
+
+    (tmp_path / "performance").mkdir()
+    report["write_json"](results("May", "a", "b", "cut"), tmp_path / "performance/results.json")
+    merged = report["with_recorded"](results("June", "b"), tmp_path, ["a", "b"])
+    assert merged["tables"] == [{"row": "a", "of": "May", "date": "May"}, {"row": "b", "of": "June"}]
+
+
 def test_the_readmes_ratios_are_those_of_the_recorded_samples():
     tables = json.loads((ROOT / "docs/performance/results.json").read_text())["tables"]
     recorded = {
@@ -56,7 +66,7 @@ def test_the_manuals_tables_are_those_of_its_recorded_samples(tmp_path):
     recorded = ROOT / "docs/performance"
     command = [sys.executable, RUN, "--from", recorded / "results.json", "--docs", tmp_path]
     harness.Process(command, tmp_path).wait(0)
-    for name in ("ratios.inc", "medians.inc"):
+    for name in ("costs.inc", "ratios.inc", "medians.inc"):
         assert (tmp_path / "performance" / name).read_bytes() == (recorded / name).read_bytes()
     assert "Durable save" in (tmp_path / "images/performance.svg").read_text("utf8")
 

@@ -63,18 +63,51 @@ def write_json(results, path):
     path.write_text(json.dumps(rounded) + "\n")
 
 
+def with_recorded(results, docs, rows):
+    """Adds the manual's samples of the rows that were not run. They keep their dates."""
+    path, tables = docs / "performance/results.json", list(results["tables"])
+    if path.exists():
+        recorded, fresh = json.loads(path.read_text()), {table["row"] for table in tables}
+        kept = [table for table in recorded["tables"] if table["row"] in set(rows) - fresh]
+        tables += [{"date": recorded["machine"]["date"], **table} for table in kept]
+    return {**results, "tables": sorted(tables, key=lambda table: rows.index(table["row"]))}
+
+
 def write_docs(results, docs):
     folder = docs / "performance"
     for each in (folder, docs / "images"):
         each.mkdir(parents=True, exist_ok=True)
     write_json(results, folder / "results.json")
     tables = json.loads((folder / "results.json").read_text())["tables"]  # As rounded there.
-    ratios = _list_table(["Ratio of medians", "Measured", "Target", ""], tables, verdicts)
+    (folder / "costs.inc").write_text(f"{GENERATED}\n{_costs_table(tables)}", "utf8")
+    _draw(tables, docs / "images" / "performance.svg")
+    for table in tables:
+        if table.get("date", results["machine"]["date"]) != results["machine"]["date"]:
+            table["title"] += f" (measured on {table['date']})"
+    judged = [table for table in tables if table["ratios"]]
+    ratios = _list_table(["Ratio of medians", "Measured", "Target", ""], judged, verdicts)
     machine = machine_line(results["machine"])
     (folder / "ratios.inc").write_text(f"{GENERATED}\n{machine}\n\n{ratios}", "utf8")
     medians = _list_table(["Contender", "Median", "Middle half", "Rounds"], tables, figures)
     (folder / "medians.inc").write_text(f"{GENERATED}\n{medians}", "utf8")
-    _draw(tables, docs / "images" / "performance.svg")
+
+
+def _costs_table(tables):
+    """Puts each state's pause, lost work and resume side by side."""
+    cells = {}
+    for table in tables:
+        if "pays" in table:
+            state, column = table["pays"]
+            for name, figure, *_ in figures(table):
+                cells.setdefault(state, {}).setdefault(name, {})[column] = figure
+
+    def rows_of(state):
+        for name, paid in cells[state["title"]].items():
+            if "pause" in paid:
+                yield name, *(paid.get(column, "") for column in ("pause", "kill", "resume"))
+
+    header = ["", "Pause for each save", "Work lost to a kill", "Time to resume"]
+    return _list_table(header, [{"title": state} for state in cells], rows_of)
 
 
 def _list_table(header, tables, rows_of):
@@ -91,7 +124,7 @@ def _draw(tables, path):
     from matplotlib.figure import Figure
 
     firsts = {table["row"]: table for table in reversed(tables)}
-    shown = [firsts[row] for row in ("save", "pause", "load", "throughput") if row in firsts]
+    shown = [firsts[row] for row in ("save", "pause", "load") if row in firsts]
     if not shown:
         return
     heights = [len(table["samples"]) + 1 for table in shown]

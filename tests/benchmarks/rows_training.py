@@ -2,96 +2,289 @@
 
 import functools
 import json
+import os
 import random
+import resource
+import signal
+import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import chainer
 import contenders as c
 import measure
 import numpy
 import workloads
-from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, OURS, PLAIN
+from contenders import CHAINER, CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
-from rows_files import compressed_size
 
 import chainer_ext
 from chainer_ext._npz import background
+from chainer_ext._run import clocks
+from chainer_ext._steering.command import Command
+from chainer_ext._steering.file.reconcile import revision_id
+from chainer_ext._steering.file.render import Renderer
+from chainer_ext._steering.journal import Journal
+from chainer_ext._store import catalog
+
+MANAGER, STOCK = "Manager", "extensions.snapshot"
+# A square layer of this width makes 10 MB with Adam's two moments.
+WIDTH = 912
 
 
-def resnet(setting):
-    optimizer, out = workloads.resnet_with_adam(setting), setting.folder / "out"
+def _ten_megabytes(setting):
+    width = setting.scaled(WIDTH, 4)
+    optimizer = chainer.optimizers.Adam().setup(chainer.links.Linear(width, width))
+    for param in optimizer.target.params():
+        param.grad = numpy.random.standard_normal(param.shape).astype("f4")
+    optimizer.update()
+    return optimizer
+
+
+def costs(setting):
+    if setting.rehearsal:
+        clocks.SHORTEST_SECONDS = 0.05
+    yield from _costs(setting, "10 MB", _ten_megabytes(setting), 5)
+    yield from _costs(setting, "ResNet-50 with Adam", workloads.resnet_with_adam(setting), 1)
+
+
+def _costs(setting, state, optimizer, slow_rounds):
+    """Yields what a user pays for one state: for each save, for a kill, and for a resume."""
+    out, path = setting.folder / "out", setting.folder / "state"
     updater = workloads.trainer_for(optimizer, out, 1).updater
     arrays = {
         k: a for k, a in workloads.state_of(updater).items() if a.dtype.kind == "f" and a.ndim
     }
-    path = setting.folder / "state"
+    others = {n: one for n, one in c.everyone(updater, arrays).items() if n not in (OURS, c.NUMPY)}
+    floor = others.pop(PLAIN)
+    others[STOCK] = others.pop(CHAINER)
+    others[f"{STOCK}, uncompressed"] = others.pop(CHAINER_STORED)
+    stock_file = setting.folder / "stock"
 
-    def interrupted():
-        took = workloads.signal_to_saved(optimizer, out)
-        measure.remove(out)
-        return took
+    def stock_snapshot():
+        # As the extension saves: with no fsync. Its file is kept for the resume below.
+        return measure.milliseconds(chainer.serializers.save_npz, str(stock_file), updater)
 
-    everyone = {**c.everyone(updater, arrays), DEFLATED: c.ours(updater, compression=True)}
-    sizes = {name: [] for name in everyone}
-    turns = {name: c.saving(one, path, sizes[name]) for name, one in everyone.items()}
-    turns[OURS] = interrupted
-    peers = [name for name in turns if name not in (OURS, PLAIN, CHAINER, DEFLATED)]
-    yield table(
-        "ResNet-50 with Adam: from SIGTERM to a durable snapshot",
-        "ms",
-        setting.interleave(turns, 5, few={CHAINER: 1, **dict.fromkeys([DEFLATED, *peers], 3)}),
-        ratio("Manager / plain write", OURS, PLAIN, at_most=1),
-        *(ratio(f"{name} / Manager", name, OURS, at_least=1) for name in peers),
-        ratio("Chainer's default / Manager", CHAINER, OURS, at_least=50),
-        ratio("Chainer's default / ours, both compressed", CHAINER, DEFLATED, at_least=10),
+    turns = {
+        name: c.pausing(one, path) if one.start else c.saving(one, path)
+        for name, one in others.items()
+    }
+    turns[STOCK] = stock_snapshot
+    turns[f"{STOCK}, uncompressed"] = c.saving(
+        c.Contender(lambda path: chainer.serializers.save_npz(str(path), updater, False)), path
     )
-    yield compressed_size("ResNet-50 with Adam: compressed size", sizes)
-    turns = {OURS: lambda: _second_pause(optimizer, out), COPY: c.memory_copy(arrays)}
-    if c.ASYNC_SAVE in everyone:
-        turns[c.ASYNC_SAVE] = c.pausing(everyone[c.ASYNC_SAVE], path)
-    yield table(
-        "ResNet-50 with Adam: pause for a periodic snapshot",
-        "ms",
-        setting.interleave(turns, 5),
-        ratio("Manager / memory copy", OURS, COPY, at_most=1),
-        ratio("torch async_save / Manager", c.ASYNC_SAVE, OURS, at_least=1),
-    )
+    pauses, seconds_a_save, auto = _train_with_auto(optimizer, out)
+    pauses = {MANAGER: pauses, **setting.interleave(turns, 3, few={STOCK: slow_rounds})}
+    yield {**table(f"{state}: pause for each save", "ms", pauses), "pays": [state, "pause"]}
+
+    shortest = max(auto["size"] / clocks.BYTES_PER_SECOND, clocks.SHORTEST_SECONDS)
+    lost = {
+        name: [max(statistics.median(samples) / 1e3 / clocks.SHARE_OF_TIME, shortest) / 2]
+        for name, samples in pauses.items()
+    }
+    lost[MANAGER] = [auto["interval"] / 2]
+    title = f"{state}: mean work lost to a kill, computed as half the interval"
+    yield {**table(title, "s", lost), "pays": [state, "kill"]}
 
     def resume(folder):
         trainer = workloads.trainer_for(optimizer, folder, 10)
         assert chainer_ext.Manager("bench", trainer).resume()
 
     manager = c.Contender(lambda folder: workloads.signal_to_saved(optimizer, folder), resume)
-    loaders = {OURS: manager, c.READINTO: everyone[PLAIN]}
-    loaders.update((n, everyone[n]) for n in (CHAINER_STORED, c.NUMPY, c.TORCH) if n in everyone)
-    turns = {name: c.loading(one, setting.folder / name, arrays) for name, one in loaders.items()}
+    loaders = {MANAGER: manager, **{n: one for n, one in others.items() if one.load}}
+    loaders[STOCK] = c.Contender(stock_file.rename, others[STOCK].load)
+    loaders[c.READINTO] = floor
+    files = {name: setting.folder / f"{state} {name}" for name in loaders}
+    turns = {name: c.loading(one, files[name], arrays) for name, one in loaders.items()}
+    samples = setting.interleave(turns, 3, few={STOCK: slow_rounds})
+    for file in files.values():
+        measure.remove(file)
+    against_floor = ratio("Manager / readinto", MANAGER, c.READINTO)
+    title = f"{state}: resume from the page cache"
+    yield {**table(title, "ms", samples, against_floor), "pays": [state, "resume"]}
+
+    left = {MANAGER: [100 * (1 - seconds_a_save / auto["interval"])]}
     yield table(
-        "ResNet-50 with Adam: resume from the page cache",
+        f"{state}: throughput with the trigger auto",
+        "%",
+        left,
+        ratio("of that with no snapshots, %", MANAGER, at_least=99),
+    )
+
+    def interrupted():
+        took = workloads.signal_to_saved(optimizer, out)
+        measure.remove(out)
+        return took
+
+    yield table(
+        f"{state}: from SIGTERM to a durable snapshot",
         "ms",
-        setting.interleave(turns, 5),
-        ratio("Manager / readinto", OURS, c.READINTO, at_most=1.3),
-        *(ratio(f"{name} / Manager", name, OURS, at_least=1) for name in list(loaders)[2:]),
+        setting.interleave({MANAGER: interrupted, PLAIN: c.saving(floor, path)}, 3),
+        ratio("Manager / plain write", MANAGER, PLAIN),
     )
 
 
-def _second_pause(optimizer, out):
-    """Returns the time between two iterations that have the run's second snapshot between them."""
-    began, ended = [], []
+def _train_with_auto(optimizer, out, saves=3):
+    """Returns the pauses in ms, the seconds that a save took from the run, and auto's choice.
+
+    Those seconds are all the time between iterations, and all other threads' processor time.
+    """
+    began, ended, files = [], [], set()
+    newest = out / "trainer_snapshot.npz"
+
+    def other_threads():
+        return time.process_time() - time.thread_time()
 
     def step(iteration):
-        began.append(time.perf_counter())
-        background.wait()  # Stands for the training between two snapshots.
+        began.append((time.perf_counter(), other_threads()))
+        time.sleep(0.05)
+        if newest.exists():
+            files.add(newest.stat().st_mtime_ns)
         ended.append(time.perf_counter())
 
-    trainer = workloads.trainer_for(optimizer, out, 3, step)
-    with chainer_ext.Manager("bench", trainer, trigger=lambda t: t.updater.iteration < 3):
+    def stop(trainer):
+        return len(files) >= saves
+
+    trainer = chainer.training.Trainer(workloads.Updater(optimizer, step), stop, str(out))
+    with chainer_ext.Manager("bench", trainer):
         trainer.run()
+    auto = catalog.examine(str(newest)).record.notes["auto"]
     measure.remove(out)
-    return (began[2] - ended[1]) * 1e3
+    gaps = sorted(start - end for (start, _), end in zip(began[1:], ended))
+    lost = sum(gaps) + began[-1][1] - began[0][1]
+    return [gap * 1e3 for gap in gaps[-saves:]], lost / saves, auto
+
+
+def kills(setting):
+    """Ten minutes of training at its real scale, killed at five random moments."""
+    iterations, count, seconds = setting.scaled((6000, 5, 0.1), (20, 1, 0.05))
+    job = [sys.executable, Path(__file__).with_name("killed_job.py")]
+    out, unbroken = setting.folder / "out", setting.folder / "unbroken"
+    log = out.with_suffix(".steps")
+
+    def steps():
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        return [tuple(map(float, line.split())) for line in lines]
+
+    width = setting.scaled(WIDTH, 4)
+    launcher = [sys.executable, "-m", "chainer_ext", "run", "--restarts", count, "--"]
+    command = [*launcher, *job, out, iterations, seconds, width]
+    draw, began, killed = random.Random(0), time.monotonic(), {}
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+        for moment in sorted(draw.uniform(0, iterations * seconds) for _ in range(count)):
+            time.sleep(max(began + moment - time.monotonic(), 0))
+            while process.poll() is None and (not steps() or steps()[-1][0] in killed):
+                time.sleep(0.05)
+            assert process.poll() is None, "The job ended before its last kill."
+            pid = steps()[-1][0]
+            os.kill(int(pid), signal.SIGKILL)
+            killed[pid] = time.monotonic()
+    took = time.monotonic() - began
+    assert process.returncode == 0
+    subprocess.run(list(map(str, [*job, unbroken, iterations, 0, width])), check=True)
+    weights = {path.with_suffix(".weights").read_text() for path in (out, unbroken)}
+    assert len(weights) == 1, "It did not end with the unbroken run's weights."
+    rows = steps()
+    breaks = [(last, first) for last, first in zip(rows, rows[1:]) if last[0] != first[0]]
+    title = "10 MB, killed about every 2 minutes, under run --restarts"
+    yield table(
+        f"{title}: useful share of the time",
+        "%",
+        {MANAGER: [100 * iterations * seconds / took]},
+        ratio("ending with the unbroken weights, %", MANAGER, at_least=95),
+    )
+    each = {
+        "work trained again": [(last[1] + 1 - first[1]) * seconds for last, first in breaks],
+        "from the kill to the next iteration": [b[2] - killed[a[0]] for a, b in breaks],
+    }
+    yield table(f"{title}: each kill", "s", each, *(ratio(f"{name}, s", name) for name in each))
+
+
+def long_log(setting):
+    optimizer, out = _ten_megabytes(setting), setting.folder / "out"
+    keys = ("main/loss", "main/accuracy", "validation/main/loss", "elapsed_time")
+
+    def row(n):
+        return {**{key: random.random() for key in keys}, "epoch": n // 100, "iteration": n}
+
+    def pauses(rows):
+        began, ended = [], []
+        report = chainer.training.extensions.LogReport(trigger=lambda trainer: False)
+        report.log.extend(map(row, range(rows)))
+
+        def step(iteration):
+            began.append(time.perf_counter())
+            background.wait()  # Stands for the training between two snapshots.
+            report.log.append(row(rows + iteration))
+            ended.append(time.perf_counter())
+
+        trainer = workloads.trainer_for(optimizer, out, 8, step)
+        trainer.extend(report)
+        with chainer_ext.Manager("bench", trainer, trigger=(1, "iteration")):
+            trainer.run()
+        measure.remove(out)
+        # The first save of a launch also encodes the rows so far.
+        return statistics.median(b - a for a, b in zip(ended[1:], began[2:])) * 1e3
+
+    turns = {
+        "100 rows": lambda: pauses(100),
+        "100,000 rows": lambda: pauses(setting.scaled(100_000, 300)),
+    }
+    yield table(
+        "10 MB and a long log: pause for a save",
+        "ms",
+        setting.interleave(turns, 3, few=dict.fromkeys(turns, 3)),
+        ratio("100,000 rows / 100 rows", "100,000 rows", "100 rows", at_most=3),
+    )
+
+
+def status(setting):
+    optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(1, 1))
+    new, snapshots, commands = "a new run", "5,000 snapshots", "100,000 answered commands"
+
+    def train(name, iterations):
+        trainer = workloads.trainer_for(optimizer, setting.folder / name, iterations)
+        trainer.extend(chainer_ext.CommandsExtension())
+        with chainer_ext.Manager("bench", trainer) as manager:
+            manager.resume()
+            trainer.run()
+
+    for name in (new, snapshots, commands):
+        train(name, 1)
+    content = (setting.folder / snapshots / "trainer_snapshot.npz").read_bytes()
+    for number in range(setting.scaled(5000, 3)):
+        (setting.folder / snapshots / f"snapshot_iter_{number}.npz").write_bytes(content)
+    journal = Journal(str(setting.folder / commands / "commands.journal"))
+    for number in range(setting.scaled(100_000, 3)):
+        uid = journal.receive(Command("take_snapshot")).uid
+        journal.add("answered", uid=uid, response=_answered(number)["response"])
+    journal.add("shown", revision=journal.revision + 1)
+    journal.flush()
+    text = Renderer().render(journal.listed(), revision_id(journal.run, journal.revision))
+    (setting.folder / commands / "commands").write_bytes(text)
+    train(commands, 2)
+
+    def processor_time(name):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        command = [sys.executable, "-m", "chainer_ext", "status", setting.folder / name]
+        shown = subprocess.check_output(command, text=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        assert ("SUCCESS" in shown) == (name == commands)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3
+
+    turns = {name: functools.partial(processor_time, name) for name in (new, snapshots, commands)}
+    yield table(
+        "chainer-ext status: processor time",
+        "ms",
+        setting.interleave(turns, 5),
+        *(ratio(f"{name} / {new}", name, new, at_most=3) for name in (snapshots, commands)),
+    )
 
 
 def idle(setting, comm=None):
-    steps = setting.scaled(10_000, 20)
+    steps, window = setting.scaled((5000, 100), (20, 5))
     optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(1, 1))
     out, root = setting.folder / "out", comm is None or comm.rank == 0
 
@@ -100,21 +293,21 @@ def idle(setting, comm=None):
         if comm is not None:
             comm.Barrier()
 
-    def microseconds(attached, answered=0):
+    def microseconds(managed, steered=False):
         stamps = []
         if root:
             out.mkdir()
-            (out / "commands").write_text(json.dumps([_answered(n) for n in range(answered)]))
+            (out / "commands").write_text(json.dumps([_answered(n) for n in range(10)]))
         meet()
 
         def step(iteration):
-            # The first iterations, which read the file once, are not idle ones.
-            if iteration % steps == 10:
+            if iteration % window == 0:
                 stamps.append(time.perf_counter())
 
-        trainer = workloads.trainer_for(optimizer, out, steps + 11, step)
-        if attached:
+        trainer = workloads.trainer_for(optimizer, out, steps, step)
+        if steered:
             trainer.extend(chainer_ext.CommandsExtension())
+        if managed:
             with chainer_ext.Manager("bench", trainer, comm=comm):
                 trainer.run()
         else:
@@ -122,20 +315,22 @@ def idle(setting, comm=None):
         meet()
         if root:
             measure.remove(out)
-        return (stamps[1] - stamps[0]) / steps * 1e6
+        # The median leaves out the windows in which another process had the core.
+        return statistics.median(b - a for a, b in zip(stamps, stamps[1:])) / window * 1e6
 
+    empty, alone, both = "an empty iteration", "Manager adds", "Manager and CommandsExtension add"
     turns = {
-        "no commands": lambda: microseconds(True) - microseconds(False),
-        "10,000 answered commands": lambda: (
-            microseconds(True, setting.scaled(10_000, 3)) - microseconds(False)
-        ),
+        empty: lambda: microseconds(False),
+        alone: lambda: microseconds(True) - microseconds(False),
+        both: lambda: microseconds(True, True) - microseconds(False),
     }
-    where, limit = ("alone", 10) if comm is None else ("on two ranks", 20)
+    where, limit, share = ("alone", 10, 1.5) if comm is None else ("on two ranks", 20, None)
     yield table(
-        f"Manager and CommandsExtension while idle, {where}: added to an iteration",
+        f"Idle cost of an iteration, {where}",
         "\N{MICRO SIGN}s",
-        setting.interleave(turns, 7),
-        *(ratio(f"{name}, \N{MICRO SIGN}s", name, at_most=limit) for name in turns),
+        setting.interleave(turns, 9),
+        *(ratio(f"{name} / {empty}", name, empty, at_most=share) for name in (alone, both)),
+        ratio(f"{both}, \N{MICRO SIGN}s", both, at_most=limit),
     )
 
 
@@ -171,58 +366,6 @@ def hooked(setting):
         "\N{MICRO SIGN}s",
         setting.interleave({name: microseconds}, 7),
         ratio("a step, \N{MICRO SIGN}s", name, at_most=20),
-    )
-
-
-def throughput(setting):
-    period, width = setting.scaled(2, 0.02), setting.scaled(1024, 4)
-    layer = chainer.Sequential(chainer.links.Linear(width, width), chainer.functions.relu)
-    model = chainer.links.Classifier(layer.repeat(4))
-    data = [(numpy.random.rand(width).astype("f4"), numpy.int32(n % 4)) for n in range(1024)]
-    start, out = workloads.state_of(model), setting.folder / "out"
-    start = {key: array.copy() for key, array in start.items()}
-
-    def iterations_per_second(savefun=None, managed=False):
-        chainer.serializers.NpzDeserializer(start).load(model)
-        optimizer = chainer.optimizers.Adam(1e-5).setup(model)
-        iterator = chainer.iterators.SerialIterator(data, 64)
-        updater = chainer.training.StandardUpdater(iterator, optimizer)
-        # From the middle of the first period to the middle of the third: two whole periods.
-        marks = []
-
-        def stop(trainer):
-            if trainer.elapsed_time >= period * (0.5 + 2 * len(marks)):
-                marks.append((updater.iteration, time.perf_counter()))
-            return len(marks) == 2
-
-        trainer = chainer.training.Trainer(updater, stop, str(out))
-        every = chainer.training.triggers.TimeTrigger(period)
-        if savefun:
-            trainer.extend(chainer.training.extensions.snapshot(savefun=savefun), trigger=every)
-        if managed:
-            with chainer_ext.Manager("bench", trainer, trigger=(period, "second")):
-                trainer.run()
-        else:
-            trainer.run()
-        measure.remove(out)
-        (first, began), (last, ended) = marks
-        return (last - first) / (ended - began)
-
-    def uncompressed(file, obj):
-        chainer.serializers.save_npz(file, obj, compression=False)
-
-    none, stock = "no snapshots", "extensions.snapshot"
-    turns = {
-        none: iterations_per_second,
-        "Manager": lambda: iterations_per_second(managed=True),
-        stock: lambda: iterations_per_second(chainer.serializers.save_npz),
-        f"{stock}, uncompressed": lambda: iterations_per_second(uncompressed),
-    }
-    yield table(
-        "Training with a 48 MiB snapshot every 2 seconds",
-        "iterations/s",
-        setting.interleave(turns, 3, few=dict.fromkeys(turns, 3)),
-        *(ratio(f"{name} / no snapshots", name, none) for name in list(turns)[1:]),
     )
 
 

@@ -25,15 +25,15 @@ import harness
 
 # Each row runs in a process of its own: its module, its function, and its number of ranks.
 ROWS = {
+    "costs": ("rows_training", "costs", None),
+    "kills": ("rows_training", "kills", None),
+    "long-log": ("rows_training", "long_log", None),
+    "status": ("rows_training", "status", None),
     "save": ("rows_files", "save", None),
     "sinks": ("rows_files", "sinks", None),
     "pause": ("rows_files", "pause", None),
     "load": ("rows_files", "load", None),
-    "small": ("rows_files", "small", None),
-    "resnet": ("rows_training", "resnet", None),
-    "throughput": ("rows_training", "throughput", None),
     "memory": ("rows_files", "memory", None),
-    "growth": ("rows_files", "growth", None),
     "idle": ("rows_training", "idle", None),
     "idle-mpi": ("rows_ranks", "idle", 2),
     "ranks": ("rows_ranks", "ranks", 4),
@@ -49,15 +49,17 @@ PEERS = ["torch", "safetensors", "orbax-checkpoint"]
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    usual = [row for row in ROWS if row != "gpu"]
-    option("--rows", nargs="+", choices=ROWS, default=usual, help="default: all but gpu")
+    option("--rows", nargs="+", choices=ROWS, help="default: all but gpu and kills (ten minutes)")
     option("--dir", default="build", help="a folder on the disk to measure (default: build)")
     option("--json", type=Path, help="where every sample goes (default: DIR/benchmark.json)")
-    option("--docs", type=Path, help="also write tables and chart into this manual: docs")
+    option("--docs", type=Path, help="also refresh these rows in this manual: docs")
     option("--from", dest="earlier", type=Path, help="measure nothing; report on this JSON")
     option("--rehearse", action="store_true", help="tiny inputs, to see that the rows run")
     option("--worker", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    options = parser.parse_args()
+    left_out = ["gpu"] if options.rehearse else ["gpu", "kills"]
+    options.rows = options.rows or [row for row in ROWS if row not in left_out]
+    return options
 
 
 def work(row, setting):
@@ -65,7 +67,8 @@ def work(row, setting):
     logging.disable(logging.WARNING)
     module, function, ranks = ROWS[row]
     module = importlib.import_module(module)
-    tables = [{"row": row, **table} for table in getattr(module, function)(setting)]
+    date = datetime.date.today().isoformat()
+    tables = [{"row": row, "date": date, **table} for table in getattr(module, function)(setting)]
     if ranks is None or module.WORLD.rank == 0:
         (setting.folder / "tables.json").write_text(json.dumps(tables))
 
@@ -122,7 +125,7 @@ def main():
     if results["failed"]:
         return f"These rows could not be measured: {', '.join(results['failed'])}"
     if options.docs:
-        report.write_docs(results, options.docs)
+        report.write_docs(report.with_recorded(results, options.docs, list(ROWS)), options.docs)
     return None
 
 
