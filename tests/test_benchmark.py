@@ -38,7 +38,10 @@ def test_rows_that_were_not_run_keep_their_samples_and_date(tmp_path):
     (tmp_path / "performance").mkdir()
     report["write_json"](results("May", "a", "b", "cut"), tmp_path / "performance/results.json")
     merged = report["with_recorded"](results("June", "b"), tmp_path, ["a", "b"])
-    assert merged["tables"] == [{"row": "a", "of": "May", "date": "May"}, {"row": "b", "of": "June"}]
+    assert merged["tables"] == [
+        {"row": "a", "of": "May", "date": "May"},
+        {"row": "b", "of": "June"},
+    ]
 
 
 def test_the_readmes_ratios_are_those_of_the_recorded_samples():

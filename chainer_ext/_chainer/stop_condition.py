@@ -38,6 +38,10 @@ class StopCondition(Stateful):
     def is_reached(self, ranks: Ranks, just_resumed: bool, possible: bool) -> bool:
         """Ask the trigger, once. The ranks agree on the answer, unless no end is ``possible``."""
         trigger = self.trigger
+        if ranks.size == 1 or not possible:
+            is_plain = self._is_real and self.length is None
+            if is_plain and stop_triggers.passes_quietly(trigger, self._trainer.updater):
+                return False
         before = stop_triggers.collect(trigger) if self._is_real else None
         over = bool(trigger(self._trainer))
         # An interval fires only as a multiple is passed, which a shortened run is already beyond.

@@ -30,6 +30,22 @@ def collect(trigger: Any) -> dict[str, Any]:
     return {key: value.copy() if is_array(value) else value for key, value in values.items()}
 
 
+def passes_quietly(trigger: Any, updater: Any) -> bool:
+    """If an interval is short of its first period, do what asking it would, in half the time."""
+    if type(trigger) is not triggers.IntervalTrigger:
+        return False
+    period, iteration = trigger.period, updater.iteration
+    with_epochs = trigger.unit == "epoch"
+    previous = trigger._previous_epoch_detail if with_epochs else trigger._previous_iteration
+    epoch = getattr(updater, "epoch_detail", None)
+    if epoch is None or not 0 <= previous <= (epoch if with_epochs else iteration) < period:
+        return False
+    if with_epochs:
+        trigger.count = 0.0
+    trigger._previous_iteration, trigger._previous_epoch_detail = iteration, epoch
+    return True
+
+
 def serialize_early_stopping(trigger: Any, serializer: Any) -> None:
     """Stand in for the ``serialize`` that ``EarlyStoppingTrigger`` lacks."""
     trigger.count = serializer("count", trigger.count)

@@ -44,7 +44,8 @@ class Checkpointer:
         self.last_path: str | None = None
         self._engine = engine
         self.state = state
-        self._trigger = trigger
+        # A bound method is quicker to call than an object, and this is called at every step.
+        self._trigger = trigger.__call__ if isinstance(trigger, Timer) else trigger
         self._timer = trigger if isinstance(trigger, Timer) else None
         self._plan = plan
         self._in_background = in_background

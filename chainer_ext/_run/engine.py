@@ -242,7 +242,9 @@ class Engine:
         if not self._participants_compared:
             require_same(ranks, [type(p).__name__ for p in participants])
             self._participants_compared = True
-        requests = [participant.poll() for participant in participants]
+        requests = []
+        for participant in participants:  # Before Python 3.12, a comprehension costs a call.
+            requests.append(participant.poll())
         requests.append(alert)
         agreed = requests if ranks.size == 1 else ranks.allreduce_max(requests)
         if not any(agreed):

@@ -199,6 +199,8 @@ def _is_plain_data(obj: Any) -> bool:
     kind = type(obj)
     if kind is tuple:
         return _ATOMS.issuperset(map(type, obj))
+    if kind is dict and len(obj) <= _MANY:  # Such as each row of a long log.
+        return _ATOMS.issuperset(map(type, obj.values()))
     return kind in _ATOMS or (kind is numpy.ndarray and not obj.dtype.hasobject)
 
 

@@ -108,10 +108,10 @@ class Dispatcher:
 
     def has_work(self, listening: bool) -> bool:
         """Whether the file has changed or a command is due. This costs one ``stat`` at most."""
-        queue = self.queue
-        self._heartbeat.note_step()
-        if time.monotonic() > self._report_at:
-            self._report_at = time.monotonic() + BEAT_SECONDS
+        queue, moment = self.queue, time.monotonic()
+        self._heartbeat.note_step(moment)
+        if moment > self._report_at:
+            self._report_at = moment + BEAT_SECONDS
             self._heartbeat.report = self._report()
         # In this order, because the thread sets its flag before it reads a changed file.
         if listening and (queue.watcher.changed() or self._read_by_thread):

@@ -56,9 +56,8 @@ class Heartbeat:
         self._thread.daemon = True
         self._thread.start()
 
-    def note_step(self) -> None:
-        """Notes that the loop has reached a safe point."""
-        now = time.monotonic()
+    def note_step(self, now: float) -> None:
+        """Notes that the loop has reached a safe point, at this ``time.monotonic()``."""
         if now - self._last_step > self._longest_step:
             self._longest_step = now - self._last_step
         self._last_step = now

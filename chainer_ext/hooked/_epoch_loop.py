@@ -93,7 +93,9 @@ class EpochLoop:
 
     def is_at_limit(self) -> bool:
         epochs, steps = self.limits()
-        return self.position.epoch >= epochs or self._iterator.get_global_step() >= steps
+        if self.position.epoch >= epochs:
+            return True
+        return steps != math.inf and self._iterator.get_global_step() >= steps
 
     def is_finished(self) -> bool:
         """Say whether the training has reached its limit, with a step of this epoch still to go.

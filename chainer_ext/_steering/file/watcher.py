@@ -52,7 +52,9 @@ class FileWatcher:
 
     def changed(self) -> bool:
         """Whether `versions` may give something. For a file left alone this is one ``stat``."""
-        if self._stat() != self._seen or self._read_again:
+        # For a file that stays missing, `stat` would make an exception at each iteration.
+        is_missing = self._seen is None and not os.access(self.path, os.F_OK, follow_symlinks=False)
+        if self._read_again or (not is_missing and self._stat() != self._seen):
             return True
         return bool(self._being_written) and any(map(_changed, self._being_written))
 
