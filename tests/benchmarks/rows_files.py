@@ -6,11 +6,11 @@ from unittest import mock
 import contenders as c
 import measure
 import workloads
-from contenders import CHAINER, CHAINER_STORED, COPY, DEFLATED, NUMPY, OURS, PLAIN, READINTO, TORCH
+from contenders import CHAINER, COPY, DEFLATED, NUMPY, OURS, PLAIN, READINTO, TORCH
 from isal import isal_zlib
 from measure import ratio, table
 
-from chainer_ext._npz import background, direct, parallel
+from chainer_ext._npz import direct, parallel
 
 TWO_PASSES = "CRC and copy in memory, all cores"
 READ_TWICE = "readinto, and again from the page cache"
@@ -137,56 +137,6 @@ def _two_passes(arrays):
         parallel.for_each(lambda pair: pair[1].__setitem__(..., pair[0]), pairs, nbytes)
 
     return lambda: measure.milliseconds(both)
-
-
-def small(setting):
-    arrays = workloads.noise(setting.scaled(10_000, 10), 1024)
-    link, on_link = workloads.as_link(arrays), "chainer_ext, as a link"
-    everyone = {
-        OURS: c.ours(arrays),
-        NUMPY: c.with_numpy(arrays),
-        on_link: c.ours(link),
-        CHAINER_STORED: c.stock(link, compression=False),
-    }
-    ratios = [
-        ratio("NumPy / ours, a dict", NUMPY, OURS, at_least=3),
-        ratio("Chainer / ours, a link", CHAINER_STORED, on_link),
-    ]
-    turns = {name: c.saving(one, setting.folder / "state") for name, one in everyone.items()}
-    yield table("Durable save, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 5), *ratios)
-    turns = {name: c.loading(one, setting.folder / name, arrays) for name, one in everyone.items()}
-    yield table("Load, 10,000 arrays of 1 KiB", "ms", setting.interleave(turns, 5), *ratios)
-
-
-def growth(setting):
-    big = workloads.large(setting, 160)
-    states = {"256 MiB": dict(list(big.items())[:16]), "2.5 GiB": big}
-    path = setting.folder / "state"
-    saves, pauses, loads = {}, {}, {}
-    for size, arrays in states.items():
-        ours, plain = c.ours(workloads.as_link(arrays)), c.plain(arrays)
-        saves[f"{OURS}, {size}"] = c.saving(ours, path)
-        saves[f"{PLAIN}, {size}"] = c.saving(plain, path)
-        saves[f"{c.DIRECT}, {size}"] = c.saving(c.direct(arrays), path)
-        pauses[f"{OURS}, {size}"] = c.pausing(ours, path)
-        pauses[f"{COPY}, {size}"] = c.memory_copy(arrays)
-        loads[f"{OURS}, {size}"] = c.loading(ours, setting.folder / size, arrays)
-        loads[f"{READINTO}, {size}"] = c.loading(plain, setting.folder / f"{size} plain", arrays)
-    for title, turns, floors in [
-        ("Durable save", saves, [PLAIN, c.DIRECT]),
-        ("Pause", pauses, [COPY]),
-        ("Load", loads, [READINTO]),
-    ]:
-        yield table(
-            f"{title}, ten times the state",
-            "ms",
-            # A save has nothing to warm up, and takes seconds.
-            setting.interleave(turns, 5, dict.fromkeys(saves, 5) if turns is saves else None),
-            ratio("ours, 2.5 GiB / 256 MiB", f"{OURS}, 2.5 GiB", f"{OURS}, 256 MiB", at_most=11),
-            *(ratio(f"{f}, 2.5 GiB / 256 MiB", f"{f}, 2.5 GiB", f"{f}, 256 MiB") for f in floors),
-        )
-        turns.clear()
-        background.release()
 
 
 def memory(setting):

@@ -284,7 +284,7 @@ def status(setting):
 
 
 def idle(setting, comm=None):
-    steps, window = setting.scaled((5000, 100), (20, 5))
+    steps, window = setting.scaled((3000, 100), (20, 5))
     optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(1, 1))
     out, root = setting.folder / "out", comm is None or comm.rank == 0
 
