@@ -55,6 +55,7 @@ class Ranks:
             # Our own communicators, so that our messages never meet the training's.
             self._comm = _duplicate(comm)
             self._failures = self._comm.Dup()
+            self._broadcast = self._mpi.Request()
 
     def allreduce_max(self, requests: Sequence[int]) -> Sequence[int]:
         """Return, for each position, the largest request of any rank."""
@@ -151,9 +152,15 @@ class Ranks:
     def receive_bytes(self, out: memoryview, rank: int) -> None:
         self._comm.Recv([out, self._mpi.BYTE], rank)
 
-    def broadcast_bytes(self, data: memoryview) -> None:
-        """Overwrite ``data``, of less than 2 GiB, with rank 0's."""
-        self._comm.Bcast([data, self._mpi.BYTE])
+    def start_broadcast(self, data: memoryview) -> None:
+        """Start to overwrite ``data`` with rank 0's, once the broadcast before it has finished."""
+        self.finish_broadcast()
+        self._broadcast = self._comm.Ibcast([data, self._mpi.BYTE])
+        self._broadcast.Test()  # MPI sends nothing until it is called again.
+
+    def finish_broadcast(self) -> None:
+        """Wait until the data of the last `start_broadcast` may be used or changed."""
+        self._broadcast.Wait()
 
     def fail(self, error: BaseException) -> None:
         """Return if every rank is failing. Otherwise print the traceback and abort the job."""

@@ -26,8 +26,7 @@ from chainer_ext._run.ranks import Ranks, portable
 from chainer_ext._store import tree
 from chainer_ext._store.record import OTHER_RANK
 
-# Small enough to stay in the processor's cache between the read and the send.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 4 << 20
 
 
 class _Contents(NamedTuple):
@@ -185,7 +184,7 @@ class StreamedShard(shards.Shard):
             return False
         for key in plan.shared:
             out = None if key in self._own else wanted.pop(key, None)
-            self._transfer(key, self._common[key], out, ranks.broadcast_bytes)
+            self._transfer(key, self._common[key], out, ranks.start_broadcast)
         for rank, keys in enumerate(requests or []):
             for key in keys or ():
                 stored = self._stored_as[rank].get(key)
@@ -242,12 +241,16 @@ class StreamedShard(shards.Shard):
                     read = read or self._archive.stream(stored)[0].read_into
                     read(piece)
             move(piece)
+            # A piece that is in its place may travel on while rank 0 reads the next one.
+            if not (isinstance(out, numpy.ndarray) and numpy.may_share_memory(piece, out)):
+                self._ranks.finish_broadcast()
 
         pieces = _Pieces(member.nbytes, next_piece, self._buffer)
         if out is not None and self._error is None:
             with self._noting_error():
                 reader.fill(out.T if member.fortran_order else out, member.dtype, pieces.read_into)
         pieces.skip_rest()
+        self._ranks.finish_broadcast()
 
     @contextlib.contextmanager
     def _noting_error(self) -> Iterator[None]:

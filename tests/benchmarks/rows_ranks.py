@@ -136,7 +136,7 @@ def traffic(setting):
         memory[f"{name}, rank 0"], memory[f"{name}, another rank"] = grown[:1], [max(grown[1:])]
         together = sum(count[0].islower() for count in counts if count not in ("send", "recv"))
         calls[f"{name}, collectives"] = [together]
-        calls[f"{name}, broadcast pieces"] = [counts.count("Bcast")]
+        calls[f"{name}, broadcast pieces"] = [counts.count("Ibcast")]
         calls[f"{name}, pieces for one rank"] = [counts.count("Send") + counts.count("Recv")]
 
     measured("save, shared", lambda: workloads.signal_to_saved(optimizer, shared, WORLD))

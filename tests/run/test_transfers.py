@@ -11,7 +11,7 @@ import errno, os, tracemalloc, chainer, numpy, pytest, harness
 from mpi4py import MPI
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._npz import background, reader, sink, source, writer
-from chainer_ext._run import gathering, snapshots, stateful
+from chainer_ext._run import gathering, scattering, snapshots, stateful
 from chainer_ext._run.ranks import find_ranks
 from chainer_ext._store import older
 from chainer_ext._store.record import Record
@@ -86,7 +86,7 @@ once = bytes_read(lambda: resume(parts_of(blank(shared)), alone, f"alone{rank}.n
 assert 48 * MIB <= once < 49 * MIB
 assert bytes_read(lambda: assert_resumes(shared)) <= (1.01 * once if rank == 0 else 0)
 parts = parts_of(blank(shared))
-assert peak(lambda: resume(parts)) < 4 * MIB
+assert peak(lambda: resume(parts)) < 6 * MIB
 
 # Rank 1 asks for one array more than the others, and they still read the rest together.
 uneven = {**({"extra": noise(9, 9000)} if rank == 1 else {}), **shared}
@@ -98,11 +98,12 @@ harness.assert_identical(part.arrays, uneven)
 own = {"w": noise(rank, 8, MIB)}
 assert peak(lambda: save(parts_of(own))) < 8 * MIB
 parts = parts_of(blank(own))
-assert peak(lambda: resume(parts)) < 4 * MIB
+assert peak(lambda: resume(parts)) < 6 * MIB
 assert_resumes(own)
 """
 
 LAYOUTS = """
+scattering._PIECE_BYTES = 300_001
 mixed = {
     "all": noise(0, 700, 401),
     "transposed": noise(1, 700, 401).T,
@@ -148,6 +149,7 @@ for finite in (True, False):
 """
 
 ERRORS = """
+scattering._PIECE_BYTES = MIB
 state = {"shared": noise(0, 3, MIB // 4), "own": noise(rank, 5, MIB // 4)}
 save(parts_of(state))
 
