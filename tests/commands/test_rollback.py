@@ -433,3 +433,29 @@ def test_a_plain_loop_goes_back(tmp_path, target):
     text += f"rollback to {target} at iteration 14\nset lr*=0.5 at iteration 14"
     expected = train(tmp_path / "b", f"set lr=0.2 at iteration 2\nset lr=0.1 at {target}")
     assert train(tmp_path / "a", text) == expected
+
+
+POISON_RANK_1 = """
+import numpy, chainer_ext, job
+from mpi4py import MPI
+trainer = job.build("result", style="chainermn", epochs=2)
+optimizer = trainer.updater.get_optimizer("main")
+
+def poison(trainer):
+    if MPI.COMM_WORLD.rank == 1 and trainer.updater.iteration == 13 and optimizer.alpha > 0.005:
+        optimizer.target.predictor.l2.b.array[0] = numpy.inf
+
+trainer.extend(poison, priority=1000)
+trainer.extend(chainer_ext.CommandsExtension(on_nan=["rollback", "set alpha*=0.5"]))
+with chainer_ext.Manager("job", trainer, trigger=(5, "iteration")):
+    trainer.run()
+assert all(numpy.isfinite(param.array).all() for param in optimizer.target.params())
+"""
+
+
+@pytest.mark.mpi
+@pytest.mark.slow
+def test_on_nan_takes_both_ranks_back_when_only_the_second_diverges(tmp_path):
+    process = harness.start_script(tmp_path, POISON_RANK_1, ranks=2)
+    process.wait(0)
+    assert process.output.count("Rolling back from iteration 13 to iteration 10") == 1
