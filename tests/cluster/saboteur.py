@@ -73,12 +73,17 @@ def die_in_commit(trainer, step):
     steps = itertools.count()
 
     def before(name):
+        # The commit starts with its flock. Before it, an older snapshot gets its second name.
+        before.begun |= name == "flock"
+        if not before.begun:
+            return
         reached = next(steps)
         assert COMMIT_CALLS[reached] == name, "A commit has other steps now."
         if reached == step:
             _signal_self("SIGKILL")
         before.last = reached == len(COMMIT_CALLS) - 1
 
+    before.begun = before.last = False
     for name in set(COMMIT_CALLS):
         module = fcntl if name == "flock" else os
         _around(
