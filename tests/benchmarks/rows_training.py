@@ -188,11 +188,13 @@ def kills(setting):
     assert len(weights) == 1, "It did not end with the unbroken run's weights."
     rows = steps()
     breaks = [(last, first) for last, first in zip(rows, rows[1:]) if last[0] != first[0]]
+    # Each iteration counts once, for the time that it really took: a busy machine stretches it.
+    useful = sum({iteration: end - start for _, iteration, start, end in rows}.values())
     title = "10 MB, killed about every 2 minutes, under run --restarts"
     yield table(
         f"{title}: useful share of the time",
         "%",
-        {MANAGER: [100 * iterations * seconds / took]},
+        {MANAGER: [100 * useful / took]},
         ratio("ending with the unbroken weights, %", MANAGER, at_least=95),
     )
     each = {
