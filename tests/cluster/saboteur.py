@@ -14,6 +14,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import chainer
@@ -73,6 +74,8 @@ def die_in_commit(trainer, step):
     steps = itertools.count()
 
     def before(name):
+        if "heartbeat" in threading.current_thread().name:  # It commits a file of its own.
+            return
         # The commit starts with its flock. Before it, an older snapshot gets its second name.
         before.begun |= name == "flock"
         if not before.begun:
