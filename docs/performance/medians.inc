@@ -110,3 +110,6 @@
    "4 ranks", "256 MiB", "", "1"
    "**The hooked loop's own cost (measured on 2026-12-25)**", "", "", ""
    "a step that does nothing, driven by ExpandHook", "4.46 µs", "4.34 to 4.88", "7"
+   "**Loading random 224-pixel crops in two workers**", "", "", ""
+   "SeededIterator", "604 images/s", "505 to 723", "21"
+   "MultiprocessIterator", "678 images/s", "595 to 765", "21"

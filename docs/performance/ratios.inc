@@ -77,3 +77,5 @@ Measured on 2026-12-28: 2 cores of AMD EPYC, 24 GiB of memory, ext4; Linux 7.3.0
    "4 ranks / 1 rank", "1.00", "at most 1.05", "met"
    "**The hooked loop's own cost (measured on 2026-12-25)**", "", "", ""
    "a step, µs", "4.46", "at most 20", "met"
+   "**Loading random 224-pixel crops in two workers**", "", "", ""
+   "SeededIterator / MultiprocessIterator", "0.89", "at least 0.95", "missed"

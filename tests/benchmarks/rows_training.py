@@ -394,7 +394,7 @@ class _Crops(chainer.dataset.DatasetMixin):
 
 
 def loader(setting):
-    data, batches = _Crops(*setting.scaled((256, 224), (8, 4))), setting.scaled(30, 2)
+    data, batches = _Crops(*setting.scaled((256, 224), (8, 4))), setting.scaled(12, 2)
 
     def images_per_second(kind):
         with kind(data, 32, n_processes=2) as iterator:

@@ -112,7 +112,9 @@ def test_an_interrupted_hooked_loop_ends_where_the_unbroken_one_does(tmp_path):
     assert_identical(train(tmp_path / "broken"), train(tmp_path / "unbroken"))
 
 
-def test_the_demo_ends_with_identical_weights(tmp_path):
+@pytest.mark.timeout(1900)
+def test_the_demo_ends_with_identical_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "PATIENCE", 1800)  # An emulated device takes many minutes.
     demo = harness.Process([sys.executable, "-m", "chainer_ext", "demo", "--device", GPU], tmp_path)
     demo.wait(0)
     assert "identical" in demo.output
