@@ -40,7 +40,7 @@ ROWS = {
     "resume-mpi": ("rows_ranks", "resume", 2),
     "traffic": ("rows_ranks", "traffic", 4),
     "hooked": ("rows_training", "hooked", None),
-    "loader": ("rows_training", "loader", None),
+    "loader": ("rows_loading", "loader", None),
     "gpu": ("rows_gpu", "gpu", None),
 }
 PEERS = ["torch", "safetensors", "orbax-checkpoint"]
