@@ -7,8 +7,12 @@ import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
+from chainer_ext._run import search
 
 require_chainer()
+
+# An extension that uses a fixture would lead each save through all the objects of the session.
+search.OPAQUE += (pytest.Config, pytest.FixtureRequest, pytest.Item, pytest.MonkeyPatch)
 
 hypothesis.settings.register_profile(
     "seeded",

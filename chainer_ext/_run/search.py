@@ -48,7 +48,7 @@ class Search:
         seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used twice.
         fruitless, self._fruitless = self._fruitless, {}
         # Classes wait until the end, so that a path through attributes is preferred.
-        starts = collections.deque(roots.items())
+        starts, classes = collections.deque(roots.items()), set()
         while starts:
             stack = [_Visit("", None, dict([starts.popleft()]), len(found))]
             while stack:
@@ -57,16 +57,16 @@ class Search:
                     if id(obj) in seen or _is_plain_data(obj):
                         continue
                     seen[id(obj)] = obj
-                    path = f"{visit.path}.{key}" if visit.path else str(key)
                     if id(obj) in fruitless:
                         self._fruitless[id(obj)] = obj
                         continue
                     if issubclass(type(obj), self._wanted):
-                        found[path] = obj
+                        found[_path(stack, key)] = obj
                     if not issubclass(type(obj), self._opaque):
-                        if id(type(obj)) not in seen and not is_known(type(obj).__module__):
-                            starts.append((f"{path}.__class__", type(obj)))
-                        stack.append(_Visit(path, obj, children(obj), len(found)))
+                        if id(type(obj)) not in classes and not is_known(type(obj).__module__):
+                            classes.add(id(type(obj)))
+                            starts.append((f"{_path(stack, key)}.__class__", type(obj)))
+                        stack.append(_Visit(key, obj, children(obj), len(found)))
                         break
                 else:
                     stack.pop()
@@ -81,12 +81,17 @@ class Search:
 class _Visit:
     """An object whose children are being walked. ``size`` counts what was passed below it."""
 
-    def __init__(self, path: str, obj: object, held: dict[Any, Any], found_before: int) -> None:
-        self.path = path
+    def __init__(self, key: object, obj: object, held: dict[Any, Any], found_before: int) -> None:
+        self.key = key
         self.obj = obj
         self.remaining = iter(held.items())
         self.size = len(held)
         self.found_before = found_before
+
+
+def _path(stack: list[_Visit], key: object) -> str:
+    # Only on demand: a path for each object would take quadratic memory in a linked graph.
+    return ".".join(map(str, [*(visit.key for visit in stack[1:]), key]))
 
 
 def follow(roots: Mapping[str, object], path: str) -> tuple[Any, Any]:

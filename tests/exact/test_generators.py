@@ -4,6 +4,7 @@ import collections
 import functools
 import random
 import sys
+import tracemalloc
 import types
 
 import numpy
@@ -109,6 +110,20 @@ def test_a_long_list_of_examples_is_walked_once(monkeypatch):
     for _ in range(2):
         assert list(finder.find({"data": data})) == ["data.rng"]
     assert len(looked_into) == 4
+
+
+def test_the_search_of_a_linked_graph_takes_memory_in_proportion():
+    def peak(length):
+        rng = numpy.random.RandomState()
+        chain = functools.reduce(lambda inner, _: Slotted(inner), range(length), rng)
+        tracemalloc.start()
+        try:
+            assert list(search.Search((type(rng),)).find({"data": chain}).values()) == [rng]
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(4000) < 6 * peak(1000)
 
 
 def test_the_search_runs_none_of_the_datasets_code():
