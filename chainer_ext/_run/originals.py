@@ -34,6 +34,7 @@ _CONSTANTS = (
 )
 _SAVE_NOTHING = ("Extension.serialize", "Iterator.serialize")  # Those of Chainer's base classes.
 _LONG = 100  # The items of a longer container are data, and are saved as values.
+_LONGEST_PATH = 400  # Else the paths into a linked list would take quadratic space.
 _IS_SUBCLASSABLE = 1 << 10  # A flag of types. Built-in iterators and generators lack it.
 
 
@@ -88,6 +89,8 @@ class Originals:
             kind = kind_of(obj)
             if id(obj) in self.paths or (kind is None and not isinstance(obj, tuple)):
                 continue
+            if len(path) > _LONGEST_PATH:
+                path = f"{path[: _LONGEST_PATH // 2]}#{len(self.objects)}"
             while path in self.objects:
                 path += "~"
             if kind is not None:

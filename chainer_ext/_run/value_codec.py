@@ -19,6 +19,7 @@ from chainer_ext._run import generators
 from chainer_ext._store import tree
 
 _SMALL_BYTES = 1 << 16
+_DEEPEST = 100  # Decoding is recursive, and must not fail on what was saved.
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
     "OrderedDict": collections.OrderedDict,
@@ -44,6 +45,7 @@ class Encoder:
         self._arrays = arrays
         self._prefix = prefix
         self._objects: list[object] = []
+        self._depth = 0
         self._pools: dict[tuple[Any, ...], tuple[int, list[Any]]] = {}
         # By id, each mutable value so far. Holding the value keeps its id from being used again.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -84,11 +86,19 @@ class Encoder:
         return {"pickle": len(self._objects) - 1}
 
     def encode_all(self, values: Any, owner: str) -> list[Any]:
-        return [self.encode(value, owner) for value in values]
+        if self._depth == _DEEPEST:
+            raise ValueError(
+                f"The tracked {owner} holds containers that are nested more than {_DEEPEST} deep. "
+                "Give its holder a state_dict and a load_state_dict method that flatten them."
+            )
+        self._depth += 1
+        outlines = [self.encode(value, owner) for value in values]
+        self._depth -= 1
+        return outlines
 
     def encode_items(self, mapping: Any, owner: str) -> list[Any]:
         """Return the outlines of the keys and the values, in turns."""
-        return [self.encode(part, owner) for item in mapping.items() for part in item]
+        return self.encode_all((part for item in mapping.items() for part in item), owner)
 
     def finish(self) -> None:
         """Add the members that many values share."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import fractions
+import functools
 import logging
 import random
 import types
@@ -219,3 +220,30 @@ def test_an_extension_without_a_serialize_of_its_own_is_tracked_by_its_attribute
     loaded = Best()
     carry_over(tmp_path, {"best": Best()}, lambda best: setattr(best, "loss", 2), {"best": loaded})
     assert loaded.loss == 2
+
+
+def linked(make, length):
+    return functools.reduce(lambda inner, _: make(next=inner), range(length), make(next=None))
+
+
+def test_a_linked_list_is_restored_from_a_file_of_proportionate_size(tmp_path):
+    def change(head):
+        while head.next:
+            head = head.next
+        head.next = 0
+
+    sizes = []
+    for length in (500, 2000):
+        saved, loaded = ({"head": linked(types.SimpleNamespace, length)} for _ in range(2))
+        carry_over(tmp_path / str(length), saved, change, loaded)
+        assert functools.reduce(getattr, ["next"] * (length + 1), loaded["head"]) == 0
+        sizes.append((tmp_path / str(length) / "trainer_snapshot.npz").stat().st_size)
+    assert sizes[1] < 5 * sizes[0]
+
+
+def test_what_is_nested_too_deep_to_load_is_refused_by_the_save(tmp_path):
+    loaded = {"state": {}}
+    carry_over(tmp_path, {"state": {}}, lambda state: state.update(linked(dict, 95)), loaded)
+    assert loaded["state"] == linked(dict, 95)
+    with pytest.raises(ValueError, match="nested more than 100 deep"):
+        carry_over(tmp_path, {"state": {}}, lambda state: state.update(linked(dict, 100)), loaded)
