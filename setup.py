@@ -99,7 +99,7 @@ setup(
             "pandas",
             "pytest>=8",
             "pytest-timeout",
-            "pytest-xdist",
+            "pytest-xdist>=3.2",
         ],
     },
     entry_points={"console_scripts": ["chainer-ext = chainer_ext.cli:main"]},

@@ -21,6 +21,7 @@ def test_example_runs(tmp_path, name):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_mpi_example_runs_and_resumes(tmp_path):
     for resumed in (False, True):
         command = [*harness.mpiexec(2), sys.executable, EXAMPLES / "_mpi.py"]

@@ -7,6 +7,7 @@ import harness
 
 
 @pytest.mark.parametrize("hop", ["exec sh hop", "sh hop &"])
+@pytest.mark.slow
 def test_a_process_is_found_while_it_execs_or_hands_over_to_a_child(tmp_path, hop):
     (tmp_path / "hop").write_text(f": > started; [ -e stop ] && exit; {hop}\n")
     harness.Process(["sh", "hop"], tmp_path, environment(tmp_path))

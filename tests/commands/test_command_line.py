@@ -88,6 +88,7 @@ def demo(tmp_path):
 
 
 @pytest.mark.parametrize(("block", "job"), [(0, "demo"), (1, "live")])
+@pytest.mark.slow
 def test_the_manuals_shell_examples_work(tmp_path, request, block, job):
     request.getfixturevalue(job)
     page = (Path(__file__).parents[2] / "docs/steering.rst").read_text(encoding="utf-8")
@@ -224,6 +225,7 @@ def test_plot_marks_commands_snapshots_and_resumes(tmp_path, cli):
     assert [word for word in ("main/loss", "set lr=0.2", "resume") if word not in drawn] == []
 
 
+@pytest.mark.slow
 def test_status_flags_a_run_that_has_stopped_iterating(tmp_path, cli):
     harness.start_job(tmp_path, commands=True, events=[[6, 0, "hang"]]).wait_for("^waiting")
     out = tmp_path / "result"

@@ -39,6 +39,7 @@ def marks(cwd, rank=0):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_500_appended_lines_and_100_sends_each_run_once_on_both_ranks(tmp_path):
     job = harness.start_job(tmp_path, 2, **ENDLESS, delay=0.002)
     job.wait_for("^iteration 2$")

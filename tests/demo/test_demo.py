@@ -37,6 +37,7 @@ def assert_it_was_steered_interrupted_and_exact(output, out):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_the_demo_ends_with_identical_weights_on_two_ranks(tmp_path):
     process = harness.Process(DEMO, tmp_path)
     process.wait(0)
@@ -44,6 +45,7 @@ def test_the_demo_ends_with_identical_weights_on_two_ranks(tmp_path):
     assert_it_was_steered_interrupted_and_exact(process.output, tmp_path / "result" / "demo")
 
 
+@pytest.mark.slow
 def test_without_mpi_it_says_so_and_runs_again_in_its_own_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(probes, "mpiexec", lambda ranks: [])
     with _story._claim(tmp_path):
@@ -63,6 +65,7 @@ def test_the_demo_ends_with_identical_weights_on_a_gpu(tmp_path):
     assert_it_was_steered_interrupted_and_exact(process.output, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_demo_fails_if_a_resume_is_not_exact(tmp_path, monkeypatch, capsys):
     script = tmp_path / "forgetful.py"
     forget = "if manager.resume(): next(trainer.updater.get_iterator('main'))"

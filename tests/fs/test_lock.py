@@ -5,12 +5,15 @@ import shutil
 import signal
 import sys
 
+import pytest
+
 import harness
 import job
 from chainer_ext import Manager
 from chainer_ext._fs import lock
 
 
+@pytest.mark.slow
 def test_a_second_job_is_told_who_holds_the_folder_until_the_holder_dies(tmp_path):
     first = harness.start_job(tmp_path, iterator="process", events=[[2, 0, "hang"]])
     first.wait_for("waiting")

@@ -80,6 +80,7 @@ def check_crash_states(tmp_path, monkeypatch, count, skip_sync=lambda path: Fals
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.slow
 def test_each_crash_state_resumes_to_the_unbroken_result(tmp_path, monkeypatch):
     check_crash_states(tmp_path, monkeypatch, STATES)
 

@@ -53,6 +53,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
+@pytest.mark.slow
 def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks):
     chance = random.Random(3)
     for _ in range(SIGNALS):
@@ -110,6 +111,7 @@ def test_the_command_line_supervises_steers_and_inspects_a_loop(tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_bars_are_rank_0s_and_a_mistake_on_one_rank_leaves_none_waiting(tmp_path):
     source = """
 import io, os

@@ -247,6 +247,7 @@ def test_what_the_calling_script_started_before_exec_is_left_alone(run, tmp_path
         ("min(n, 2)", 9, 4, 3, "Giving up, as 2 restarts in a row saved nothing new"),
     ],
 )
+@pytest.mark.slow
 def test_a_crashed_job_restarts_while_it_saves_something_new(
     run, tmp_path, saves, restarts, launches, status, message
 ):
@@ -262,6 +263,7 @@ def test_a_crashed_job_restarts_while_it_saves_something_new(
 @pytest.mark.parametrize(
     ("end", "status"), [("os._exit(0)", 1), ("1 / 0", 1), ("sys.exit()", 0), ("raise KeyError", 0)]
 )
+@pytest.mark.slow
 def test_status_0_is_only_for_a_training_that_ended(run, end, status):
     source = f"""
 import contextlib
@@ -281,6 +283,7 @@ with contextlib.suppress(KeyError), launcher_events.loop_running():
         ("with progress.saving(): time.sleep(0.2); PyDLL(None).sleep(600)", "holds the GIL"),
     ],
 )
+@pytest.mark.slow
 def test_a_hang_is_a_crash(run, how, reason):
     source = f"""
 from ctypes import PyDLL

@@ -105,6 +105,7 @@ def test_early_stopping_stops_at_the_same_iteration(tmp_path):
         lambda: extensions.WarmupShift("lr", 0.01, 3, 0.1),
     ],
 )
+@pytest.mark.slow
 def test_each_shift_resumes_exactly(tmp_path, shift):
     def make(out):
         trainer = small(out)
@@ -329,6 +330,7 @@ def test_snapshots_do_not_disturb_a_prefetching_iterator_with_the_stock_sampler(
     [(None, ["alone"]), pytest.param(2, ["chainermn", "mpi4py"], marks=pytest.mark.mpi)],
 )
 @pytest.mark.parametrize("seed", range(max(RUNS, 2)))
+@pytest.mark.slow
 def test_processes_signalled_at_random_moments_match_the_unbroken_run(
     tmp_path, ranks, styles, seed
 ):

@@ -115,6 +115,7 @@ def test_an_exception_on_one_rank_aborts_the_job(tmp_path):
     assert "Rank 1 ended alone" in process.output
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_between_two_trainings_aborts_the_job(tmp_path):
     source = """
 import job, chainer_ext
@@ -130,6 +131,7 @@ for tag in "ab":
     assert "Rank 0 ended alone" in process.output
 
 
+@pytest.mark.slow
 def test_rank_0_decides_whether_to_save_and_a_lonely_resume_is_named(tmp_path):
     source = """
 import job, chainer_ext

@@ -123,6 +123,7 @@ def test_a_slow_upload_holds_nothing_up_and_those_it_overtakes_are_skipped(train
     assert train(lose_disk=True).began_at == 20
 
 
+@pytest.mark.slow
 def test_a_failure_warns_and_is_tried_again_and_a_cut_off_upload_hides_nothing(
     tmp_path, train, monkeypatch, caplog
 ):

@@ -290,6 +290,7 @@ for line in open("modes"):
 """
 
 
+@pytest.mark.slow
 def test_load_returns_a_whole_snapshot_after_each_of_20_kills_in_mid_save(tmp_path):
     starts = [100_000 * run for run in range(20)]
     modes = ["last", "all", "gap_and_last"]
