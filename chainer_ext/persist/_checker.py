@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Optional, OrderedDict
 
 from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
@@ -49,7 +49,7 @@ class Checker:
         increment: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        self._path = claim(folder_of(path)) if increment else folder_of(path)
+        self._path = claim(scratch.redirect(folder_of(path))) if increment else folder_of(path)
         self._allow_pickle = allow_pickle
         if os.path.lexists(self._path) and not os.path.isdir(self._path):
             raise NotADirectoryError(errno.ENOTDIR, "A model's path must be a folder", self._path)
@@ -215,9 +215,14 @@ class Checker:
         return _values.path_of(self._path, name)
 
     def _read(self, name: str) -> Any:
-        return _values.read(self._file(name), self._allow_pickle)
+        path = self._file(name)
+        written = scratch.redirect(path)
+        return _values.read(written if os.path.exists(written) else path, self._allow_pickle)
 
     def _store(self, handle: Any, named: Mapping[str, Any]) -> None:
+        if (folder := scratch.redirect(self._path)) != self._path:
+            Checker(folder)._store(handle, named)
+            return
         paths = {name: self._file(name) for name in named}  # One bad name, and nothing is written.
         if not isinstance(named.get("describe", {}), Mapping):
             raise TypeError(f"describe must be a dict, not {named['describe']!r:.80}.")

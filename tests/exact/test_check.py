@@ -4,9 +4,12 @@ import re
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 
 import harness
+from chainer_ext import Checker
+from chainer_ext._fs import scratch
 
 FLAWED = Path(__file__).with_name("flawed.py")
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -39,6 +42,19 @@ def test_a_sound_script_passes_and_its_folders_are_left_alone(tmp_path):
     assert "follow the clock: step_time" in output
     assert [path.name for path in (tmp_path / "work").iterdir()] == ["result"]
     assert [path.read_text() for path in (tmp_path / "work/result").iterdir()] == ["stop\n"] * 3
+
+
+def test_a_checker_reads_the_real_folder_and_writes_to_the_scratch_one(tmp_path, monkeypatch):
+    Checker(tmp_path / "model")(kept=1, replaced=2)
+    before = {path: path.stat().st_ino for path in (tmp_path / "model").rglob("*")}
+    monkeypatch.setenv(scratch.VARIABLE, str(tmp_path / "scratch"))
+    checker = Checker(tmp_path / "model")
+    checker(replaced=3, describe={})
+    checker.set_checkpoint(best={"W": numpy.zeros(1)})
+    Checker(tmp_path / "model", increment=True)
+    assert (checker["kept"], checker["replaced"]) == (1, 3)
+    assert {path: path.stat().st_ino for path in (tmp_path / "model").rglob("*")} == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "scratch"]
 
 
 def case(flaw, status, *phrases, marks=slow):
