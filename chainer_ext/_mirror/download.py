@@ -14,7 +14,9 @@ from chainer_ext._store import opening
 from chainer_ext._store.snapshot_store import SnapshotStore
 
 
-def fetch_newest(remote: RemoteFolder, store: SnapshotStore, name: str, previous: str) -> None:
+def fetch_newest(
+    remote: RemoteFolder, store: SnapshotStore, kind: str, name: str, previous: str
+) -> None:
     """If the mirror has a newer undamaged snapshot than the folder, download it as ``name``.
 
     Args:
@@ -29,7 +31,7 @@ def fetch_newest(remote: RemoteFolder, store: SnapshotStore, name: str, previous
         return
     own_order, own_path = -1, None
     with contextlib.suppress(DamagedError):
-        if found := opening.open_first_undamaged(store.newest_first(), "trainer"):
+        if found := opening.open_first_undamaged(store.newest_first(), kind):
             found.archive.close()
             own_order, own_path = found.record.order, found.archive.name
     keep_as = store.path(previous) if own_path == store.path(name) else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import math
 import os
 from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
@@ -17,17 +16,14 @@ from chainer_ext._npz import background
 from chainer_ext._run import launcher_events, probe
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import Timer, count_and_unit, find_deadline, timer_for
-from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, PlannedSave
+from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine
 from chainer_ext._run.history import RunFolder
 from chainer_ext._run.interrupter import Interrupter
 from chainer_ext._run.ranks import CommArgument, find_ranks, mark_collective
 from chainer_ext._run.signals import SignalWatch, hide_traceback
-from chainer_ext._store.older import DEFAULT_LIMIT, OlderLimit
-from chainer_ext._store.retention import require_count
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
+from chainer_ext.manager._folder import NEWEST, ManagedFolder
 from chainer_ext.manager._loop_commands import LoopCommands
 from chainer_ext.manager._loop_state import PlainLoopState
-from chainer_ext.manager._names import NEWEST, PREVIOUS
 
 
 class Run:
@@ -49,6 +45,7 @@ class Run:
         exit_code: End an interrupted block in ``SystemExit`` with this status.
         time_limit: As for :class:`Manager`.
         keep: As for :class:`Manager`.
+        mirror: As for :class:`Manager`.
     """
 
     def __init__(
@@ -62,11 +59,10 @@ class Run:
         exit_code: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
         keep: int | None = None,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         if exit_code is not None and exit_code not in range(256):
             raise ValueError(f"exit_code must be from 0 to 255, or None; not {exit_code!r}.")
-        if keep is not None:
-            require_count("keep", keep, 0)
         is_counted = count_and_unit(trigger)[1] in ("iteration", "epoch")
         if not (trigger is None or callable(trigger) or is_counted or timer_for(trigger)):
             raise ValueError(
@@ -74,9 +70,10 @@ class Run:
                 f"the unit 'iteration', 'epoch', 'second', 'minute' or 'hour'; "
                 f"not {trigger!r}."
             )
-        self._store = SnapshotStore(scratch.redirect(local_path(out)))
+        directory = scratch.redirect(local_path(out))
+        self._folder = ManagedFolder(lambda: directory, PlainLoopState.kind, keep, mirror)
+        self._store = self._folder.store
         self._saves, self._trigger, self._exit_code = is_snapshot, trigger, exit_code
-        self._older = DEFAULT_LIMIT if keep is None else OlderLimit(keep, math.inf)
         self._deadline = find_deadline(time_limit)
         self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
         self._engine = Engine(lambda: find_ranks(comm))
@@ -85,7 +82,7 @@ class Run:
         self._commands = LoopCommands(self, self._engine, self._state, self._store)
         self._stack: contextlib.ExitStack | None = None
         self._interruption: InterruptedError | None = None
-        self._was_entered = self._has_begun = self._newest_is_damaged = False
+        self._was_entered = self._has_begun = False
         self._stopped_at: int | None = None
 
     @property
@@ -127,10 +124,10 @@ class Run:
             raise RuntimeError("Call resume() once, and before the first step().")
         self._state.tracker.values.pickle_is_allowed = allow_pickle
         restored = self._engine.resume(
-            self._state, lambda: self._store.resume_candidates(path, fallback), allow_pickle
+            self._state, lambda: self._folder.resume_candidates(path, fallback), allow_pickle
         )
         if restored is not None:
-            self._newest_is_damaged = NEWEST in map(os.path.basename, restored.damaged)
+            self._folder.note_resume(restored)
         self._begin()
         self._sync()
         return restored is not None
@@ -165,6 +162,7 @@ class Run:
             stack.enter_context(self._watch)  # First, as starting MPI takes a while.
             stack.callback(background.release)
             stack.callback(engine.close)
+            stack.callback(self._folder.finish_uploads, engine)
             stack.callback(self._state.close)
             engine.hold(self, self._store.directory)
             self._watch.ready(engine.ranks)
@@ -187,6 +185,7 @@ class Run:
             elif self._interruption is None:
                 if self._has_begun and self._stopped_at != self.iteration:
                     self._end(FINISHED)
+                self._wait_for_uploads()
                 if self._interrupter.take_signal():  # So that the script starts no next training.
                     late = self._interrupted()
         is_interrupted = self._interruption is not None and error in (None, self._interruption)
@@ -209,10 +208,11 @@ class Run:
         if self._saves:
             start = engine.restored.record if engine.restored else None
             Checkpointer(
-                engine, state, self._start_trigger(), self._plan, resumed_from=start
+                engine, state, self._start_trigger(), self._folder.plan, resumed_from=start
             ).attach()
             folder = RunFolder(self._store.directory, state.kind, "run.resume({!r})", is_main=True)
             engine.folders.append(folder)
+            self._folder.start_uploads(engine)
         size = engine.ranks.run_on_all(state.size) if self._deadline and self._saves else 0
         self._interrupter.add_deadline(self._deadline, size)
         self._commands.attach()
@@ -259,15 +259,6 @@ class Run:
 
         return ask
 
-    def _plan(self, reason: str) -> PlannedSave:
-        options = SaveOptions(
-            NEWEST,
-            previous=None if self._newest_is_damaged else PREVIOUS,
-            older=self._older,
-            on_saved=lambda: setattr(self, "_newest_is_damaged", False),
-        )
-        return PlannedSave(self._store, options, reason)
-
     def _sync(self) -> None:
         engine = self._engine
         self._commands.listen()
@@ -276,6 +267,7 @@ class Run:
             engine.sync()
         if engine.interruption is not None:
             self._end(INTERRUPTED)
+            self._wait_for_uploads()
             raise self._interrupted()
         if not self.stopped and (engine.stopping or self._commands.is_at_length()):
             self._stopped_at = self.iteration
@@ -291,6 +283,10 @@ class Run:
         how = f"was interrupted by {self._interrupter.cause}" if outcome == INTERRUPTED else outcome
         saved = f"Saved {self._store.path(NEWEST)}." if self._saves else "Snapshots are turned off."
         engine.say("The run %s at iteration %d. %s", how, self.iteration, saved)
+
+    def _wait_for_uploads(self) -> None:
+        # The other ranks wait, as a launcher may kill the job once one of them has exited.
+        self._engine.ranks.run_on_all(lambda: self._folder.finish_uploads(self._engine))
 
     def _interrupted(self) -> InterruptedError:
         ranks = self._engine.ranks

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import math
 import os
 import pickle
 from signal import SIGINT, SIGTERM, SIGUSR1
@@ -12,21 +11,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._fs import scratch
 from chainer_ext._log import logger
-from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._npz import background
 from chainer_ext._run import snapshots
 from chainer_ext._run.clocks import find_deadline
 from chainer_ext._run.ranks import CommArgument, mark_collective
 from chainer_ext._run.signals import SignalWatch
 from chainer_ext._run.stateful import Value
-from chainer_ext._store.catalog import SnapshotFile
-from chainer_ext._store.older import DEFAULT_LIMIT, OlderLimit
 from chainer_ext._store.record import Record
-from chainer_ext._store.retention import require_count
 from chainer_ext.manager import _result
-from chainer_ext.manager._names import INTERIM_RESULT, NEWEST
+from chainer_ext.manager._folder import ManagedFolder
 from chainer_ext.manager._schedule import make_trigger
 from chainer_ext.manager._series import series_of
 
@@ -93,12 +87,8 @@ class Manager:
             raise TypeError(f"Manager takes a tag and then a Chainer Trainer, not {trainer!r}.")
         if exit_code is not None and exit_code not in range(256):
             raise ValueError(f"exit_code must be from 0 to 255, or None; not {exit_code!r}.")
-        if keep is not None:
-            require_count("keep", keep, 0)
-        older = DEFAULT_LIMIT if keep is None else OlderLimit(keep, math.inf)
+        self._folder = ManagedFolder(lambda: trainer.out, "trainer", keep, mirror)
         periodic, deadline = make_trigger(trigger), find_deadline(time_limit)
-        # `chainer-ext check` must neither resume from the real run's mirror nor write to it.
-        remote = None if mirror is None or scratch.is_in_use() else RemoteFolder(mirror)
         self._tag = tag
         self._trainer = trainer
         self._given_result = result
@@ -112,7 +102,7 @@ class Manager:
         adapter.state.more_parts["run/result"] = Value(lambda: self._result, lambda saved: None)
         adapter.engine.on_begin.append(self._warn_if_not_entered)
         self._policy = ManagerPolicy(
-            adapter, self._watch, periodic, deadline, is_snapshot, older, self._result, remote
+            adapter, self._watch, periodic, deadline, is_snapshot, self._folder, self._result
         )
         self._allow_to_run = True
         self._recorded = has_finished(trainer)
@@ -170,17 +160,15 @@ class Manager:
                 which is then unchanged. Also if the mirror cannot be reached.
             FileNotFoundError: If there is nothing at ``path``.
         """
-        policy, ranks = self._policy, self._adapter.ranks
-
-        def find() -> str | list[SnapshotFile]:
-            if not path:
-                policy.fetch_from_mirror()
-            return policy.store.resume_candidates(path, fallback)
-
-        snapshot = self._adapter.resume(find, allow_pickle=allow_pickle, reshard=reshard)
+        folder, ranks = self._folder, self._adapter.ranks
+        snapshot = self._adapter.resume(
+            lambda: folder.resume_candidates(path, fallback),
+            allow_pickle=allow_pickle,
+            reshard=reshard,
+        )
         if snapshot is None:
             return False
-        policy.newest_is_damaged = NEWEST in map(os.path.basename, snapshot.damaged)
+        folder.note_resume(snapshot)
         if snapshot.record.tag not in (None, str(self._tag)) and ranks.rank == 0:
             logger.warning(
                 "%s was saved under the tag %r, not %r. Give each training a folder of its own.",
@@ -228,8 +216,8 @@ class Manager:
         self._allow_to_run = True
 
     def _newest_record(self) -> Record | None:
-        self._policy.fetch_from_mirror()
-        records = (file.record for file in self._policy.store.newest_first())
+        self._folder.fetch_from_mirror()
+        records = (file.record for file in self._folder.store.newest_first())
         return next((record for record in records if record and record.kind == "trainer"), None)
 
     def _warn_if_not_entered(self) -> None:
@@ -295,7 +283,7 @@ class Manager:
 
 def _hdnnp_result(snapshot: str, allow_pickle: bool) -> Any:
     """Return the result that HDNNP's own Manager left beside its snapshot, if it may be read."""
-    path = os.path.join(os.path.dirname(snapshot), INTERIM_RESULT)
+    path = os.path.join(os.path.dirname(snapshot), _result.INTERIM_RESULT)
     if not os.path.isfile(path):
         return None
     if not allow_pickle:

@@ -1,4 +1,4 @@
-"""The Manager's policy: which files it saves, and what it says when the run starts and ends."""
+"""The Manager's policy: when it saves, and what it says when the run starts and ends."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ from chainer_ext._chainer.slow_extensions import SlowExtensionGuard
 from chainer_ext._chainer.trigger_proxy import overhear
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._mirror.download import fetch_newest
-from chainer_ext._mirror.remote import RemoteFolder
-from chainer_ext._mirror.uploader import Uploader
 from chainer_ext._run import launcher_events
 from chainer_ext._run.checkpointer import Checkpointer
 from chainer_ext._run.clocks import Deadline, Timer
@@ -23,9 +20,8 @@ from chainer_ext._run.engine import FINISHED, INTERRUPTED, PlannedSave
 from chainer_ext._run.history import RunFolder
 from chainer_ext._run.interrupter import Interrupter
 from chainer_ext._run.signals import SignalWatch, hide_traceback
-from chainer_ext._store.older import OlderLimit
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
-from chainer_ext.manager._names import INTERIM_RESULT, NEWEST, PREVIOUS
+from chainer_ext.manager._folder import NEWEST, ManagedFolder
+from chainer_ext.manager._result import INTERIM_RESULT
 from chainer_ext.manager._schedule import Trigger
 
 # A snapshot holds the weights and, typically, two moments of each.
@@ -36,7 +32,6 @@ class ManagerPolicy:
     """Sets up the engine's checkpointer and interrupter for one Manager.
 
     Attributes:
-        newest_is_damaged: Keeps a damaged file from pushing out the good one before it.
         interruption: The error that ended the run, if one did.
     """
 
@@ -47,11 +42,9 @@ class ManagerPolicy:
         trigger: Trigger | Timer | None,
         deadline: Deadline | None,
         saves: bool,
-        older: OlderLimit,
+        folder: ManagedFolder,
         result: dict[str, Any],
-        mirror: RemoteFolder | None,
     ) -> None:
-        self.newest_is_damaged = False
         self.interruption: InterruptedError | None = None
         self._adapter = adapter
         self._engine = adapter.engine
@@ -61,23 +54,10 @@ class ManagerPolicy:
         self._trigger = trigger
         self._deadline = deadline
         self._saves = saves
-        self._older = older
+        self._folder = folder
         self._result = result
-        self._mirror = mirror
-        self._uploader: Uploader | None = None
         self._guard: SlowExtensionGuard | None = None
         self._saved_at: int | None = None
-
-    @property
-    def store(self) -> SnapshotStore:
-        """The snapshots in ``trainer.out``, which the script may still change."""
-        return SnapshotStore(self._adapter.trainer.out)
-
-    def fetch_from_mirror(self) -> None:
-        """On rank 0, download the mirror's newest snapshot if the folder has none as new."""
-        if self._mirror is not None:
-            with self.store.locked():
-                fetch_newest(self._mirror, self.store, NEWEST, PREVIOUS)
 
     def attach(self) -> None:
         """Take part in the next ``trainer.run()``."""
@@ -99,7 +79,7 @@ class ManagerPolicy:
             self._engine.leave(self._guard)
             self._engine.last_saves.remove(self._guard.cancel)
             self._guard = None
-        self._finish_uploads()
+        self._folder.finish_uploads(self._engine)
         self._adapter.interrupted_error = None
         if self._adapter.has_run:
             self._adapter.uninstall()
@@ -126,9 +106,10 @@ class ManagerPolicy:
             self._guard = SlowExtensionGuard(engine, trainer, self._save_before_slow_extension)
             engine.join(self._guard)
             engine.last_saves.insert(0, self._guard.cancel)
-            self._start_uploads()
+            self._folder.start_uploads(engine)
+            directory = self._folder.store.directory
             engine.folders.insert(
-                0, RunFolder(self.store.directory, "trainer", "manager.resume({!r})", is_main=True)
+                0, RunFolder(directory, "trainer", "manager.resume({!r})", is_main=True)
             )
         if self._saves and engine.ranks.rank == 0:
             weights = (param.array for param in layout.parameters(trainer))
@@ -172,39 +153,13 @@ class ManagerPolicy:
             options = plan.options._replace(in_background=True, only_if=only_if)
             self._engine.save(self._adapter.state, plan._replace(options=options))
 
-    def _start_uploads(self) -> None:
-        engine = self._engine
-        if self._mirror is None or engine.ranks.rank > 0:
-            return
-
-        def on_uploaded(seconds: float) -> None:
-            # A time limit must leave room for the last upload too.
-            engine.longest_upload = max(engine.longest_upload, seconds)
-
-        self._uploader = Uploader(self._mirror, self.store.directory, on_uploaded)
-        engine.on_saved.append(self._uploader.offer)
-        if engine.restored is not None:  # Its upload may have failed in the last launch.
-            self._uploader.offer(engine.restored.path)
-
-    def _finish_uploads(self) -> None:
-        uploader, self._uploader = self._uploader, None
-        if uploader is not None:
-            self._engine.on_saved.remove(uploader.offer)
-            uploader.close()
-
     def _plan(self, reason: str) -> PlannedSave:
         self._saved_at = self._adapter.trainer.updater.iteration
-        options = SaveOptions(
-            NEWEST,
-            previous=None if self.newest_is_damaged else PREVIOUS,
-            older=self._older,
-            on_saved=lambda: setattr(self, "newest_is_damaged", False),
-        )
-        return PlannedSave(self.store, options, reason)
+        return self._folder.plan(reason)
 
     def _end(self, outcome: str) -> None:
         # The other ranks wait, as a launcher may kill the job once one of them has exited.
-        self._engine.ranks.run_on_all(self._finish_uploads)
+        self._engine.ranks.run_on_all(lambda: self._folder.finish_uploads(self._engine))
         restored, iteration = self._engine.restored, self._adapter.trainer.updater.iteration
         if outcome == FINISHED and restored is not None and restored.record.iteration == iteration:
             self._engine.say(
@@ -217,7 +172,7 @@ class ManagerPolicy:
             tag = self._adapter.state.tag
             logger.info("%s %s %s. %s", tag, outcome, self._moment(), self._saved())
             with contextlib.suppress(OSError):
-                os.remove(self.store.path(INTERIM_RESULT))
+                os.remove(self._folder.store.path(INTERIM_RESULT))
 
     def _interrupted(self, late: bool = False) -> InterruptedError:
         ranks, tag, cause = self._engine.ranks, self._adapter.state.tag, self._interrupter.cause
@@ -234,7 +189,7 @@ class ManagerPolicy:
 
     def _write_interim_result(self) -> None:
         # Only HDNNP's own tools read this; a resume takes the result from the snapshot.
-        path = self.store.path(INTERIM_RESULT)
+        path = self._folder.store.path(INTERIM_RESULT)
         try:
             atomic.write_bytes(path, pickle.dumps(self._result))
         except Exception as error:
@@ -242,7 +197,7 @@ class ManagerPolicy:
 
     def _warn_of_fresh_start(self) -> None:
         with contextlib.suppress(OSError):
-            for file in self.store.newest_first():
+            for file in self._folder.store.newest_first():
                 if file.record is None or file.record.kind == "trainer":
                     logger.warning(
                         "Starting afresh, although there is a snapshot, %s, which this run may "
@@ -257,4 +212,5 @@ class ManagerPolicy:
         return f"at {epoch}iteration {updater.iteration}"
 
     def _saved(self) -> str:
-        return f"Saved {self.store.path(NEWEST)}." if self._saves else "Snapshots are turned off."
+        path = self._folder.store.path(NEWEST)
+        return f"Saved {path}." if self._saves else "Snapshots are turned off."

@@ -8,6 +8,7 @@ from typing import Any, Dict, Mapping
 from chainer_ext._store.plain import without_arrays
 
 Result = Dict[str, Any]
+INTERIM_RESULT = "interim_result.pickle"  # Where HDNNP keeps it, in trainer.out.
 
 
 def completed(result: Result | None) -> Result:

@@ -100,6 +100,19 @@ def test_accumulated_gradients_are_restored_and_stock_chainer_reads_the_model(tm
     assert tiny.weights(model) == expected
 
 
+def test_a_mirror_brings_the_run_and_its_commands_to_an_empty_disk(tmp_path):
+    for name in ("broken", "unbroken"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "commands").write_text("set alpha=0.1 at iteration 7\n")
+    expected = train(tmp_path / "unbroken")[1]
+    for until in (5, 9, None):
+        run, weights = train(tmp_path / "broken", until, mirror=tmp_path / "mirror")
+        shutil.rmtree(tmp_path / "broken")
+    assert weights == expected
+    with chainer_ext.Run(tmp_path / "broken", mirror=tmp_path / "mirror") as again:
+        assert again.resume() and again.iteration == run.iteration
+
+
 @pytest.mark.parametrize(
     ("command", "end", "then"), [("stop at iteration 4", 4, 15), ("until epoch 2", 10, 10)]
 )
