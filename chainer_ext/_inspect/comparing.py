@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 import numpy
 
-from chainer_ext._inspect import arrays
+from chainer_ext._inspect import member_diff
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
@@ -60,12 +60,12 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     if in_a not in a.members or in_b not in b.members:
         yield key, f"only in {'A' if in_a in a.members else 'B'}"
         return
-    x, y = arrays.OpenMember(a, in_a), arrays.OpenMember(b, in_b)
+    x, y = member_diff.OpenMember(a, in_a), member_diff.OpenMember(b, in_b)
     one, other = x.member, y.member
     if one.is_none or other.is_none:
         if one.is_none != other.is_none:
             yield key, f"None in {'A' if one.is_none else 'B'} only"
-    elif one == other and arrays.have_same_bytes(x, y):
+    elif one == other and member_diff.have_same_bytes(x, y):
         return
     elif one.dtype.hasobject or other.dtype.hasobject or shared == PREFIX + "pickle":
         yield key, "the pickles differ"
@@ -74,11 +74,11 @@ def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
     elif None not in (documents := (_document(shared, x), _document(shared, y))):
         with parsing(f"{a.name} or {b.name}", shared):
             yield from _values(key, *documents)
-    elif how := arrays.difference(x, y):
+    elif how := member_diff.difference(x, y):
         yield key, how
 
 
-def _is_unused(words: arrays.OpenMember) -> bool:
+def _is_unused(words: member_diff.OpenMember) -> bool:
     """Whether ``random`` is as its seeding left it, which differs in each process.
 
     Seeding sets the first word to this, and drawing numbers replaces it.
@@ -87,7 +87,7 @@ def _is_unused(words: arrays.OpenMember) -> bool:
     return is_small and words.archive.read(words.key)[:1].tolist() == [1 << 31]
 
 
-def _document(key: str, stored: arrays.OpenMember) -> Any:
+def _document(key: str, stored: member_diff.OpenMember) -> Any:
     """Return the lists and dicts in a member that holds JSON, else ``None``."""
     text = _json_text(key, stored)
     with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -98,7 +98,7 @@ def _document(key: str, stored: arrays.OpenMember) -> Any:
     return None
 
 
-def _json_text(key: str, stored: arrays.OpenMember) -> str:
+def _json_text(key: str, stored: member_diff.OpenMember) -> str:
     """Return the text of a member that may hold JSON and is small enough to parse."""
     member = stored.member
     is_text = member.dtype.kind == "U" and member.shape == ()

@@ -127,7 +127,7 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from chainer_ext._inspect import summary
+    from chainer_ext._inspect import diff_report
     from chainer_ext._inspect.comparing import differences
     from chainer_ext._inspect.listing import snapshot_at
 
@@ -141,7 +141,7 @@ def _diff(args: argparse.Namespace) -> int:
         say(f"{first} and {second} hold the same state.")
         return 0
     say(f"{first} (A) and {second} (B) differ:")
-    for line in summary.lines(found, everything=args.all):
+    for line in diff_report.lines(found, everything=args.all):
         say(f"  {line}")
     return 1
 

@@ -28,8 +28,8 @@ from chainer_ext.hooked._adapter import HookedAdapter, SafePointHook, is_nested
 from chainer_ext.hooked._data_position import DataPosition
 from chainer_ext.hooked._epoch_loop import LoopPosition
 from chainer_ext.hooked._interval_hooks import with_children
+from chainer_ext.hooked._parts import HookedState
 from chainer_ext.hooked._resumption import Resumption
-from chainer_ext.hooked._state import HookedState
 
 if TYPE_CHECKING:
     from chainer_ext.hooked._iterator import PyHookedModelIterator

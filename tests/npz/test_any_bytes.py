@@ -191,7 +191,7 @@ def test_a_bad_outline_is_refused(good, tmp_path, text):
 
 @pytest.mark.parametrize("order", "CF")
 def test_diff_needs_less_memory_than_one_array(tmp_path, order, monkeypatch):
-    monkeypatch.setattr("chainer_ext._inspect.arrays._REORDERED_BYTES", 4 << 20)
+    monkeypatch.setattr("chainer_ext._inspect.member_diff._REORDERED_BYTES", 4 << 20)
     array = numpy.arange(2 * 3 * 2**21, dtype="i4").reshape(2, 3, -1)[:, :, :-7].copy()
     chainer_ext.save_npz(tmp_path / "a", {"w": array})
     array[1, 2, -1] += 5
