@@ -12,6 +12,7 @@ from chainer_ext._npz.arrays import copy_into, is_array, to_host
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run import generators
 from chainer_ext._run.nesting import walk
+from chainer_ext._run.originals import may_be_weights
 from chainer_ext._run.shards import ArraySource
 from chainer_ext._run.stateful import Loading, Stateful, missing_object
 from chainer_ext._store import tree
@@ -41,6 +42,9 @@ class TrackedObjects(Stateful):
         self.unclaimed: list[str] = []
         self.chainer_objects: ChainerObjects | None = None
         self._serializable = self._sorted()[2]
+        self._not_weights = {
+            k for k, a in self.arrays().items() if a.size and not may_be_weights(a)
+        }
         if self._serializable:
             require_chainer()
             from chainer_ext._chainer.state.objects import ChainerObjects
@@ -57,12 +61,11 @@ class TrackedObjects(Stateful):
         return {**{f"{path}/{name}": part for name, part in chainer_objects.items()}, path: self}
 
     def weight_keys(self) -> Callable[[str], bool]:
-        """Return a test for the keys of weights: the links' parameters, else all plain arrays.
-
-        A single number does not count, as a best loss may well start as infinity.
-        """
+        """Return a test for the keys of weights: the links' parameters, else the plain arrays."""
         keys = self.chainer_objects.weight_keys() if self.chainer_objects else set()
-        keys = keys or {key for key, array in self.arrays().items() if array.size > 1}
+        keys = keys or {
+            k for k, a in self.arrays().items() if a.size > 1 and k not in self._not_weights
+        }
         return keys.__contains__
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:

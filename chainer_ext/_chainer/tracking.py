@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from chainer_ext._chainer.conversion import is_link
-from chainer_ext._run.originals import Kind, Originals
+from chainer_ext._run.originals import Kind, Originals, may_be_weights
 from chainer_ext._run.stateful import Stateful
 from chainer_ext._run.tracked_values import TrackedValues
 
@@ -33,12 +33,18 @@ class Tracker:
         self._originals = Originals()
         self.roots = self._originals.roots
         self._serializable: dict[str, Any] = {}
+        self._plain_weights: set[str] = set()
         self.values = TrackedValues(self._originals, prefix, self._serializable)
         self.chainer_objects: TrackedChainerObjects | None = None
 
     def track(self, objects: Mapping[str, object]) -> None:
         """Add objects by name."""
         self._originals.add(objects)
+        self._plain_weights = {
+            self._prefix + path
+            for path, (obj, kind) in self._originals.objects.items()
+            if kind is Kind.ARRAY and may_be_weights(obj)
+        }
         if sys.modules.get("chainer") is None:
             return
         from chainer_ext._chainer.state.objects import TrackedChainerObjects
@@ -58,10 +64,7 @@ class Tracker:
         ]
 
     def weight_keys(self) -> set[str]:
-        """Return the keys of the links' parameters or, with no link, of the plain arrays.
-
-        A single number does not count, as a best loss may well start as infinity.
-        """
+        """Return the keys of the links' parameters or, with no link, of the plain arrays."""
         objects = self.chainer_objects.objects if self.chainer_objects else {}
         keys = {
             self._prefix + path + name
@@ -69,11 +72,7 @@ class Tracker:
             if is_link(obj)
             for name, _ in obj.namedparams()
         }
-        return keys or {
-            self._prefix + path
-            for path, (obj, kind) in self._originals.objects.items()
-            if kind is Kind.ARRAY and obj.size > 1
-        }
+        return keys or self._plain_weights
 
     def parts(self) -> dict[str, Stateful]:
         """Return the parts by path, in the order to restore them."""

@@ -54,6 +54,11 @@ def lineage_to_continue(
     }
     lineage = _continued(saved, iteration, restored) or _new_history(folders, restored)
     set_aside(folders, lineage, restored.path if restored else None)
+    for folder in dict.fromkeys(folders) if restored else ():
+        if restored and earlier_runs.is_set_aside(restored.path):
+            earlier_runs.bring_back(folder.directory, folder.kind, lineage)
+        if not folder.is_main:
+            _warn_of_other_runs_files(folder, lineage, iteration)
     return lineage
 
 
@@ -71,6 +76,21 @@ def set_aside(folders: list[RunFolder], lineage: Lineage, in_use: str | None) ->
                 kept.folder,
                 folder.way_back.format(kept.folder),
             )
+
+
+def _warn_of_other_runs_files(folder: RunFolder, lineage: Lineage, iteration: int) -> None:
+    """Name the numbered files that the run has passed, and so will never replace."""
+    names = [
+        os.path.basename(path)
+        for path, record, _ in earlier_runs.replaceable(folder.directory, folder.kind)
+        if record and record.iteration < iteration and not lineage.includes(record)
+        if catalog.NUMBERED_NAME.fullmatch(os.path.basename(path))
+    ]
+    if names:
+        logger.warning(
+            "%d file(s) in %s, such as %s, are another run's and not from this run's past.",
+            *(len(names), folder.directory, names[0]),
+        )
 
 
 def _continued(

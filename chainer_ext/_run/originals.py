@@ -20,7 +20,7 @@ from typing import Any, Mapping
 
 import numpy
 
-from chainer_ext._npz.arrays import is_array
+from chainer_ext._npz.arrays import is_array, is_finite
 from chainer_ext._run import generators, search
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, numpy.generic)
@@ -134,6 +134,14 @@ def kind_of(obj: Any) -> Kind | None:
     # A class with a __new__ of its own may keep state that its attributes do not show.
     is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
     return Kind.INSTANCE if is_plain and kind.__flags__ & _IS_SUBCLASSABLE else None
+
+
+def may_be_weights(array: Any) -> bool:
+    """Say whether an array, as the script has made it, should stay finite in a sound training.
+
+    A best loss may well start as infinity, and a table of results as NaN.
+    """
+    return array.size > 1 and is_finite(array)
 
 
 def _is_a(obj: object, package: str, *names: str) -> bool:

@@ -10,7 +10,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from chainer_ext._fs import files
+from chainer_ext._fs import atomic, files
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog
 from chainer_ext._store.catalog import SnapshotFile
@@ -90,6 +90,34 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
 
     archive.prune(number, length, _delete_snapshots)
     return SetAside(folder, max(record.iteration for record in leaving.values()))
+
+
+def bring_back(directory: str, kind: str, lineage: Lineage) -> None:
+    """Put back the snapshots of ``lineage`` that were set aside.
+
+    Call `set_aside` first, as they replace another history's files of the same names.
+    """
+    archive = RunArchive(directory)
+    for folder in map(archive.folder_of, sorted(archive.numbers(), reverse=True)):
+        for path, record, _ in _all_in(folder):
+            is_ours = record and record.kind == kind and record.order and lineage.includes(record)
+            target = os.path.join(directory, os.path.relpath(path, folder))
+            if is_ours and not catalog.is_managers(path) and _may_replace(target, kind, lineage):
+                files.remove(target)
+                files.link(path, target)
+                atomic.sync_folder(os.path.dirname(target))
+
+
+def _may_replace(path: str, kind: str, lineage: Lineage) -> bool:
+    if not os.path.lexists(path):
+        return True
+    record = (catalog.examine(path) or SnapshotFile(path)).record
+    return bool(record and record.kind == kind and record.order and not lineage.includes(record))
+
+
+def is_set_aside(path: str) -> bool:
+    """Say whether a file lies in some folder's ``earlier_runs``."""
+    return RunArchive.NAME in os.path.abspath(path).split(os.sep)[-4:-2]
 
 
 def _set_aside_unreadable(directory: str, paths: list[str]) -> SetAside | None:

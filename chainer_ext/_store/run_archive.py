@@ -16,8 +16,10 @@ _LONGEST_KEPT = 3
 class RunArchive:
     """The folder ``earlier_runs``, with a subfolder ``1``, ``2``, ... for each run."""
 
+    NAME = "earlier_runs"
+
     def __init__(self, directory: str) -> None:
-        self.path = os.path.join(directory, "earlier_runs")
+        self.path = os.path.join(directory, self.NAME)
 
     def folder_of(self, number: int) -> str:
         return os.path.join(self.path, str(number))

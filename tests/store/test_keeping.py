@@ -15,12 +15,15 @@ from manager.test_interface import at, saved, signalled
 
 import harness
 import job
-from chainer_ext import Manager, Persist, Snapshotter
+from chainer_ext import Manager, Persist, Run, Snapshotter
+from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._npz import background
 from chainer_ext._store import catalog, snapshot_store
 from chainer_ext._store.older import OlderLimit
 from chainer_ext._store.retention import least_missed
 from chainer_ext.cli import main
+
+EVERY_5 = 5, "iteration"
 
 
 def launch(trainer, until=None, resume=lambda manager: manager.resume(), every=5, **options):
@@ -117,7 +120,7 @@ def test_keep_limits_the_older_snapshots(tmp_path, keep, count):
 
 
 def test_by_default_older_snapshots_stay_within_a_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("chainer_ext.manager._manager.DEFAULT_LIMIT", OlderLimit(8, 150_000))
+    monkeypatch.setattr("chainer_ext.manager._folder.DEFAULT_LIMIT", OlderLimit(8, 150_000))
     launch(job.build(tmp_path), until=20, every=1)
     sizes = [path.stat().st_size for path in (tmp_path / "older").iterdir()]
     assert sum(sizes) <= 150_000 < sum(sizes) + max(sizes)
@@ -331,3 +334,48 @@ def test_after_going_back_a_hook_prunes_the_abandoned_snapshots_first(tmp_path):
     with pytest.raises(SystemExit):
         training.iterate(lists(4, 3))
     assert [iteration for iteration, _ in saved(tmp_path)] == [5, 8, 4]
+
+
+@pytest.mark.parametrize("other_run_ends_at", [7, 27])
+def test_a_run_that_is_brought_back_gets_its_numbered_files_back(tmp_path, other_run_ends_at):
+    def start(rate=None):
+        trainer = job.build(tmp_path, epochs=3)
+        trainer.extend(Snapshotter(tmp_path / "series", "all", unit="iteration"), trigger=EVERY_5)
+        if rate is not None:
+            trainer.updater.get_optimizer("main").beta1 = rate
+        return trainer
+
+    def series():
+        return {n: (tmp_path / f"series/itr_{n}.npz").read_bytes() for n in (5, 10, 15, 20)}
+
+    launch(start(), until=23)
+    own = series()
+    launch(start(rate=0.5), until=other_run_ends_at, resume=afresh)
+    assert series() != own
+    launch(start(), until=24, resume=lambda manager: manager.resume(tmp_path / "earlier_runs/1"))
+    assert series() == own
+    assert (tmp_path / "series/earlier_runs/2/itr_5.npz").exists()
+
+
+def test_numbered_files_of_another_run_in_this_runs_past_are_named(tmp_path, caplog):
+    def start(name):
+        trainer = job.build(tmp_path / name)
+        trainer.extend(Snapshotter(tmp_path / "series", "all", unit="iteration"), trigger=EVERY_5)
+        return trainer
+
+    launch(start("ours"), until=12)
+    launch(start("ours"), until=13)
+    assert "another run's" not in caplog.text
+    launch(start("other"), until=7)
+    launch(start("ours"), until=14)
+    assert "such as itr_5.npz, are another run's" in caplog.text
+
+
+def test_an_array_that_starts_as_nan_is_not_a_weight(tmp_path):
+    objects = {"weights": numpy.ones(2), "results": numpy.full(3, numpy.nan)}
+    with Run(tmp_path) as run:
+        run.track(**objects)
+        run.step()
+    assert catalog.scan(tmp_path)[0].record.is_finite
+    is_weight = TrackedObjects(objects).weight_keys()
+    assert (is_weight("weights"), is_weight("results")) == (True, False)
