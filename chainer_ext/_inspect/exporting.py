@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from typing import NamedTuple
 
 from chainer_ext._inspect import listing
+from chainer_ext._npz.arrays import is_finite
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
@@ -24,6 +26,7 @@ class Exported(NamedTuple):
     source: str
     name: str
     keys: list[str]
+    is_finite: bool
 
 
 def export(path: str, output: str, choice: str | None) -> Exported:
@@ -38,8 +41,11 @@ def export(path: str, output: str, choice: str | None) -> Exported:
     final = os.path.join(path, _PERSISTS_FINAL_STATE)
     is_finished_model = os.path.isfile(final) and listing.resumable(path) is None
     source = final if is_finished_model else listing.snapshot_at(path)
-    if os.path.exists(output) and (os.path.samefile(source, output) or catalog.examine(output)):
-        raise ValueError(f"{output} is a snapshot, or the file being read. Give -o another name.")
+    if os.path.isfile(output) and (os.path.samefile(source, output) or not _is_plain(output)):
+        raise ValueError(
+            f"{output} is a snapshot, the file being read, or no exported model. "
+            "Give -o another name."
+        )
     with Archive(source) as archive:
         archive.verify(())
         name, prefix = _choose(archive, choice)
@@ -51,8 +57,17 @@ def export(path: str, output: str, choice: str | None) -> Exported:
                     f"{source} holds a pickled object under {prefix}{key}, which export does not "
                     "load. Pick a link without it with --model."
                 )
-        write_npz(output, {key: archive.read(prefix + key) for key in keys})
-    return Exported(source, name, keys)
+        arrays = {key: archive.read(prefix + key) for key in keys}
+    write_npz(output, arrays)
+    return Exported(source, name, keys, all(map(is_finite, arrays.values())))
+
+
+def _is_plain(path: str) -> bool:
+    """Say whether a file is empty, or an npz file that is no part of a run."""
+    if not zipfile.is_zipfile(path) or catalog.examine(path):
+        return os.path.getsize(path) == 0
+    with Archive(path) as archive:
+        return read_record(archive.container) is None
 
 
 def _choose(archive: Archive, choice: str | None) -> tuple[str, str]:

@@ -149,8 +149,10 @@ def _diff(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     from chainer_ext._inspect.exporting import export
 
-    source, name, keys = export(args.path, args.output, args.model)
+    source, name, keys, is_finite = export(args.path, args.output, args.model)
     say(f"Wrote {args.output}: the model {name} of {source}, with {len(keys)} arrays.")
+    if not is_finite:
+        say("Warning: it holds NaN or an infinity. `chainer-ext ls` shows the finite snapshots.")
     if all(key.startswith("predictor/") for key in keys):
         say(f"It is a Classifier. For the network inside it, add --model {name}/predictor.")
     return 0

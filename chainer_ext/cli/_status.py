@@ -10,6 +10,7 @@ from chainer_ext.cli import _folders
 from chainer_ext.cli._output import complain, say, table
 from chainer_ext.cli._steer import ADD_EXTENSION
 
+_NOT_FINITE = "its weights are not finite; `chainer-ext rollback` goes back"
 _METRICS_SHOWN = 4
 
 
@@ -75,7 +76,8 @@ def _summary(runs: list[dict[str, Any]]) -> Iterator[str]:
     numbers = ["ITERATION", "EPOCH", "LEFT", *names]
     yield from table(["RUN", "STATE", *numbers], rows, numbers)
     for run in runs:
-        for trouble in filter(None, (run["error"], run["problem"])):
+        diverged = run["snapshot"] and run["snapshot"]["finite"] is False and _NOT_FINITE
+        for trouble in filter(None, (run["error"], run["problem"], diverged)):
             yield f"! {run['directory']}: {trouble}"
 
 
@@ -109,7 +111,7 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "{path}, at iteration {iteration} ({reason}".format(**snapshot) + age + ")",
         )
         if snapshot["finite"] is False:
-            yield "warning", "its weights are not finite; `chainer-ext rollback` goes back"
+            yield "warning", _NOT_FINITE
         if snapshot["auto"]:
             yield "saving", _saving(**snapshot["auto"])
     waiting, answered = status["waiting"], status["answered"]

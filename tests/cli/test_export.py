@@ -81,6 +81,26 @@ def test_no_snapshot_is_overwritten(cli):
         assert "Give -o another name" in cli("export", "run", "-o", f"run/{name}")[1]
 
 
+def test_only_an_earlier_export_is_replaced(cli):
+    run = Run("run")
+    run.trainer.extend(chainer_ext.Persist("model"))
+    run.append("stop at iteration 2\n")
+    run.managed()
+    for name in ("run/commands", "model/final_state.npz"):
+        assert "Give -o another name" in cli("export", "run", "-o", name)[1]
+    assert [cli("export", "run", "-o", "model.npz")[0] for _ in range(2)] == [0, 0]
+
+
+def test_export_and_the_table_of_runs_say_that_weights_are_not_finite(cli):
+    Run("sweep/good").managed()
+    run = Run("sweep/bad")
+    run.at(3, run.optimizers["main"].target.w.array.fill, numpy.nan).managed()
+    assert "NaN" in cli("export", "sweep/bad", "-o", "model.npz")[1]
+    assert "NaN" not in cli("export", "sweep/good", "-o", "model.npz")[1]
+    (line,) = [line for line in cli("status", "sweep")[1].splitlines() if "not finite" in line]
+    assert line.startswith("! sweep/bad")
+
+
 def test_a_tracked_link_can_be_chosen(cli):
     run, average = Run("run"), Weight()
     with chainer_ext.Manager("job", run.trainer) as manager:
