@@ -20,7 +20,8 @@ from chainer_ext._store.record import OTHER_RANK, PREFIX, RECORD_KEY, read_recor
 _TIME = re.compile(r"(^|/)(_snapshot_elapsed_time|elapsed_time|next_time|training_time)$")
 # Where the commands' journal and Persist's history stand, each in a folder of that one run.
 _BOOKKEEPING = re.compile(
-    r"/commands(/steering)?/(run|answers)$|extensions/[^/]+/state/(folder|history)$"
+    r"/commands(/steering)?/(run|answers|(applied|pending)/\d+/0)$"
+    r"|extensions/[^/]+/state/(folder|history)$"
 )
 _PYTHONS_GENERATOR = "/global/python/1"
 _OUTLINES = (PREFIX + "state", PREFIX + "params")

@@ -137,6 +137,7 @@ class Engine:
         self.lineage: Lineage | None = None
         self.longest_save = self.longest_upload = 0.0
         self._find_ranks = find_ranks
+        self._order_at_launch = -1
         self._participants: list[Participant] = []
         self._reporting = contextlib.ExitStack()
         self._participants_compared = self._has_begun = False
@@ -197,6 +198,9 @@ class Engine:
                 resharder = None
             source = resharder.prepare(snapshot, document) if resharder else snapshot.source
             loading = Loading(source, allow_pickle, live)
+            if not live:
+                self._order_at_launch = snapshot.record.order
+            loading.predates_launch = live and snapshot.record.order <= self._order_at_launch
             stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading)
             if resharder is not None:
                 resharder.finish(document, loading)

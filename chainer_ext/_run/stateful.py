@@ -46,6 +46,7 @@ class Loading(Notes):
             says whether any rank has set it, so that the others keep what they overwrite.
         live: Whether the loop has been running, so that a part must also forget what it has
             gained since the snapshot.
+        predates_launch: Whether a running loop goes back to a snapshot of an earlier launch.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
     """
@@ -56,6 +57,7 @@ class Loading(Notes):
         self.allow_pickle = allow_pickle
         self.may_fail = False
         self.live = live
+        self.predates_launch = False
         self.undo = contextlib.ExitStack()
 
 

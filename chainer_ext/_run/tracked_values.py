@@ -119,6 +119,11 @@ class TrackedValues(Stateful):
                 _write(obj, kind, content)
         loading.source.read_many({key: a for key, a in arrays.items() if _is_writable(a)})
         roots = self._originals.roots
+        if roots and loading.predates_launch:
+            loading.messages.append(
+                "That snapshot is of an earlier launch. If the script has changed a tracked object "
+                "after resume(), the rollback undoes that too."
+            )
         loading.messages.extend(
             starts_fresh(path)
             for path in roots

@@ -43,6 +43,7 @@ class Steering:
 
     Attributes:
         saved: Set it, before the first safe point, to the `state` in the restored snapshot.
+        needs_snapshot: Set it, likewise, to have one taken there if the run has none.
     """
 
     order = safe_point.COMMANDS
@@ -56,6 +57,7 @@ class Steering:
         receivers: Mapping[str, Receiver],
     ) -> None:
         self.saved = ""
+        self.needs_snapshot = False
         self._loop, self._ranks, self._receivers = loop, ranks, receivers
         self._folder = Folder(local_path(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
@@ -138,6 +140,9 @@ class Steering:
                 atomic.make_folder(os.path.dirname(self._folder.commands))
             self._root = Dispatcher(self._loop, self._folder, self._receivers, self.saved)
             self._mark("running")
+            if self.needs_snapshot:
+                with self._root.lock:
+                    self._root.queue_first_snapshot()
 
     def _mark(self, status: str) -> None:
         try:

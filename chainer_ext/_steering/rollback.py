@@ -68,6 +68,11 @@ class RoutePlanner:
         ]
         self._starts = sorted(starts, key=lambda s: (-s.record.iteration, -s.record.order))
 
+    @property
+    def has_start(self) -> bool:
+        """Whether there is any snapshot to go back to."""
+        return bool(self._starts)
+
     def plan(
         self, target: Schedule | None, now: Progress, reach: Mapping[str, float] | None
     ) -> Route:
@@ -106,9 +111,9 @@ class RoutePlanner:
             return route
         # That snapshot includes decisions of its own iteration, and none is left from before them.
         fewest = min(start.note.applied for start in earlier)
-        return self.route(target, self._journal.decisions[:fewest])
+        return self.route(target, self._kept(target, at_least=fewest))
 
-    def _kept(self, target: Schedule) -> list[Decision]:
+    def _kept(self, target: Schedule, at_least: int = 0) -> list[Decision]:
         def stays(decision: Decision) -> bool:
             at = getattr(decision, target.key)
             if at == target.value and self._automatic:
@@ -116,7 +121,8 @@ class RoutePlanner:
                 return record is not None and record.command.is_automatic
             return bool(at < target.value)
 
-        return list(itertools.takewhile(stays, self._journal.decisions))
+        decisions = self._journal.decisions
+        return [*decisions[:at_least], *itertools.takewhile(stays, decisions[at_least:])]
 
     def _reach(self) -> str:
         if not self._starts:

@@ -124,6 +124,10 @@ class _Leader:
         dropped = journal.decisions[len(route.kept) :]
         if journal.stop is not None:
             dropped.append(journal.stop)
+        records = [journal.records.get(decision.uid) for decision in dropped]
+        users = [str(d) for d, r in zip(dropped, records) if not (r and r.command.is_automatic)]
+        if users and self._command.is_automatic:
+            logger.warning("The rollback of on_nan drops your commands: %s.", ", ".join(users))
         answer: dict[str, object] = {
             target.key: target.value,
             "snapshot": restored.path,

@@ -14,7 +14,7 @@ from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._run.engine import INTERRUPTED
 from chainer_ext._run.ranks import CommArgument
 from chainer_ext._steering import receivers as our_receivers
-from chainer_ext._steering.command import Command
+from chainer_ext._steering.command import ROLLBACK, Command
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.parse import lines
 from chainer_ext._steering.receivers import Receiver
@@ -99,6 +99,7 @@ class CommandsExtension(training.Extension):
         if self._in_loop:
             # It begins at the first safe point, as a later initializer may yet load a snapshot.
             adapter.attach(self, trainer.out)
+            steering.needs_snapshot = any(command.name == ROLLBACK for command in self._on_nan)
             adapter.engine.join(steering)
             adapter.engine.notes[NOTE_KEY] = steering.note
             # An unbroken run would leave a due schedule until the trigger, so a resumed one does.

@@ -334,7 +334,62 @@ def test_three_tries_that_get_no_further_end_the_run(tmp_path, lines, trigger):
     run = Run(tmp_path, on_nan=lines, trigger=(1, "epoch"))
     with pytest.raises(RuntimeError, match="3 tries of on_nan"):
         run.at(14, poison, run).managed(trigger=trigger)
-    assert len(run.answers()) == 3
+    assert len([entry for entry in run.entries() if entry["name"] != "take_snapshot"]) == 3
+
+
+@pytest.mark.parametrize("first", ["", "set lr=0.2"])
+def test_on_nan_recovers_before_the_first_periodic_save(tmp_path, first):
+    run = Run(tmp_path / "a", on_nan=["rollback", "set lr*=0.5"])
+    run.append(first + "\n")
+    run.at(3, lambda: run.lr > 0.03 and poison(run)).managed(trigger="auto")
+    assert (run.iteration, run.lr) == (40, 0.025)
+    assert run.weights == planned(tmp_path / "b", run.history()).go().weights
+
+
+def test_on_nan_warns_of_the_users_commands_that_it_drops(tmp_path, caplog):
+    run = Run(tmp_path, on_nan=["rollback"])
+    run.append("until epoch 9 at iteration 12\n")
+    run.once(14, poison, run).managed()
+    assert "on_nan drops your commands: until epoch 9 at iteration 12" in caplog.text
+
+
+def launch_and_edit(run, edit):
+    with contextlib.suppress(InterruptedError), chainer_ext.Manager("rig", run.trainer) as manager:
+        manager.resume()
+        edit(run.optimizers["main"])
+        run.go()
+    return run
+
+
+@pytest.mark.parametrize("relaunches", [False, True])
+def test_what_the_script_sets_after_a_resume_survives_a_rollback(tmp_path, relaunches):
+    def edit(optimizer):
+        optimizer.lr = 0.01
+
+    Run(tmp_path / "a").at(22, *TERM).managed()
+    if relaunches:
+        launch_and_edit(Run(tmp_path / "a").at(24, *TERM), edit)
+    run = Run(tmp_path / "a")
+    launch_and_edit(run.once(25, run.append, "rollback to iteration 23\n"), edit)
+    assert run.weights == planned(tmp_path / "b", "set lr=0.01 at iteration 22\n").go().weights
+
+
+def test_a_rollback_warns_of_an_edit_or_a_hook_that_it_cannot_undo(tmp_path, caplog):
+    Run(tmp_path).at(22, *TERM).managed()
+    optimizer = chainer.optimizers.MomentumSGD(0.01)
+    run = Run(tmp_path, {"main": optimizer})
+    run.once(24, optimizer.add_hook, chainer.optimizer_hooks.WeightDecay(0.1))
+    run.once(25, run.append, "rollback to iteration 14\n").managed()
+    warned = " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "has changed main.lr to 0.01 since" in warned
+    assert "main:WeightDecay has been added since" in warned
+
+
+def test_diff_finds_a_run_equal_to_its_repeat_from_history(tmp_path):
+    run = Run(tmp_path / "a")
+    run.at(3, run.append, "set lr*=0.5\n").managed()
+    planned(tmp_path / "b", run.history()).managed()
+    assert cli.main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
 
 
 def test_on_nan_may_stop_and_a_rollback_then_passes_over_its_snapshot(tmp_path):
@@ -433,6 +488,20 @@ def test_a_plain_loop_goes_back(tmp_path, target):
     text += f"rollback to {target} at iteration 14\nset lr*=0.5 at iteration 14"
     expected = train(tmp_path / "b", f"set lr=0.2 at iteration 2\nset lr=0.1 at {target}")
     assert train(tmp_path / "a", text) == expected
+
+
+@pytest.mark.parametrize(("target", "gamma"), [(3, 0.9), (4, 0.5)])
+def test_a_rollback_says_when_it_may_undo_an_edit_of_tracked_state(tmp_path, caplog, target, gamma):
+    (tmp_path / "commands").write_text(f"rollback to iteration {target} at iteration 5\n")
+    for length in (3, 6):
+        state = {"gamma": 0.9}
+        with chainer_ext.Run(tmp_path, trigger=(4, "iteration")) as run:
+            run.track(state=state)
+            if run.resume():
+                state["gamma"] = 0.5
+            while run.iteration < length:
+                run.step()
+    assert (state["gamma"], "undoes that too" in caplog.text) == (gamma, gamma == 0.9)
 
 
 POISON_RANK_1 = """

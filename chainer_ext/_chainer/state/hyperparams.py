@@ -38,7 +38,8 @@ class Hyperparams(Stateful):
         self._optimizers = optimizers
         self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
         self._restored: dict[str, Any] = {}
-        self._met: set[str] = set()  # The settings that existed at the restore.
+        self._after_restore: dict[str, Any] = {}  # All settings, as the restore left them.
+        self._overrides: dict[str, Any] = {}  # What the script has set after a resume.
         # What an earlier training left in a shared optimizer is no value of the script's.
         self._inherited = {
             f"{name}.{key}": origin
@@ -61,6 +62,7 @@ class Hyperparams(Stateful):
             "scripted": scripted,
             "unchanged": unchanged,
             "hooks": self._hooks(),
+            **({"overrides": dict(self._overrides)} if self._overrides else {}),
         }
 
     def note_end(self) -> None:
@@ -85,13 +87,42 @@ class Hyperparams(Stateful):
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
-            self._forget_changes(loading)
-            loading.messages.extend(self.apply(saved))
+            self._restore(saved, loading)
+
+    def _restore(
+        self, saved: Mapping[str, Any], loading: Loading, leave: Container[str] = ()
+    ) -> None:
+        if not loading.live:
+            self._overrides = dict(saved.get("overrides", {}))
+            loading.messages.extend(self.apply(saved, leave))
+            return
+        self._forget_changes(loading)
+        self.apply(saved, leave)
+        # A relaunch from this snapshot would run the same lines of the script.
+        had = saved.get("overrides", {})
+        late = {n: v for n, v in self._overrides.items() if not _same(v, had.get(n, _UNSET))}
+        self._write(late)
+        loading.warnings.extend(self._differences(saved, [*self.edited(saved), *late]))
+
+    def _differences(self, saved: Mapping[str, Any], edited: list[str]) -> Iterator[str]:
+        """Say why the iterations after a rollback's snapshot may not go as they first went."""
+        then, now = {**saved["unchanged"], **saved["changed"]}, self._read()
+        for name in dict.fromkeys(edited):
+            if name in now and now[name] != then.get(name, self._scripted.get(name)):
+                yield (
+                    f"The script has changed {name} to {now[name]} since this snapshot. That now "
+                    "applies from the snapshot on, so also to any iterations that were first "
+                    "trained with the old value."
+                )
+        hooks = self._hooks()
+        for name in sorted(set(hooks) ^ set(saved.get("hooks", hooks))):
+            yield (
+                f"The hook {name} has been {'added' if name in hooks else 'removed'} since this "
+                "snapshot. A rollback cannot undo that, so it is not exact."
+            )
 
     def _forget_changes(self, loading: Loading) -> None:
         """In a running loop, go back to the script's settings, as a new launch would have them."""
-        if not loading.live:
-            return
         before = self._read()
         loading.undo.push(lambda kind, *_: self._write(before) if kind else None)
         for scope, hyperparam, rule in self._scopes():
@@ -125,13 +156,14 @@ class Hyperparams(Stateful):
             f"The hook {name} is new since the snapshot." for name in hooks if name not in had
         ]
         lines += [
-            f"The hook {name} has been removed since the snapshot."
+            f"The hook {name} has been removed since the snapshot. If the training itself had "
+            "added it, add it again."
             for name in had
             if name not in hooks
         ]
         self._restored = {name: value for name, value in wanted.items() if name not in leave}
         self._write(self._restored)
-        self._met = set(self._read())
+        self._after_restore = self._read()
         return lines
 
     def _is_optimizers(self, name: str) -> bool:
@@ -212,10 +244,9 @@ class TrainerHyperparams(Hyperparams):
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is None:
             return
-        self._forget_changes(loading)
         shifts, new, edited = self._shifts(), self._new_extensions(), self.edited(saved)
         leave = {setting for setting, shift in shifts.items() if shift in new}
-        loading.messages.extend(self.apply(saved, leave))
+        self._restore(saved, loading, leave)
         self.note_end()
         entries = layout.extension_entries(self._trainer)
         for setting in edited.keys() & shifts.keys():
@@ -231,8 +262,14 @@ class TrainerHyperparams(Hyperparams):
             Lines to tell the user.
         """
         # A script may add a hook after the resume, which could not restore its numbers.
-        self._write({name: self._restored[name] for name in self._restored.keys() - self._met})
+        before, self._after_restore = self._after_restore, {}
+        self._write({name: self._restored[name] for name in self._restored.keys() - before})
         now = self._read()
+        if before:
+            known = {**before, **self._restored}
+            self._overrides.update(
+                (n, v) for n, v in now.items() if v == v and not _same(v, known.get(n, _UNSET))
+            )
         lines = [
             f"{shift} will overwrite {setting}, which the script has just set to {now[setting]}."
             for setting, shift in self._shifts().items()
