@@ -46,6 +46,15 @@ def update_always(n, optimizer, backward):
     optimizer.update()
 
 
+def accumulate_one_layer(n, optimizer, backward, layer=1, phase=2):
+    slow, quick = optimizer.target.predictor[layer], optimizer.target.predictor[1 - layer]
+    n or slow.cleargrads()
+    quick.cleargrads()
+    backward()
+    optimizer.update()
+    n % 3 == phase and slow.cleargrads()
+
+
 def ordinary(n, optimizer, backward):
     optimizer.target.cleargrads()
     backward()
@@ -55,10 +64,17 @@ def ordinary(n, optimizer, backward):
 @pytest.mark.filterwarnings("ignore:Link.zerograds")
 @pytest.mark.parametrize(
     "step",
-    [clear_first, clear_last, functools.partial(clear_last, clear="zerograds"), update_always],
+    [clear_first, clear_last, functools.partial(clear_last, clear="zerograds"), update_always]
+    + [
+        functools.partial(accumulate_one_layer, layer=layer, phase=phase)
+        for layer in (0, 1)
+        for phase in (0, 2)
+    ],
 )
 def test_gradients_that_live_across_iterations_are_restored(tmp_path, step):
-    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, scripted_updater(step)))
+    tiny.assert_exact(
+        tmp_path, lambda out: tiny.trainer(out, scripted_updater(step)), stops=(1, 2, 6, 7)
+    )
 
 
 @pytest.mark.parametrize("updater", [training.StandardUpdater, scripted_updater(ordinary)])
@@ -264,3 +280,56 @@ def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
     with pytest.raises(SystemExit):
         train(tmp_path / "broken", until=5)
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("place", ["list", "loss", "class", "trigger"])
+def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
+    def build(out):
+        trainer, rng = tiny.trainer(out), numpy.random.RandomState(0)
+        optimizer = tiny.optimizer(trainer)
+        model = optimizer.target
+        if place == "trigger":
+            trainer.extend(
+                extensions.ExponentialShift("lr", 0.9), trigger=lambda _: rng.rand() < 0.5
+            )
+        elif place == "loss":
+            model.lossfun = lambda y, t: F.softmax_cross_entropy(y * rng.rand(), t)
+        else:
+
+            class Noisy(tiny.Net):
+                def forward(self, x):
+                    return super().forward(x * self.rngs[0].rand())
+
+            model.predictor.__class__ = Noisy
+            (Noisy if place == "class" else model.predictor).rngs = [rng]
+        return trainer
+
+    tiny.assert_exact(tmp_path, build)
+
+
+def test_a_hidden_state_keeps_its_rank_which_orders_the_sums_of_gradients(tmp_path):
+    def build():
+        trainer = tiny.trainer(tmp_path, length=1)
+        model = tiny.optimizer(trainer).target
+        with model.init_scope():
+            model.cell = chainer.links.StatefulGRU(2, 2)
+        return trainer, model.cell
+
+    trainer, cell = build()
+    cell(numpy.ones((1, 2), "f")).unchain_backward()
+    tiny.launch(trainer)
+    trainer, restored = build()
+    tiny.launch(trainer)
+    assert restored.h.rank == cell.h.rank > 0
+
+
+def test_a_held_iterator_that_cannot_be_saved_is_named_and_ends_no_run(tmp_path, caplog):
+    class Endless(chainer.dataset.Iterator):
+        def serialize(self, serializer):
+            raise NotImplementedError
+
+    for stop in (3, None):
+        trainer, held = tiny.trainer(tmp_path), Endless()
+        trainer.extend(lambda _, held=held: None, name="viewer")
+        tiny.launch(trainer, stop)
+    assert "its serialize method raised NotImplementedError" in caplog.text

@@ -12,10 +12,11 @@ from chainer_ext._chainer.state.held import BOUNDARIES
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run.generators import Generators, make_search, not_restored
-from chainer_ext._run.search import Search
+from chainer_ext._run.search import Search, is_known
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
+_EVERY_LINKS = frozenset(vars(chainer.Chain()))
 _PREFETCHING = (chainer.iterators.MultiprocessIterator, chainer.iterators.MultithreadIterator)
 
 
@@ -25,7 +26,7 @@ class DataState(Stateful):
     Args:
         iterators: They are searched in depth, with their order samplers and datasets.
         searched: More objects to search in depth.
-        holders: Only their own attributes are searched, like the script's.
+        links: Each is searched apart from its sublinks and variables.
         fixed_sizes: For the iterators whose datasets must keep their size, the script's size.
         earlier: The part that this one replaces, whose walk of the data it need not repeat.
     """
@@ -34,16 +35,17 @@ class DataState(Stateful):
         self,
         iterators: Mapping[str, Any],
         searched: Mapping[str, Any],
-        holders: Mapping[str, Any],
+        links: Mapping[str, chainer.Link],
         fixed_sizes: Mapping[str, int],
         earlier: DataState | None = None,
     ) -> None:
         self._fixed_sizes = fixed_sizes
         self._search: Search = earlier._search if earlier else make_search(BOUNDARIES)
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
+        in_links = {name: _own_attributes(link) for name, link in links.items()}
         self._generators = Generators(
-            {**holders, **searched, **self._iterators},
-            {**drawn_from(self._iterators), **self._iterators, **searched},
+            {**links, **searched, **self._iterators},
+            {**drawn_from(self._iterators), **self._iterators, **searched, **in_links},
             self._search,
         )
         self._splits = RandomSplits(self._generators.parts)
@@ -103,6 +105,15 @@ class DataState(Stateful):
             for name, size in layout.dataset_sizes(self._iterators).items()
             if name in self._fixed_sizes and saved["sizes"].get(name, size) != size
         }
+
+
+def _own_attributes(link: chainer.Link) -> dict[str, Any]:
+    own = {
+        name: value
+        for name, value in vars(link).items()
+        if name not in _EVERY_LINKS and not isinstance(value, BOUNDARIES)
+    }
+    return own if is_known(type(link).__module__) else {**own, "__class__": type(link)}
 
 
 def _make_room_for_order(iterator: Any, name: str, loading: Loading) -> None:

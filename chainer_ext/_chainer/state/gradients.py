@@ -1,6 +1,6 @@
 """Gradients that live across iterations, as when a loop accumulates them over several batches.
 
-Saving them always would add a copy of the model to each snapshot. So one gradient of each model is
+Saving them always would add a copy of the model to each snapshot. So each gradient is
 watched from one safe point to the next. A step that clears it, before anything reads it, drops the
 array outside a backward pass. Any other fate means that the step may have used it.
 """
@@ -8,7 +8,6 @@ array outside a backward pass. Any other fate means that the step may have used 
 from __future__ import annotations
 
 import sys
-import traceback
 import weakref
 from typing import Any, Mapping
 
@@ -20,6 +19,7 @@ from chainer_ext._chainer import layout
 from chainer_ext._run.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
+_BACKWARD_PASS = _backprop._backprop_to_all.__code__
 _CLEARING_UPDATES = [
     kind.update_core
     for kind in (
@@ -37,37 +37,44 @@ class Gradients(Stateful):
         self._optimizer = optimizer
         self._are_carried = False  # A step has started from the gradients of the one before.
         self._are_pending = False  # No update has followed the last backward pass.
-        self._watched: weakref.ref[Any] | None = None
-        self._param: Any = None
-        self._was_cleared = False
+        self._watches: list[_Watch] = []
+        self._ever_cleared: set[int] = set()  # The ids of parameters.
         self._updates = optimizer.t
 
     def observe(self) -> None:
         """Note what the last step did with the gradients."""
-        has_updated, self._updates = self._optimizer.t != self._updates, self._optimizer.t
-        old = self._watched and self._watched()
-        if old is not None and old is self._param._grad:
-            self._are_carried = self._are_carried or has_updated  # They were changed in place.
+        if self._are_carried:
             return
-        if self._watched is not None and not self._was_cleared:
-            self._are_carried = True
-        is_first = self._watched is None and self._updates <= 1  # Nothing is known yet.
+        has_updated, self._updates = self._optimizer.t != self._updates, self._optimizer.t
+        kept = 0
+        for watch in self._watches:
+            if watch.is_in_place():
+                kept += 1
+            elif watch.was_cleared:
+                self._ever_cleared.add(id(watch.param))
+            else:
+                self._are_carried = True
+        self._are_carried |= has_updated and kept > 0  # They were changed in place.
+        if self._watches and kept == len(self._watches):
+            return
         self._watch()
-        self._are_pending = self._watched is not None and (is_first or not has_updated)
+        is_unknown = any(id(watch.param) not in self._ever_cleared for watch in self._watches)
+        self._are_pending = is_unknown or (bool(self._watches) and not has_updated)
 
     def start(self) -> None:
         """Begin to watch, at the first safe point."""
-        self._updates = self._optimizer.t
+        self._updates, self._watches = self._optimizer.t, []
         # A new model's gradients are NaN, and moving it to a device replaces them.
         if self._are_pending or self._updates:
             self._watch()
-        else:
-            self._watched = None
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         # The public `grad` raises for a parameter that has not had a gradient yet.
         params = dict(self._optimizer.target.namedparams())
-        state: dict[str, Any] = {"carried": self._are_carried, "pending": self._are_pending}
+        state: dict[str, Any] = {
+            "carried": self._are_carried,
+            "pending": self._are_pending and not self._are_carried,
+        }
         state["cleared"] = [path for path, param in params.items() if param._grad is None]
         state["arrays"] = {}
         if self._are_carried or self._are_pending:
@@ -95,18 +102,27 @@ class Gradients(Stateful):
         self.start()
 
     def _watch(self) -> None:
-        param = self._param
-        if param is None or param._grad is None:
-            params = self._optimizer.target.params()
-            param = self._param = next((p for p in params if p._grad is not None), None)
-        self._was_cleared = False
-        self._watched = None if param is None else weakref.ref(param._grad, self._note_drop)
+        params = self._optimizer.target.params()
+        self._watches = [_Watch(param) for param in params if param._grad is not None]
+
+
+class _Watch:
+    """Sees how one parameter loses the gradient that it has now."""
+
+    def __init__(self, param: chainer.Parameter) -> None:
+        self.param = param
+        self.was_cleared = False
+        self._gradient = weakref.ref(param._grad, self._note_drop)
+
+    def is_in_place(self) -> bool:
+        return self.param._grad is not None and self._gradient() is self.param._grad
 
     def _note_drop(self, reference: object) -> None:
         # A backward pass also takes the array off the parameter, in order to add to it.
-        callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-        is_added_to = _backprop._backprop_to_all.__code__ in callers
-        self._was_cleared = self._param._grad is None and not is_added_to
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code is not _BACKWARD_PASS:
+            frame = frame.f_back
+        self.was_cleared = self.param._grad is None and frame is None
 
 
 def always_clears(updater: Any, optimizer: Any) -> bool:

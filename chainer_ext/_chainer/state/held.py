@@ -87,9 +87,14 @@ class HeldObjects(Stateful):
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         self.find()
-        states, taken = {}, set(map(id, arrays.values())) if self._found else set()
+        states: dict[str, Any] = {}
+        taken = set(map(id, arrays.values())) if self._found else set()
         for path, (obj, parts) in self._found.items():
-            values = {key: _as_stored(value) for key, value in saving.collect(obj).items()}
+            try:
+                values = {key: _as_stored(value) for key, value in saving.collect(obj).items()}
+            except Exception as error:
+                states[path] = {"class": type(obj).__name__, "error": type(error).__name__}
+                continue
             # An evaluator's model, say, shares its arrays with the one that is trained.
             shared = [
                 key for key, value in values.items() if is_array(value) and id(value) in taken
@@ -175,6 +180,8 @@ def _as_stored(value: Any) -> Any:
 
 
 def _require_fit(obj: Any, state: Mapping[str, Any]) -> None:
+    if "error" in state:
+        raise SnapshotError(f"its serialize method raised {state['error']}")
     if obj is None:
         raise SnapshotError(
             "the script has not made it by the first iteration. Make it in __init__ or initialize"

@@ -37,6 +37,9 @@ def _capture(model: Any) -> dict[str, Any]:
     states = {}
     for path, link in model.namedlinks():
         state = {"recurrent": _recurrent(link), "spectral": _spectral(link)}
+        # A variable's rank outlasts its graph, and decides the order in which gradients are summed.
+        if ranks := {n: rank for n in state["recurrent"] if (rank := getattr(link, n).rank)}:
+            state["ranks"] = ranks
         if any(state.values()):
             states[path] = state
     return states
@@ -49,6 +52,8 @@ def _restore(model: Any, states: Mapping[str, Any]) -> None:
             # A pass that the script made to find the shapes may have left a state behind.
             for name, array in {**dict.fromkeys(_recurrent(link)), **state["recurrent"]}.items():
                 variable = None if array is None else chainer.Variable(link.device.send(array))
+                if variable is not None:
+                    variable.node._rank = state.get("ranks", {}).get(name, 0)
                 setattr(link, name, variable)
         for hook in _spectral_hooks(link):
             # On a link of unknown shape, the hook has not yet made what the file holds for it.

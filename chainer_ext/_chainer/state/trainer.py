@@ -211,6 +211,9 @@ class TrainerState(StandInState):
         for name, held in self._held.find().items():
             if isinstance(held, chainer.Link):
                 links.update((f"held:{name}{at}", it) for at, it in held.namedlinks())
+        entries = layout.extension_entries(trainer)
+        searched.update((f"trigger:{name}", entry.trigger) for name, entry in entries.items())
+        searched["stop_trigger"] = self._stop.trigger
         trained = layout.iterators(trainer.updater)
         sizes = {name: size for name, size in self._inputs.sizes.items() if name in trained}
         return DataState(layout.iterators(trainer), searched, links, sizes, earlier)
