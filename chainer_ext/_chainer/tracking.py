@@ -34,7 +34,7 @@ class Tracker:
         self.roots = self._originals.roots
         self._serializable: dict[str, Any] = {}
         self._plain_weights: set[str] = set()
-        self.values = TrackedValues(self._originals, prefix, self._serializable)
+        self.values = TrackedValues(self._originals, prefix, self._serializable, self._parameters)
         self.chainer_objects: TrackedChainerObjects | None = None
 
     def track(self, objects: Mapping[str, object]) -> None:
@@ -73,6 +73,12 @@ class Tracker:
             for name, _ in obj.namedparams()
         }
         return keys or self._plain_weights
+
+    def _parameters(self) -> dict[str, Any]:
+        tracked = self.chainer_objects.objects if self.chainer_objects else {}
+        links = {f"#{n}": link for n, link in enumerate(filter(is_link, self._saved_elsewhere()))}
+        links.update((path, obj) for path, obj in tracked.items() if is_link(obj))
+        return {path + at: it for path, link in links.items() for at, it in link.namedparams()}
 
     def parts(self) -> dict[str, Stateful]:
         """Return the parts by path, in the order to restore them."""

@@ -60,12 +60,14 @@ class Originals:
         roots: The tracked objects by name.
         objects: By path, each original and its kind.
         paths: By ``id``, each original's path.
+        attributes: By path, the names of the attributes that each instance had.
     """
 
     def __init__(self) -> None:
         self.roots: dict[str, object] = {}
         self.objects: dict[str, tuple[Any, Kind]] = {}
         self.paths: dict[int, str] = {}
+        self.attributes: dict[str, set[str]] = {}
 
     def add(self, roots: Mapping[str, object]) -> None:
         """Note the roots and all that they hold, each under the shortest path to it."""
@@ -97,6 +99,7 @@ class Originals:
                 self.objects[path], self.paths[id(obj)] = (obj, kind), path
             if kind is Kind.INSTANCE:
                 held = search.attributes(obj)
+                self.attributes[path] = set(held)
             elif kind in (None, Kind.MAPPING, Kind.SEQUENCE) and len(obj) <= _LONG:
                 held = search.children(obj)
             else:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, Callable, Container, Mapping
+import json
+from typing import Any, Callable, Container, Dict, Mapping
 
 from chainer_ext._log import logger
 from chainer_ext._npz.arrays import copy_into, is_array
@@ -12,7 +13,7 @@ from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._run import generators, search
 from chainer_ext._run.originals import Kind, Originals
 from chainer_ext._run.stateful import Loading, Stateful
-from chainer_ext._run.value_codec import Decoder, Encoder, summary
+from chainer_ext._run.value_codec import Decoder, Encoder, items_of, summary
 from chainer_ext._store import tree
 from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import PREFIX
@@ -32,23 +33,33 @@ class TrackedValues(Stateful):
     Args:
         prefix: The start of those members' keys.
         elsewhere: The paths of the originals that another part saves.
+        parameters: Returns, by name, the parameters that other parts save. A value that is one of
+            them, or its array, is saved as a reference.
 
     Attributes:
         pickle_is_allowed: Whether the script's ``resume`` allows pickles, so it needs no warning.
     """
 
-    def __init__(self, originals: Originals, prefix: str, elsewhere: Container[str]) -> None:
+    def __init__(
+        self,
+        originals: Originals,
+        prefix: str,
+        elsewhere: Container[str],
+        parameters: Callable[[], Mapping[str, Any]],
+    ) -> None:
         self.pickle_is_allowed = False
         self._originals = originals
         self._prefix = prefix
         self._elsewhere = elsewhere
+        self._parameters = parameters
         self._has_warned = False
         self._contents: dict[str, tuple[Any, Kind, Any]] = {}
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
         if not self._originals.objects:
             return None
-        encoder, outline = Encoder(self._originals.paths, arrays, VALUES), {}
+        paths = {**_references(self._parameters()), **self._originals.paths}
+        encoder, outline = Encoder(paths, arrays, VALUES), {}
         for path, (obj, kind) in self._originals.objects.items():
             if kind is Kind.CONSTANT or path in self._elsewhere:
                 continue
@@ -87,7 +98,8 @@ class TrackedValues(Stateful):
                 "run any code. If you trust the file, call resume(allow_pickle=True)."
             )
         outline = tree.from_member(source.read(OUTLINE))
-        targets = {path: obj for path, (obj, _) in self._originals.objects.items()}
+        targets = _Targets(self._parameters())
+        targets.update((path, obj) for path, (obj, _) in self._originals.objects.items())
         for path, (kind, class_name, _) in outline.items():
             targets[path] = self._target(path, Kind(kind), class_name, loading)
         decoder = Decoder(targets, source.read, VALUES)
@@ -117,6 +129,10 @@ class TrackedValues(Stateful):
                 arrays[self._prefix + path] = obj
             elif kind not in (Kind.STATE_DICT, Kind.SERIALIZABLE):
                 _write(obj, kind, content)
+            if kind is Kind.INSTANCE and loading.live:
+                had = {*content[1], *self._originals.attributes[path]}
+                for name in search.attributes(obj).keys() - had:
+                    object.__delattr__(obj, name)
         loading.source.read_many({key: a for key, a in arrays.items() if _is_writable(a)})
         roots = self._originals.roots
         if roots and loading.predates_launch:
@@ -160,6 +176,32 @@ class TrackedValues(Stateful):
         )
 
 
+def _references(parameters: Mapping[str, Any]) -> dict[int, str]:
+    """Return, by ``id``, a path for each parameter and for its array. No original's is like it."""
+    paths = {id(param): json.dumps([name]) for name, param in parameters.items()}
+    for name, param in parameters.items():
+        if param.array is not None:
+            paths[id(param.array)] = json.dumps([name, param.shape])
+    return paths
+
+
+class _Targets(Dict[str, Any]):
+    """The originals by path. It also follows the paths of `_references`."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._parameters = parameters
+
+    def __missing__(self, path: str) -> Any:
+        if not path.startswith("["):
+            raise KeyError(path)
+        name, *shape = json.loads(path)
+        param = self._parameters[name]
+        if shape and param.array is None:  # Its own part is about to fill it.
+            param.initialize(tuple(shape[0]))
+        return param.array if shape else param
+
+
 def starts_fresh(path: str) -> str:
     return f"{path} is tracked but not in the snapshot, and starts fresh."
 
@@ -186,7 +228,7 @@ def _read(obj: Any, kind: Kind) -> Any:
         return obj.array
     items = None
     if kind is not Kind.INSTANCE:
-        items = dict(obj.items()) if kind is Kind.MAPPING else list(obj)
+        items = dict(obj.items()) if kind is Kind.MAPPING else items_of(obj)
     return items, search.attributes(obj)
 
 

@@ -64,7 +64,7 @@ class Encoder:
         if isinstance(value, numpy.generic) and not value.dtype.hasobject:
             return {"scalar": self._add(numpy.asarray(value))}
         if _COLLECTIONS.get(kind.__name__) is kind:
-            return {kind.__name__: self.encode_all(value, owner)}
+            return {kind.__name__: self.encode_all(items_of(value), owner)}
         if isinstance(value, tuple) and _named_tuple(kind.__module__, kind.__name__) is kind:
             return {"namedtuple": [kind.__module__, kind.__name__, self.encode_all(value, owner)]}
         self._seen[id(value)] = len(self._seen), value
@@ -75,7 +75,7 @@ class Encoder:
         if _MAPPINGS.get(kind.__name__) is kind:
             return {kind.__name__: self.encode_items(value, owner)}
         if kind is numpy.ndarray and not value.dtype.hasobject:
-            return {"array": self._add(value)}
+            return self._encode_array(value)
         if is_array(value) and not isinstance(value, numpy.ndarray):
             return {"cuda": [value.device.id, self._add(value)]}
         if kind in generators.KINDS:
@@ -107,6 +107,17 @@ class Encoder:
             self._arrays[f"{self._prefix}{number}"] = stacked
         if self._objects:
             self._arrays[f"{self._prefix}pickle"] = numpy.frombuffer(self._pickle(), numpy.uint8)
+
+    def _encode_array(self, array: numpy.ndarray) -> dict[str, Any]:
+        base: Any = array.base
+        is_view = isinstance(base, numpy.ndarray) and id(base) in self._originals and array.size
+        if is_view and base.flags.c_contiguous and base.dtype == array.dtype:
+            offset = array.ctypes.data - base.ctypes.data
+            return {"view": [self._originals[id(base)], array.shape, offset, array.strides]}
+        # The order in memory decides the order of a sum, and so its last bits.
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return {"transposed": self._add(array.T)}
+        return {"array": self._add(array)}
 
     def _add(self, array: Any) -> list[int]:
         is_small = isinstance(array, numpy.ndarray) and array.nbytes <= _SMALL_BYTES
@@ -209,6 +220,11 @@ class Decoder:
             state = self.decode(content[1])
             seen[number] = generators.make(content[0], state)
             generators.set_state(seen[number], state)
+        elif kind == "view":
+            base = self._originals[content[0]]
+            seen.append(numpy.ndarray(content[1], base.dtype, base, *content[2:]))
+        elif kind == "transposed":
+            seen.append(self._array(*content).T)
         elif kind == "cuda":
             seen.append(_to_cuda(self._array(*content[1]), content[0]))
         else:
@@ -219,6 +235,12 @@ class Decoder:
         if pool not in self._pools:
             self._pools[pool] = self._read(f"{self._prefix}{pool}")
         return self._pools[pool][index, ...].copy()
+
+
+def items_of(collection: Any) -> list[Any]:
+    """List the items. A set of text is sorted, as its own order differs in each process."""
+    is_text = isinstance(collection, (set, frozenset)) and set(map(type, collection)) == {str}
+    return sorted(collection) if is_text else list(collection)
 
 
 def summary(places: list[str]) -> str:

@@ -6,6 +6,7 @@ import fractions
 import functools
 import logging
 import random
+import re
 import types
 
 import chainer
@@ -247,3 +248,55 @@ def test_what_is_nested_too_deep_to_load_is_refused_by_the_save(tmp_path):
     assert loaded["state"] == linked(dict, 95)
     with pytest.raises(ValueError, match="nested more than 100 deep"):
         carry_over(tmp_path, {"state": {}}, lambda state: state.update(linked(dict, 100)), loaded)
+
+
+@pytest.mark.parametrize("pick", [lambda param: param, lambda param: param.array])
+def test_what_refers_to_the_models_weights_still_does_after_a_resume(tmp_path, pick, caplog):
+    def launch(until):
+        numpy.random.seed(0)
+        trainer, state = tiny.trainer(tmp_path), {}
+        layer = tiny.optimizer(trainer).target.predictor[0]
+        layer.W.array = None  # As for a layer of unknown size.
+        trainer.extend(lambda _: state.setdefault("many", [pick(layer.W)] * 200), name="note")
+        tiny.launch(trainer, until, lambda manager: (manager.track(state=state), manager.resume()))
+        return state["many"], pick(layer.W)
+
+    launch(3)
+    restored, own = launch(None)
+    assert all(item is own for item in restored)
+    assert "pickle" not in caplog.text
+
+
+def test_a_view_and_the_memory_order_of_an_array_come_back(tmp_path):
+    def change(state):
+        state.update(view=state["flat"][2::2], columns=numpy.arange(6.0).reshape(2, 3).T)
+
+    loaded = {"flat": numpy.zeros(6)}
+    carry_over(tmp_path, {"state": {"flat": numpy.arange(6.0)}}, change, {"state": loaded})
+    loaded["view"] += 10
+    assert loaded["flat"].tolist() == [0, 1, 12, 3, 14, 5]
+    assert loaded["columns"].flags.f_contiguous
+    assert loaded["columns"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_a_set_of_text_is_stored_in_an_order_that_is_the_same_in_each_process(tmp_path):
+    words = [f"word{n:02}" for n in range(30)]
+    with chainer_ext.Run(tmp_path) as run:
+        run.track(seen=set(words), later=(later := []))
+        later.append(frozenset(words))
+        run.step()
+    text = (tmp_path / "trainer_snapshot.npz").read_bytes()
+    assert re.findall(r"word\d\d", text.decode("latin-1")) == words * 2
+
+
+def test_a_rollback_takes_away_the_attributes_that_an_object_has_gained(tmp_path):
+    (tmp_path / "commands").write_text("rollback to iteration 2 at iteration 4\n")
+    holder, seen = types.SimpleNamespace(), []
+    with chainer_ext.Run(tmp_path, trigger=(2, "iteration")) as run:
+        run.track(holder=holder)
+        while run.iteration < 5:
+            seen.append(hasattr(holder, "late"))
+            if run.iteration == 2:
+                holder.late = 1
+            run.step()
+    assert seen == [False, False, False, True, False, True, True]
