@@ -6,6 +6,7 @@ reads a sample of the arrays and lists inside the dataset that have one item for
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, Iterator
 
@@ -23,16 +24,18 @@ _DEPTH = 8
 def of_dataset(dataset: Any) -> str:
     """Return a hash that differs if most examples differ, or if their order does."""
     hashed = xxhash.xxh3_64()
-    for column in _columns(dataset, set(), _DEPTH):
-        if is_array(column) and not column.dtype.hasobject and column.nbytes <= _WHOLE_BYTES:
-            hashed.update(digest(column))
-        else:
-            for index in range(0, len(column), max(1, len(column) // _SAMPLE)):
-                hashed.update(_example(column[index], 3))
+    # The hash serves only a warning, so no odd data may end a training.
+    with contextlib.suppress(Exception):
+        for column in _columns(dataset, set(), _DEPTH, set()):
+            if is_array(column) and not column.dtype.hasobject and column.nbytes <= _WHOLE_BYTES:
+                hashed.update(digest(column))
+            else:
+                for index in range(0, len(column), max(1, len(column) // _SAMPLE)):
+                    hashed.update(_example(column[index], 3))
     return hashed.hexdigest()
 
 
-def _columns(obj: Any, sizes: set[int], depth: int) -> Iterator[Any]:
+def _columns(obj: Any, sizes: set[int], depth: int, seen: set[int]) -> Iterator[Any]:
     kind = type(obj)
     if depth == 0 or isinstance(obj, (str, bytes, *search.OPAQUE)):
         return
@@ -41,6 +44,9 @@ def _columns(obj: Any, sizes: set[int], depth: int) -> Iterator[Any]:
         if (not sizes or len(obj) in sizes) and not is_tiny:
             yield obj
             return
+    if id(obj) in seen:
+        return
+    seen.add(id(obj))
     if kind in (list, tuple, dict):
         children = search.children(obj) if len(obj) <= _SAMPLE else {}
     elif hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not is_array(obj):
@@ -50,14 +56,15 @@ def _columns(obj: Any, sizes: set[int], depth: int) -> Iterator[Any]:
             children = {"dataset": obj._dataset}
     else:
         return
-    for child in children.values():
-        yield from _columns(child, sizes, depth - 1)
+    for name, child in children.items():
+        if "cache" not in str(name).lower():  # It may be empty in one launch and full in the next.
+            yield from _columns(child, sizes, depth - 1, seen)
 
 
 def _length(obj: Any) -> int:
     try:
         return len(obj)
-    except (TypeError, NotImplementedError):
+    except Exception:  # It may be a file that is not open yet.
         return -1
 
 

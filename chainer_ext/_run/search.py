@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import sys
 import sysconfig
@@ -23,7 +24,7 @@ _CODE = (type, types.FunctionType)
 OPAQUE = (types.ModuleType, logging.Logger, threading.Thread)
 _KNOWN_PACKAGES = ("builtins", "chainer", "chainermn", "chainer_ext", "cupy", "numpy")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_MANY = 1000
+_FEW, _MANY = 10, 1000
 
 
 class Search:
@@ -31,6 +32,7 @@ class Search:
 
     It can be run again and again at little cost. A container or a piece of code that led to a
     thousand objects and to no match, such as a list of examples, is walked only the first time.
+    So is a long container with only a few matches, for as long as they stay in their places.
 
     Args:
         wanted: The types to find.
@@ -40,13 +42,13 @@ class Search:
     def __init__(self, wanted: tuple[type, ...], opaque: tuple[type, ...] = ()) -> None:
         self._wanted = wanted
         self._opaque = (*OPAQUE, *opaque)
-        self._fruitless: dict[int, object] = {}
+        self._walked: dict[int, tuple[object, dict[str, Any]]] = {}  # With the matches below.
 
     def find(self, roots: Mapping[str, object]) -> dict[str, Any]:
         """Return each match once, under the first path to it, such as ``main.dataset.rng``."""
         found: dict[str, Any] = {}
         seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used twice.
-        fruitless, self._fruitless = self._fruitless, {}
+        walked, self._walked = self._walked, {}
         # Classes wait until the end, so that a path through attributes is preferred.
         starts, classes = collections.deque(roots.items()), set()
         while starts:
@@ -57,8 +59,11 @@ class Search:
                     if id(obj) in seen or _is_plain_data(obj):
                         continue
                     seen[id(obj)] = obj
-                    if id(obj) in fruitless:
-                        self._fruitless[id(obj)] = obj
+                    if id(obj) in walked and _are_in_place(*walked[id(obj)]):
+                        self._walked[id(obj)] = walked[id(obj)]
+                        for below, match in walked[id(obj)][1].items():
+                            if id(match) not in seen:
+                                seen[id(match)] = found[_path(stack, key) + below] = match
                         continue
                     if issubclass(type(obj), self._wanted):
                         found[_path(stack, key)] = obj
@@ -71,8 +76,13 @@ class Search:
                 else:
                     stack.pop()
                     skippable = issubclass(type(visit.obj), (*_SEQUENCES, *_CODE, dict))
-                    if skippable and visit.size > _MANY and len(found) == visit.found_before:
-                        self._fruitless[id(visit.obj)] = visit.obj
+                    count = len(found) - visit.found_before
+                    is_long = count <= _FEW and visit.length > _MANY
+                    if skippable and (is_long or (visit.size > _MANY and not count)):
+                        start = len(_path(stack, visit.key)) if count else 0
+                        paths = list(itertools.islice(reversed(found), count))[::-1]
+                        below_it = {path[start:]: found[path] for path in paths}
+                        self._walked[id(visit.obj)] = visit.obj, below_it
                     elif stack:
                         stack[-1].size += visit.size
         return found
@@ -85,13 +95,20 @@ class _Visit:
         self.key = key
         self.obj = obj
         self.remaining = iter(held.items())
-        self.size = len(held)
+        self.length = self.size = len(held)
         self.found_before = found_before
 
 
 def _path(stack: list[_Visit], key: object) -> str:
     # Only on demand: a path for each object would take quadratic memory in a linked graph.
     return ".".join(map(str, [*(visit.key for visit in stack[1:]), key]))
+
+
+def _are_in_place(container: object, matches: Mapping[str, Any]) -> bool:
+    places = (follow({"top": container}, "top" + path) for path in matches)
+    return all(
+        children(holder).get(key) is match for (holder, key), match in zip(places, matches.values())
+    )
 
 
 def follow(roots: Mapping[str, object], path: str) -> tuple[Any, Any]:

@@ -128,3 +128,21 @@ def test_a_models_file_given_for_a_trainer_is_called_that(tmp_path):
         chainer_ext.SnapshotError, match="not a trainer's snapshot, but the file of"
     ):
         chainer_ext.load_npz(tmp_path / "model.npz", tiny.trainer(tmp_path))
+
+
+def test_a_fingerprint_survives_odd_attributes_and_ignores_caches():
+    class Unopened:
+        __getitem__ = None
+
+        def __len__(self):
+            return self.handle.size
+
+    def dataset(values, fill):
+        graph = [{} for _ in range(40)]
+        for node in graph:
+            node.update(enumerate(graph))
+        data = chainer.datasets.TransformDataset(values, None)
+        vars(data).update(reader=Unopened(), graph=graph[0], _cache=[fill] * 3, huge=[9**9999] * 3)
+        return of_dataset(data)
+
+    assert dataset([1, 2, 3], None) == dataset([1, 2, 3], 5) != dataset([1, 2, 4], None)

@@ -112,6 +112,18 @@ def test_a_long_list_of_examples_is_walked_once(monkeypatch):
     assert len(looked_into) == 4
 
 
+def test_examples_that_share_a_generator_are_walked_again_only_if_it_is_replaced(monkeypatch):
+    rng, finder, children = random.Random(), search.Search((random.Random,)), search.children
+    examples, looked_into = [Box(rng=rng) for _ in range(2000)], []
+    assert finder.find({"data": examples}) == {"data.0.rng": rng}
+    monkeypatch.setattr(search, "children", lambda obj: looked_into.append(obj) or children(obj))
+    for _ in range(2):
+        assert finder.find({"data": examples}) == {"data.0.rng": rng}
+    assert len(looked_into) < 20
+    examples[0].rng = random.Random()
+    assert finder.find({"data": examples}) == {"data.0.rng": examples[0].rng, "data.1.rng": rng}
+
+
 def test_the_search_of_a_linked_graph_takes_memory_in_proportion():
     def peak(length):
         rng = numpy.random.RandomState()
