@@ -10,7 +10,8 @@ from chainer_ext._log import logger
 from chainer_ext._mirror import command_files
 from chainer_ext._mirror.remote import RemoteFolder, SnapshotId
 from chainer_ext._npz.errors import DamagedError
-from chainer_ext._store import opening
+from chainer_ext._store import catalog, opening
+from chainer_ext._store.older import OlderSnapshots
 from chainer_ext._store.snapshot_store import SnapshotStore
 
 
@@ -46,6 +47,10 @@ def fetch_newest(
         is_newer = snapshot.order > own_order
         if not is_newer or _download(remote, snapshot, store.path(name), keep_as):
             command_files.restore(store.directory, history, is_newer)
+            if is_newer and not snapshot.finite:
+                _download_last_finite(
+                    remote, [s for s in snapshots if s.run == snapshot.run], store
+                )
             return
         damaged.append(snapshot)
     if damaged and own_path is None:
@@ -53,6 +58,18 @@ def fetch_newest(
             f"Every snapshot of the last run in the mirror {remote.name} is damaged. Restore one "
             "from a backup, or name another mirror to start afresh."
         )
+
+
+def _download_last_finite(
+    remote: RemoteFolder, snapshots: list[SnapshotId], store: SnapshotStore
+) -> None:
+    """Put the newest of them whose weights are finite in ``older``, for a rollback."""
+    path = store.path(os.path.join(catalog.OLDER, "snapshot_from_mirror.npz"))
+    if any(snapshot.finite and _download(remote, snapshot, path, None) for snapshot in snapshots):
+        found = catalog.examine(path)
+        if found and found.record:
+            OlderSnapshots(store.directory, found.record).add(path, found.record)
+            os.remove(path)
 
 
 def _download(remote: RemoteFolder, snapshot: SnapshotId, path: str, keep_as: str | None) -> bool:

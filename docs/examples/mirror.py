@@ -4,7 +4,7 @@ from _model import make_trainer
 
 import chainer_ext
 
-url = "file://bucket/run"  # Such as "s3://bucket/run".
+url = "file://backup"  # Such as "s3://bucket/run".
 
 for epochs in (2, 4):
     trainer = make_trainer(epochs=epochs)

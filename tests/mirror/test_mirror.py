@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import signal
 import sys
@@ -10,6 +11,7 @@ import traceback
 
 import fsspec
 import pytest
+from commands import rig
 from fsspec.implementations.local import LocalFileSystem
 
 import harness
@@ -171,3 +173,26 @@ def test_a_check_of_the_script_leaves_the_mirror_alone(tmp_path):
     check = [sys.executable, "-m", "chainer_ext", "check", "--", *command]
     harness.Process(check, tmp_path).wait(0)
     assert not (tmp_path / "mirror").exists()
+
+
+def test_a_path_whose_parent_is_missing_is_taken_for_a_disk_that_is_not_mounted(tmp_path, train):
+    with pytest.raises(SnapshotError, match="disk is missing; mount it"):
+        train(mirror=tmp_path / "disk/run")
+    assert not (tmp_path / "disk").exists()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_empty_disk_can_roll_back_to_the_mirrors_last_finite_snapshot(tmp_path):
+    def launch(run):
+        manager = Manager("job", run.trainer, trigger=None, mirror=tmp_path / "mirror")
+        with contextlib.suppress(InterruptedError), manager:
+            manager.resume()
+            run.go()
+        shutil.rmtree(run.out)
+        return run
+
+    for stop in (5, 8, 9, 10):
+        run = rig.Run(tmp_path / "out").at(stop, signal.raise_signal, signal.SIGTERM)
+        launch(run.at(7, run.optimizers["main"].target.w.array.fill, math.nan))
+    run = rig.Run(tmp_path / "out")
+    assert launch(run.once(11, run.append, "rollback\n")).weights == rig.Run(run.out).go().weights
