@@ -50,7 +50,11 @@ class Rewinder:
         self._restore = restore
 
     def snapshots(self) -> list[SnapshotFile]:
-        """List the loop's readable snapshots, the older ones too. Only rank 0 calls this."""
+        """List those that can be restored on this number of ranks. Only rank 0 calls this."""
+        size = self._engine.ranks.size
+        return [file for file in self._all() if file.record and file.record.world_size == size]
+
+    def _all(self) -> list[SnapshotFile]:
         folders = [*self._folders, *(os.path.join(f, catalog.OLDER) for f in self._folders)]
         return [SnapshotFile(*found) for folder in folders for found in self._list(folder)]
 
@@ -123,9 +127,7 @@ class Rewinder:
                 # A resume does not look in `older`.
                 name = f"itr_{start.notes['itr']}.npz" if "itr" in start.notes else name
                 files.copy(start_path, os.path.join(folder, name))
-        paths = [
-            file.path for file in self.snapshots() if file.record and is_abandoned(file.record)
-        ]
+        paths = [file.path for file in self._all() if file.record and is_abandoned(file.record)]
         for path in paths:
             files.remove(path)
         for folder in set(map(os.path.dirname, paths)):

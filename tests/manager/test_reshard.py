@@ -119,3 +119,12 @@ def test_it_is_repeatable_and_later_resumes_are_exact(tmp_path, kind):
 def test_ranks_whose_weights_differ_are_refused(tmp_path):
     launch(tmp_path, "own_weights", 2, stop=4)
     assert "differs between rank 0 and rank 1" in launch(tmp_path, "own_weights", 1, expect=1)
+
+
+@pytest.mark.slow
+def test_a_rollback_to_before_a_change_of_ranks_is_out_of_reach(tmp_path):
+    launch(tmp_path, "in_order", 2, stop=4)
+    launch(tmp_path, "in_order", 1, stop=6)
+    with (tmp_path / "result/commands").open("a") as file:
+        file.write("rollback to iteration 5\n")
+    assert "can go back as far as iteration 6" in launch(tmp_path, "in_order", 1)
