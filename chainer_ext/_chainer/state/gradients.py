@@ -48,14 +48,16 @@ class Gradients(Stateful):
         has_updated, self._updates = self._optimizer.t != self._updates, self._optimizer.t
         kept = 0
         for watch in self._watches:
-            if watch.is_in_place():
+            gradient = watch.gradient()
+            if gradient is not None and gradient is watch.param._grad:
                 kept += 1
             elif watch.was_cleared:
                 self._ever_cleared.add(id(watch.param))
             else:
                 self._are_carried = True
-        self._are_carried |= has_updated and kept > 0  # They were changed in place.
-        if self._watches and kept == len(self._watches):
+        if kept and has_updated:  # They were changed in place.
+            self._are_carried = True
+        if kept and kept == len(self._watches):
             return
         self._watch()
         is_unknown = any(id(watch.param) not in self._ever_cleared for watch in self._watches)
@@ -112,10 +114,7 @@ class _Watch:
     def __init__(self, param: chainer.Parameter) -> None:
         self.param = param
         self.was_cleared = False
-        self._gradient = weakref.ref(param._grad, self._note_drop)
-
-    def is_in_place(self) -> bool:
-        return self.param._grad is not None and self._gradient() is self.param._grad
+        self.gradient = weakref.ref(param._grad, self._note_drop)
 
     def _note_drop(self, reference: object) -> None:
         # A backward pass also takes the array off the parameter, in order to add to it.
