@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import signal
 from pathlib import Path
 
@@ -121,3 +122,8 @@ def test_the_first_ctrl_c_is_answered_within_the_iteration(capfd, saves, promise
     with pytest.raises(InterruptedError), chainer_ext.Manager("job", run.trainer, None, saves):
         run.go()
     assert f"will {promise} after this iteration. A second Ctrl-C ends it" in run.marks[0]
+
+
+def test_a_manager_can_be_probed_and_a_persist_pickled():
+    assert not hasattr(chainer_ext.Manager("job", Run("result").trainer), "priority")
+    assert type(pickle.loads(pickle.dumps(chainer_ext.Persist("model")))) is chainer_ext.Persist

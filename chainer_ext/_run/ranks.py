@@ -43,13 +43,17 @@ class Communicator(Protocol):
 CommArgument = Union[Communicator, Literal[False], None]
 
 
+def _nothing() -> None:
+    pass
+
+
 class Ranks:
     """The processes of one training. Every method but ``fail`` is called by all of them."""
 
     def __init__(self, comm: Any = None) -> None:
         self.rank: int = 0 if comm is None else comm.rank
         self.size: int = 1 if comm is None else comm.size
-        self._finish: Callable[[], object] = lambda: None
+        self._finish: Callable[[], object] = _nothing  # A lambda could not be pickled.
         if self.size > 1:
             self._mpi = sys.modules["mpi4py.MPI"]
             # Our own communicators, so that our messages never meet the training's.

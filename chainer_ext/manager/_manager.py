@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import os
 import pickle
+import sys
 from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
@@ -230,7 +231,8 @@ class Manager:
     if not TYPE_CHECKING:  # A type checker would accept any attribute.
 
         def __getattr__(self, name: str) -> NoReturn:
-            if name in ("default_name", "priority"):  # `trainer.extend` asks for these.
+            is_extending = sys._getframe(1).f_code.co_name == "extend"
+            if is_extending and name in ("default_name", "priority"):
                 raise TypeError(
                     "A Manager is not an extension. Instead of trainer.extend(manager), write "
                     "`with manager:` and call manager.resume() and trainer.run() inside it."
