@@ -41,7 +41,6 @@ from chainer_ext._steering.summary import Summarizer
 
 _NEVER = float("inf")
 _NAN_TRIES = 3
-_FROM_ON_NAN = {"sent_by": "on_nan"}
 
 
 class Dispatcher:
@@ -174,11 +173,10 @@ class Dispatcher:
         """Whether it is our rollback, and not a command for a user's receiver of that name."""
         return command.name == ROLLBACK and isinstance(self._receivers.get(ROLLBACK), BuiltIn)
 
-    def queue_first_snapshot(self) -> None:
-        """Gives ``on_nan`` a snapshot to go back to, as a run may diverge before its first save."""
+    def can_roll_back(self) -> bool:
+        """Whether the run has any snapshot to go back to."""
         files, journal = self._loop.rewinder().snapshots(), self.queue.journal
-        if not RoutePlanner(journal, self._loop.lineage(), files, automatic=True).has_start:
-            self.queue.receive(Command(SNAPSHOT, extra=_FROM_ON_NAN))
+        return RoutePlanner(journal, self._loop.lineage(), files, automatic=True).has_start
 
     def queue_on_nan(self, commands: list[Command]) -> str | None:
         """Queues the lines of ``on_nan``. Returns an error's text if they have had their tries."""
@@ -199,7 +197,7 @@ class Dispatcher:
         logger.warning("The weights are not finite at iteration %d. Running: %s.", iteration, lines)
         journal.add("diverged", tries=tries, furthest=max(iteration, journal.nan_iteration))
         for command in commands:
-            self.queue.receive(command._replace(extra=_FROM_ON_NAN))
+            self.queue.receive(command._replace(extra={"sent_by": "on_nan"}))
         return None
 
     def refusal(self, command: Command) -> str | None:

@@ -43,7 +43,7 @@ class Steering:
 
     Attributes:
         saved: Set it, before the first safe point, to the `state` in the restored snapshot.
-        needs_snapshot: Set it, likewise, to have one taken there if the run has none.
+        save_start: If set, the first safe point calls it if the run has no snapshot yet.
     """
 
     order = safe_point.COMMANDS
@@ -57,7 +57,7 @@ class Steering:
         receivers: Mapping[str, Receiver],
     ) -> None:
         self.saved = ""
-        self.needs_snapshot = False
+        self.save_start: Callable[[], object] | None = None
         self._loop, self._ranks, self._receivers = loop, ranks, receivers
         self._folder = Folder(local_path(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
@@ -101,6 +101,11 @@ class Steering:
             if request == _NOT_FINITE:
                 self._queue_on_nan(self._root)
             self._run_due(self._root)
+            save, self.save_start = self.save_start, None
+            if save and not self._ranks.on_root(lambda: self._root and self._root.can_roll_back()):
+                _, failure = self._try_on_all(save)
+                if failure and self._root:
+                    logger.warning("The start of the run could not be saved (%s).", failure)
 
     def run_now(self) -> None:
         """Outside a loop: runs what is due, and returns with the responses in the file."""
@@ -140,9 +145,6 @@ class Steering:
                 atomic.make_folder(os.path.dirname(self._folder.commands))
             self._root = Dispatcher(self._loop, self._folder, self._receivers, self.saved)
             self._mark("running")
-            if self.needs_snapshot:
-                with self._root.lock:
-                    self._root.queue_first_snapshot()
 
     def _mark(self, status: str) -> None:
         try:

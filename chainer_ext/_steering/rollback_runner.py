@@ -30,6 +30,11 @@ from chainer_ext._store.record import Record
 if TYPE_CHECKING:
     from chainer_ext._run.ranks import Ranks
 
+_OF_UNKNOWN_HISTORY = (
+    "the snapshot is from an earlier release, which did not record its history. If a run in this "
+    "folder had started afresh or gone back, check that the snapshot is this run's"
+)
+
 
 def roll_back(
     loop: Loop,
@@ -141,8 +146,14 @@ class _Leader:
             if (response := record.command.response) and response["status"] == SUCCESS
             if response[target.key] < target.value
         ]
+        notes = []
         if skipped:
-            answer["note"] = f"these ran before the target and do not run again: {listing(skipped)}"
+            notes.append(f"these ran before the target and do not run again: {listing(skipped)}")
+        if "branch" not in restored.record.notes:
+            notes.append(_OF_UNKNOWN_HISTORY)
+            logger.warning("%s: %s.", restored.path, _OF_UNKNOWN_HISTORY)
+        if notes:
+            answer["note"] = "; ".join(notes)
         deferred = [
             uid
             for uid, record in journal.waiting.items()

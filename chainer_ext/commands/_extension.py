@@ -99,7 +99,8 @@ class CommandsExtension(training.Extension):
         if self._in_loop:
             # It begins at the first safe point, as a later initializer may yet load a snapshot.
             adapter.attach(self, trainer.out)
-            steering.needs_snapshot = any(command.name == ROLLBACK for command in self._on_nan)
+            if any(command.name == ROLLBACK for command in self._on_nan):
+                steering.save_start = loop.save_start
             adapter.engine.join(steering)
             adapter.engine.notes[NOTE_KEY] = steering.note
             # An unbroken run would leave a due schedule until the trigger, so a resumed one does.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Mapping
 
 import chainer
@@ -13,6 +14,7 @@ from chainer_ext._run.engine import PlannedSave, Restored
 from chainer_ext._run.rewinder import ABANDONED, Rewinder
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.loop import Origin, Progress
+from chainer_ext._store.catalog import OLDER
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
@@ -101,7 +103,15 @@ class TrainerLoop:
     def snapshot(self) -> None:
         self._save("command")
 
-    def _save(self, reason: str) -> None:
-        name = f"snapshot_iter_{self.progress().iteration}"
-        plan = PlannedSave(SnapshotStore(self.subject.out), SaveOptions(name), reason)
+    def save_start(self) -> None:
+        """Give ``on_nan`` a snapshot to go back to, as a run may diverge before its first save.
+
+        It goes into ``older``, where a resume does not look: it holds no training.
+        """
+        if self.adapter.engine.rollback_saves:  # Otherwise the script has asked for no snapshots.
+            self._save("start", os.path.join(self.subject.out, OLDER))
+
+    def _save(self, reason: str, folder: str | None = None) -> None:
+        name = f"snapshot_iter_{self.progress().iteration}" + (".npz" if folder else "")
+        plan = PlannedSave(SnapshotStore(folder or self.subject.out), SaveOptions(name), reason)
         self.adapter.engine.save(self.adapter.state, plan)

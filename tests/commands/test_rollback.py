@@ -334,7 +334,7 @@ def test_three_tries_that_get_no_further_end_the_run(tmp_path, lines, trigger):
     run = Run(tmp_path, on_nan=lines, trigger=(1, "epoch"))
     with pytest.raises(RuntimeError, match="3 tries of on_nan"):
         run.at(14, poison, run).managed(trigger=trigger)
-    assert len([entry for entry in run.entries() if entry["name"] != "take_snapshot"]) == 3
+    assert len(run.answers()) == 3
 
 
 @pytest.mark.parametrize("first", ["", "set lr=0.2"])
@@ -344,6 +344,27 @@ def test_on_nan_recovers_before_the_first_periodic_save(tmp_path, first):
     run.at(3, lambda: run.lr > 0.03 and poison(run)).managed(trigger="auto")
     assert (run.iteration, run.lr) == (40, 0.025)
     assert run.weights == planned(tmp_path / "b", run.history()).go().weights
+
+
+def test_the_start_that_on_nan_saves_is_not_resumed_from(tmp_path):
+    Run(tmp_path, on_nan=["rollback"]).kill_at(1).managed()
+    assert iterations_in(tmp_path / "older") == [0]
+    assert not chainer_ext.Manager("rig", Run(tmp_path).trainer).resume()
+    run = Run(tmp_path / "unsaved", on_nan=["rollback"])
+    with chainer_ext.Manager("rig", run.trainer, is_snapshot=False):
+        run.go()
+    assert not list(run.out.rglob("*snapshot*"))
+
+
+def test_a_rollback_to_a_snapshot_that_records_no_history_warns(tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("chainer_ext._store.lineage.Lineage.notes", lambda self: {})
+        Run(tmp_path).at(22, *TERM).managed()
+    for target, warns in [(31, False), (21, True)]:
+        run = Run(tmp_path)
+        run.append(f"rollback to iteration {target} at iteration 33\n")
+        run.managed()
+        assert ("did not record its history" in caplog.text) == warns
 
 
 def test_on_nan_warns_of_the_users_commands_that_it_drops(tmp_path, caplog):
