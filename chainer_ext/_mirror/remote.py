@@ -151,7 +151,8 @@ class RemoteFolder:
         root = self._path("")
         if not root.startswith("/"):
             self._fs.ls(root.partition("/")[0])  # A misspelt bucket must not be created.
-        elif not self._fs.isdir(parent := posixpath.dirname(root.rstrip("/"))):
+        parent = posixpath.dirname(root.rstrip("/"))
+        if getattr(self._fs, "local_file", False) and not self._fs.isdir(parent):
             raise FileNotFoundError(f"{parent} is missing; mount it, or make it for a new mirror")
         self._fs.makedirs(root, exist_ok=True)
         self._fs.pipe_file(self._path(_MARKER), b"")

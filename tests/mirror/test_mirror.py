@@ -196,3 +196,8 @@ def test_an_empty_disk_can_roll_back_to_the_mirrors_last_finite_snapshot(tmp_pat
         launch(run.at(7, run.optimizers["main"].target.w.array.fill, math.nan))
     run = rig.Run(tmp_path / "out")
     assert launch(run.once(11, run.append, "rollback\n")).weights == rig.Run(run.out).go().weights
+
+
+def test_a_file_system_without_real_folders_needs_no_parent(train):
+    train(stop=4, mirror="memory://new/run")
+    assert train(mirror="memory://new/run", lose_disk=True).began_at == 4
