@@ -7,7 +7,7 @@ import json
 import random
 import sys
 import types
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy
 
@@ -31,6 +31,7 @@ class Generators:
     Args:
         holders: By name, objects whose own attributes are searched.
         searched: By name, objects such as datasets, which are searched to any depth.
+        also_searched: Returns more of those, which the run may have replaced since the last call.
         finder: What `make_search` gave. One that was used before does not walk the data again.
     """
 
@@ -39,15 +40,16 @@ class Generators:
         holders: Mapping[str, Any],
         searched: Mapping[str, Any],
         finder: search.Search | None = None,
+        also_searched: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         self._holders = {**holders, "__main__": sys.modules["__main__"]}
-        self._searched = searched
+        self._searched, self._also_searched = searched, also_searched
         self._search = finder or make_search()
 
     @property
     def parts(self) -> dict[str, Any]:
         """By path, the generators and ``SubDataset`` objects that the searched objects hold."""
-        return self._search.find(self._searched)
+        return self._search.find({**self._searched, **self._also_searched()})
 
     def capture(self, **more: Any) -> dict[str, Any]:
         """Return the states. ``more`` are further holders, which ``restore`` is given too."""

@@ -54,6 +54,7 @@ class TrackedValues(Stateful):
         self._parameters = parameters
         self._has_warned = False
         self._contents: dict[str, tuple[Any, Kind, Any]] = {}
+        self._referring: set[str] = set()  # The paths whose contents refer to other originals.
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
         if not self._originals.objects:
@@ -81,7 +82,7 @@ class TrackedValues(Stateful):
         return {"format": _FORMAT, "pickled": summary(encoder.pickled)}
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
-        self._contents = {}
+        self._contents, self._referring = {}, set()
         if saved is None:
             return
         source = loading.source
@@ -107,7 +108,10 @@ class TrackedValues(Stateful):
             if saved["pickled"]:
                 decoder.unpickle()
             for path, (kind, _, content) in outline.items():
+                before = decoder.references
                 self._contents[path] = targets[path], Kind(kind), decoder.decode(content)
+                if decoder.references > before:
+                    self._referring.add(path)
         except Exception as error:  # A pickle can raise anything.
             raise SnapshotError(
                 f"{source.name} does not fit: a tracked value cannot be rebuilt ({error!r}). "
@@ -134,6 +138,10 @@ class TrackedValues(Stateful):
                 for name in search.attributes(obj).keys() - had:
                     object.__delattr__(obj, name)
         loading.source.read_many({key: a for key, a in arrays.items() if _is_writable(a)})
+        for path, (obj, kind, content) in present.items():
+            # A method may have copied from an original that was not yet restored.
+            if kind in (Kind.STATE_DICT, Kind.SERIALIZABLE) and path in self._referring:
+                _write(obj, kind, content)
         roots = self._originals.roots
         if roots and loading.predates_launch:
             loading.messages.append(

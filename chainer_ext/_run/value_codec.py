@@ -150,12 +150,16 @@ class Decoder:
     Args:
         originals: By path, the objects that the outlines refer to.
         read: Returns the member with a key.
+
+    Attributes:
+        references: How many originals, and views of them, have been decoded so far.
     """
 
     def __init__(
         self, originals: Mapping[str, Any], read: Callable[[str], Any], prefix: str
     ) -> None:
         self._originals = originals
+        self.references = 0
         self._read = read
         self._prefix = prefix
         self._objects: list[Any] = []
@@ -176,6 +180,7 @@ class Decoder:
         if not isinstance(outline, dict):
             return outline
         ((kind, content),) = outline.items()
+        self.references += kind in ("original", "view")
         if kind == "original":
             return self._originals[content]
         if kind == "again":

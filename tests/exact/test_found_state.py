@@ -14,6 +14,7 @@ from exact import tiny
 
 import chainer_ext
 import harness
+from chainer_ext import cli
 
 
 def scripted_updater(step):
@@ -282,7 +283,7 @@ def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("place", ["list", "loss", "class", "trigger"])
+@pytest.mark.parametrize("place", ["list", "replaced", "loss", "class", "trigger"])
 def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
     def build(out):
         trainer, rng = tiny.trainer(out), numpy.random.RandomState(0)
@@ -302,6 +303,11 @@ def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
 
             model.predictor.__class__ = Noisy
             (Noisy if place == "class" else model.predictor).rngs = [rng]
+            if place == "replaced":
+                trainer.extend(
+                    lambda _: setattr(model.predictor, "rngs", [numpy.random.RandomState(5)]),
+                    trigger=(1, "epoch"),
+                )
         return trainer
 
     tiny.assert_exact(tmp_path, build)
@@ -333,3 +339,14 @@ def test_a_held_iterator_that_cannot_be_saved_is_named_and_ends_no_run(tmp_path,
         trainer.extend(lambda _, held=held: None, name="viewer")
         tiny.launch(trainer, stop)
     assert "its serialize method raised NotImplementedError" in caplog.text
+
+
+def test_a_resumed_run_saves_the_same_gradients_as_the_unbroken_one(tmp_path):
+    def every_second(n, optimizer, backward):
+        optimizer.target.cleargrads()
+        backward()
+        n % 2 and optimizer.update()
+
+    for out, stop in [("a", None), ("b", 9), ("b", None)]:
+        tiny.launch(tiny.trainer(tmp_path / out, scripted_updater(every_second), length=10), stop)
+    assert cli.main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 0

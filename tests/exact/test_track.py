@@ -300,3 +300,20 @@ def test_a_rollback_takes_away_the_attributes_that_an_object_has_gained(tmp_path
                 holder.late = 1
             run.step()
     assert seen == [False, False, False, True, False, True, True]
+
+
+@pytest.mark.parametrize("pick", [lambda buffer: buffer, lambda buffer: buffer[1:]])
+def test_load_state_dict_gets_the_saved_values_of_a_tracked_array(tmp_path, pick):
+    class Window:
+        def __init__(self, buffer):
+            self.buffer = buffer
+
+        def state_dict(self):
+            return {"last": pick(self.buffer)}
+
+        def load_state_dict(self, state):
+            self.total = state["last"].sum()
+
+    saved, loaded = ({"buffer": b, "window": Window(b)} for b in (numpy.zeros(3), numpy.zeros(3)))
+    carry_over(tmp_path, saved, lambda buffer, window: buffer.put(2, 7), loaded)
+    assert loaded["window"].total == 7

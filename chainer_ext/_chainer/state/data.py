@@ -42,11 +42,11 @@ class DataState(Stateful):
         self._fixed_sizes = fixed_sizes
         self._search: Search = earlier._search if earlier else make_search(BOUNDARIES)
         self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
-        in_links = {name: _own_attributes(link) for name, link in links.items()}
         self._generators = Generators(
             {**links, **searched, **self._iterators},
-            {**drawn_from(self._iterators), **self._iterators, **searched, **in_links},
+            {**drawn_from(self._iterators), **self._iterators, **searched},
             self._search,
+            lambda: {name: _own_attributes(link) for name, link in links.items()},
         )
         self._splits = RandomSplits(self._generators.parts)
 

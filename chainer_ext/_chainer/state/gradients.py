@@ -78,6 +78,8 @@ class Gradients(Stateful):
             "pending": self._are_pending and not self._are_carried,
         }
         state["cleared"] = [path for path, param in params.items() if param._grad is None]
+        seen = [path for path, param in params.items() if id(param) in self._ever_cleared]
+        state["ever_cleared"] = [] if self._are_carried else seen
         state["arrays"] = {}
         if self._are_carried or self._are_pending:
             state["arrays"] = {
@@ -93,7 +95,9 @@ class Gradients(Stateful):
 
     def apply(self, saved: Mapping[str, Any]) -> None:
         """Give the model the gradients that `capture` returned."""
-        cleared = set(saved["cleared"])
+        cleared, seen = set(saved["cleared"]), set(saved.get("ever_cleared", ()))
+        params = self._optimizer.target.namedparams()
+        self._ever_cleared = {id(param) for path, param in params if path in seen}
         for path, param in self._optimizer.target.namedparams():
             if path in cleared:
                 param.cleargrad()
