@@ -211,6 +211,9 @@ def _is_abandoned(temporary: str, machine: str, pid: int) -> bool:
     here = machine == _machine()
     if here and not psutil.pid_exists(pid):
         return True
+    with contextlib.suppress(psutil.Error):
+        if here and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return True  # Its launcher was killed with it, and nobody has collected it yet.
     with open(temporary, "rb") as file:
         status = os.fstat(file.fileno())
         try:

@@ -313,3 +313,15 @@ write_npz("now", dict(a=numpy.ones({items})), keep_previous="before")
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.endswith("File too large: 'now'\n")
     assert held(folder) == {"now": b"old", "before": b"older"}
+
+
+def test_the_empty_temporary_of_a_process_that_nobody_has_collected_is_swept(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        temporary = tmp_path / f".chainer_ext-{atomic._machine()}-{process.pid}-00000000.tmp"
+        temporary.touch()
+        atomic.sweep(tmp_path)
+        assert temporary.exists()
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        atomic.sweep(tmp_path)
+        assert not temporary.exists()
