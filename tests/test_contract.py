@@ -125,7 +125,10 @@ def cases():
             slow = [] if promise in (saved_by_release_0_1, signalled) else [pytest.mark.slow]
             yield pytest.param(loop, promise, None, id=name, marks=slow)
             marks = [pytest.mark.mpi]
-            if promise is steered_then_killed:
+            if (loop, promise) == (
+                "manager",
+                steered_then_killed,
+            ) or promise is saved_by_release_0_1:
                 marks.append(pytest.mark.slow)
             elif slow:
                 marks.append(pytest.mark.long)

@@ -132,6 +132,7 @@ def check(tmp_path, seed, ranks=None):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ALONE))
+@pytest.mark.slow
 def test_a_history_repeats_its_run(tmp_path, seed):
     check(tmp_path, seed)
 

@@ -67,9 +67,8 @@ def test_from_a_git_url_setup_downgrades_nothing_and_the_demo_works(run, tmp_pat
     assert "Weights identical: yes" in output
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["-e"], marks=pytest.mark.long)], ids=["plain", "editable"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("options", [[], ["-e"]], ids=["plain", "editable"])
 def test_from_a_path_the_hook_comes_and_goes_with_the_package(run, options):
     stubs = "import sys; print(sum('ChainerExtFinder' in repr(f) for f in sys.meta_path))"
     run("pip", "install", "--no-deps", *options, "./chainer-ext")

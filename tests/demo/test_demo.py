@@ -65,7 +65,7 @@ def test_the_demo_ends_with_identical_weights_on_a_gpu(tmp_path):
     assert_it_was_steered_interrupted_and_exact(process.output, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_fails_if_a_resume_is_not_exact(tmp_path, monkeypatch, capsys):
     script = tmp_path / "forgetful.py"
     forget = "if manager.resume(): next(trainer.updater.get_iterator('main'))"

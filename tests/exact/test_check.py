@@ -18,7 +18,7 @@ RESUMABLE = sorted(
     for path in EXAMPLES.glob("[!_]*.py")
     if re.search(r"\.(resume|restore)\(", path.read_text("utf8"))
 )
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def check(folder, status, *command, options=()):
@@ -72,16 +72,23 @@ def case(flaw, status, *phrases, marks=slow):
             "predictor/W",
             "numpy.random.seed",
         ),
-        case("python's generator", 1, "Not repeatable", "iteration 1", "call random.seed(0)"),
+        case(
+            "python's generator",
+            1,
+            "Not repeatable",
+            "iteration 1",
+            "call random.seed(0)",
+            marks=long,
+        ),
         case("unseeded split", 1, "Not repeatable", "split_dataset_random"),
-        case("unsorted data", 1, "Not repeatable", "examples differ"),
+        case("unsorted data", 1, "Not repeatable", "examples differ", marks=long),
         case(
             "workers", 1, "Not repeatable", "MultiprocessIterator with chainer_ext.SeededIterator"
         ),
-        case("counter", 1, "Not exact", "iteration 4", "updater.warmup", "track()", marks=()),
+        case("counter", 1, "Not exact", "iteration 4", "updater.warmup", "track()"),
         case("initialised after the resume", 1, "Not exact", "predictor/b already differed"),
         case("no resume", 1, "does not call resume()"),
-        case("new folder", 1, "same output folder"),
+        case("new folder", 1, "same output folder", marks=long),
         case("no manager", 2, "no Manager", marks=()),
         case("crash", 2, "the script failed", "ZeroDivisionError"),
     ],

@@ -123,10 +123,8 @@ def test_a_generator_for_each_example_is_refused():
         next(SeededIterator([random.Random(n) for n in range(101)], 1))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "ranks", [None, pytest.param(2, marks=[pytest.mark.mpi, pytest.mark.long])]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
 def test_an_image_job_that_is_signalled_and_killed_ten_times_matches_the_unbroken_one(
     tmp_path, ranks
 ):

@@ -63,6 +63,7 @@ def small(out, optimizer=None, data=None, dtype=numpy.float32, first=None, **ite
 
 
 @pytest.mark.parametrize("iterator", ["serial", "thread", "process"])
+@pytest.mark.slow
 def test_each_iterator_resumes_exactly(tmp_path, iterator):
     assert_exact(lambda out: job.build(out, iterator=iterator), tmp_path)
 
@@ -137,6 +138,7 @@ def test_two_shifts_of_one_rate_resume_exactly(tmp_path):
         lambda model: extensions.snapshot_object(model, "snapshot_iter_{.updater.iteration}"),
     ],
 )
+@pytest.mark.slow
 def test_each_stock_extension_resumes_exactly(tmp_path, extension):
     def count(trainer):
         chainer.report({"main/accuracy": trainer.updater.iteration**2, "count": 3})
@@ -329,7 +331,9 @@ def test_snapshots_do_not_disturb_a_prefetching_iterator_with_the_stock_sampler(
     ("ranks", "styles"),
     [(None, ["alone"]), pytest.param(2, ["chainermn", "mpi4py"], marks=pytest.mark.mpi)],
 )
-@pytest.mark.parametrize("seed", range(max(RUNS, 2)))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, max(RUNS, 2)))]
+)
 @pytest.mark.slow
 def test_processes_signalled_at_random_moments_match_the_unbroken_run(
     tmp_path, ranks, styles, seed

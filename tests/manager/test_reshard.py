@@ -82,7 +82,7 @@ def counts(folder, epoch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["shuffled", *(pytest.param(k, marks=pytest.mark.slow) for k in ("in_order", "seeded"))]
+    "kind", ["shuffled", *(pytest.param(k, marks=pytest.mark.long) for k in ("in_order", "seeded"))]
 )
 def test_from_2_ranks_to_3_to_1_each_example_comes_once_an_epoch(tmp_path, kind):
     (tmp_path / "result").mkdir()
@@ -104,7 +104,10 @@ def test_from_2_ranks_to_3_to_1_each_example_comes_once_an_epoch(tmp_path, kind)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["shuffled", "in_order", "by_hand"])
+@pytest.mark.parametrize(
+    "kind",
+    ["shuffled", *(pytest.param(k, marks=pytest.mark.long) for k in ("in_order", "by_hand"))],
+)
 def test_it_is_repeatable_and_later_resumes_are_exact(tmp_path, kind):
     once, twice = tmp_path / "once", tmp_path / "twice"
     launch(once, kind, 2, stop=4)

@@ -196,9 +196,17 @@ assert_resumes(state)
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(COSTS, id="shared arrays are read once and no rank holds a second copy"),
+        pytest.param(
+            COSTS,
+            id="shared arrays are read once and no rank holds a second copy",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(LAYOUTS, id="any mix of shared and own arrays comes back"),
-        pytest.param(ERRORS, id="an error half-way reaches every rank and loses nothing"),
+        pytest.param(
+            ERRORS,
+            id="an error half-way reaches every rank and loses nothing",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_on_three_ranks(tmp_path, script):
