@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy
+import psutil
 
 JOB = Path(__file__).with_name("job.py")
 FROZEN = Path(__file__).with_name("frozen")
@@ -102,9 +103,10 @@ class Process:
 
     def close(self):
         if self.popen.poll() is None:
-            for pid in re.findall(r"^pid \d+ (\d+)\n", self.output, re.MULTILINE):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
+            # MPI launchers put their ranks into process groups of their own.
+            for child in psutil.Process(self.popen.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.popen.pid, signal.SIGKILL)
             self.popen.wait()
