@@ -45,7 +45,7 @@ def test_the_demo_ends_with_identical_weights_on_two_ranks(tmp_path):
     assert_it_was_steered_interrupted_and_exact(process.output, tmp_path / "result" / "demo")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_mpi_it_says_so_and_runs_again_in_its_own_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(probes, "mpiexec", lambda ranks: [])
     with _story._claim(tmp_path):
