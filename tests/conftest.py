@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
-from chainer_ext._run import search
+from chainer_ext._state import search
 
 require_chainer()
 

@@ -22,20 +22,21 @@ from chainer_ext._chainer.state.data import warn_of_prefetching
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
+from chainer_ext._engine import probe
+from chainer_ext._engine.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
+from chainer_ext._engine.rewinder import Rewinder
+from chainer_ext._engine.safe_point import require_same
 from chainer_ext._fs import scratch
-from chainer_ext._npz import background
-from chainer_ext._run import probe, snapshots
-from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
-from chainer_ext._run.ranks import (
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import (
     CommArgument,
     Ranks,
     aborting_if_other_groups_wait,
     find_ranks,
     mark_collective,
 )
-from chainer_ext._run.rewinder import Rewinder
-from chainer_ext._run.safe_point import require_same
-from chainer_ext._run.stateful import Notes
+from chainer_ext._npz import background
+from chainer_ext._state.stateful import Notes
 
 BUILD_A_NEW_TRAINER = (
     "A trainer runs only once. Build a new one, and resume that. In a notebook, put the code that "

@@ -9,11 +9,11 @@ from typing import Any, Mapping
 import numpy
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.reader import Archive
-from chainer_ext._run import stateful
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.stateful import Loading
+from chainer_ext._state import stateful
+from chainer_ext._state.stateful import Loading
 from chainer_ext._store.params import State
 
 

@@ -11,7 +11,7 @@ import chainer
 from chainer.backends import cuda
 
 from chainer_ext._chainer.patches import patch_attribute
-from chainer_ext._run.generators import CudaSeeds
+from chainer_ext._state.generators import CudaSeeds
 
 SWITCH = "CHAINER_EXT_NO_CUDA_RESEED"
 

@@ -14,7 +14,7 @@ import numpy
 import xxhash
 
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._run import search
+from chainer_ext._state import search
 
 _SAMPLE = 64
 _WHOLE_BYTES = 8 << 20  # An array up to this size is hashed whole.

@@ -15,9 +15,9 @@ import numpy
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.patches import safe_to_serialize
 from chainer_ext._chainer.undo import Provider, Undo, has_only_known_methods
+from chainer_ext._mpi.shards import ArraySource, Shard
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.errors import MissingKeyError, SnapshotError
-from chainer_ext._run.shards import ArraySource, Shard
 
 _DTYPE_KINDS = {bool: "b", int: "iub", float: "fiub", str: "U"}
 # `LogReport` and `DictSummary` ask for these with a blank, and cannot take that for an answer.

@@ -19,13 +19,14 @@ from chainer.training import Trainer
 
 from chainer_ext._chainer import layout, seeded_iterator
 from chainer_ext._chainer.state.trainer import TrainerState
+from chainer_ext._mpi import shards
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._mpi.shards import Shard
+from chainer_ext._mpi.snapshots import OpenSnapshot
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
-from chainer_ext._run import shards, stateful
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.shards import Shard
-from chainer_ext._run.snapshots import OpenSnapshot
-from chainer_ext._run.stateful import Loading
+from chainer_ext._state import stateful
+from chainer_ext._state.stateful import Loading
 
 
 class _Epoch(NamedTuple):

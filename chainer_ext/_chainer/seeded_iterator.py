@@ -17,7 +17,7 @@ import chainer
 import numpy
 from chainer.iterators import _statemachine, multiprocess_iterator
 
-from chainer_ext._run import generators
+from chainer_ext._state import generators
 
 _MOST_GENERATORS = 100  # Each is seeded again for every example.
 

@@ -13,8 +13,8 @@ from typing import Callable
 from chainer.training import IntervalTrigger, Trainer, extensions
 
 from chainer_ext._chainer import layout
-from chainer_ext._run import safe_point
-from chainer_ext._run.engine import Engine
+from chainer_ext._engine import safe_point
+from chainer_ext._engine.engine import Engine
 
 _SLOW_SECONDS = 1.0
 # Requests. How long an extension takes is not known before its first call in this launch.

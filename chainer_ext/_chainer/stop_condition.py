@@ -7,8 +7,8 @@ from typing import Any
 import chainer
 
 from chainer_ext._chainer import layout, stop_triggers
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.stateful import Loading, Notes, Stateful
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 

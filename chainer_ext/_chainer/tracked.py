@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 import numpy
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._mpi.shards import ArraySource
 from chainer_ext._npz.arrays import copy_into, is_array, to_host
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import generators
-from chainer_ext._run.nesting import walk
-from chainer_ext._run.originals import may_be_weights
-from chainer_ext._run.shards import ArraySource
-from chainer_ext._run.stateful import Loading, Stateful, missing_object
+from chainer_ext._state import generators
+from chainer_ext._state.nesting import walk
+from chainer_ext._state.originals import may_be_weights
+from chainer_ext._state.stateful import Loading, Stateful, missing_object
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
 

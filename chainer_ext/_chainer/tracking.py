@@ -6,9 +6,9 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from chainer_ext._chainer.conversion import is_link
-from chainer_ext._run.originals import Kind, Originals, may_be_weights
-from chainer_ext._run.stateful import Stateful
-from chainer_ext._run.tracked_values import TrackedValues
+from chainer_ext._state.originals import Kind, Originals, may_be_weights
+from chainer_ext._state.stateful import Stateful
+from chainer_ext._state.tracked_values import TrackedValues
 
 if TYPE_CHECKING:
     from chainer_ext._chainer.state.objects import TrackedChainerObjects

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
+from chainer_ext._engine import probe
 from chainer_ext._fs import scratch
-from chainer_ext._run import probe
 
 _STARTUP = Path(__file__).with_name("startup")
 

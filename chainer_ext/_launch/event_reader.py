@@ -1,4 +1,4 @@
-"""Reads the events that a job's trainings report through ``_run/launcher_events.py``."""
+"""Reads the events that a job's trainings report through ``_engine/launcher_events.py``."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 
 import psutil
 
-from chainer_ext._run import launcher_events
+from chainer_ext._engine import launcher_events
 
 
 @dataclasses.dataclass

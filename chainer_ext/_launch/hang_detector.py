@@ -1,7 +1,7 @@
 """Notices a training that makes no progress, and finds the rank that holds it up.
 
-It reads the files that ``_run/progress.py`` writes. Only our own clock is used, as those of other
-machines may differ.
+It reads the files that ``_engine/progress.py`` writes. Only our own clock is used, as those of
+other machines may differ.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
+from chainer_ext._engine import launcher_events, progress
+from chainer_ext._engine.progress import RankStatus
 from chainer_ext._launch import processes
-from chainer_ext._run import launcher_events, progress
-from chainer_ext._run.progress import RankStatus
 
 _REPORTS_PER_TIMEOUT = 10
 _LONGEST_INTERVAL_SECONDS = 5.0

@@ -10,8 +10,8 @@ import signal
 import subprocess
 from typing import Mapping, Sequence
 
+from chainer_ext._engine import launcher_events
 from chainer_ext._launch import processes
-from chainer_ext._run import launcher_events
 
 _MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")

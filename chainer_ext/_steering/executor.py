@@ -12,11 +12,11 @@ import copy
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
+from chainer_ext._engine import safe_point
 from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
-from chainer_ext._run import safe_point
-from chainer_ext._run.ranks import mark_collective
+from chainer_ext._mpi.ranks import mark_collective
 from chainer_ext._steering import job_status, rollback_runner
 from chainer_ext._steering.command import ROLLBACK, Command, to_json
 from chainer_ext._steering.dispatcher import Dispatcher, describe
@@ -25,7 +25,7 @@ from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.receivers import BuiltIn, Receiver
 
 if TYPE_CHECKING:
-    from chainer_ext._run.ranks import Ranks
+    from chainer_ext._mpi.ranks import Ranks
 
 # The request of a rank whose weights are not finite. It outranks 1, which is any other work.
 _NOT_FINITE = 2

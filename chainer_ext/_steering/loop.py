@@ -6,8 +6,8 @@ import enum
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from chainer_ext._run.engine import Restored
-    from chainer_ext._run.rewinder import Rewinder
+    from chainer_ext._engine.engine import Restored
+    from chainer_ext._engine.rewinder import Rewinder
     from chainer_ext._store.lineage import Lineage
 
 

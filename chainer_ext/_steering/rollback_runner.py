@@ -28,7 +28,7 @@ from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 
 if TYPE_CHECKING:
-    from chainer_ext._run.ranks import Ranks
+    from chainer_ext._mpi.ranks import Ranks
 
 _OF_UNKNOWN_HISTORY = (
     "the snapshot is from an earlier release, which did not record its history. If a run in this "

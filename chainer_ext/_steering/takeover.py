@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterable
 
+from chainer_ext._engine.engine import STOPPED
 from chainer_ext._log import logger
-from chainer_ext._run.engine import STOPPED
 from chainer_ext._steering.command import (
     DECISIONS,
     FAILURE,

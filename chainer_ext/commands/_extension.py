@@ -11,8 +11,8 @@ from chainer import serializer as serializer_module
 from chainer import training
 
 from chainer_ext._chainer.adapter import TrainerAdapter
-from chainer_ext._run.engine import INTERRUPTED
-from chainer_ext._run.ranks import CommArgument
+from chainer_ext._engine.engine import INTERRUPTED
+from chainer_ext._mpi.ranks import CommArgument
 from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.command import ROLLBACK, Command
 from chainer_ext._steering.executor import Steering

@@ -10,8 +10,8 @@ import chainer
 from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._chainer.conversion import hooks_of
-from chainer_ext._run.engine import PlannedSave, Restored
-from chainer_ext._run.rewinder import ABANDONED, Rewinder
+from chainer_ext._engine.engine import PlannedSave, Restored
+from chainer_ext._engine.rewinder import ABANDONED, Rewinder
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.loop import Origin, Progress
 from chainer_ext._store.catalog import OLDER

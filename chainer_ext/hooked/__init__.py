@@ -1,6 +1,6 @@
 """A training loop for any framework, driven by hooks. None of it needs Chainer."""
 
-from chainer_ext._run.nesting import retrieve, walk
+from chainer_ext._state.nesting import retrieve, walk
 from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
 from chainer_ext.hooked._commands_hook import CommandsHook
 from chainer_ext.hooked._hook import Hook, ShutdownRequest

@@ -9,13 +9,14 @@ import time
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
 from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._engine import launcher_events, probe, safe_point
+from chainer_ext._engine.checkpointer import Checkpointer
+from chainer_ext._engine.engine import FINISHED, INTERRUPTED, STOPPED, Engine
+from chainer_ext._engine.interrupter import Interrupter
+from chainer_ext._engine.signals import STOP_SIGNALS, SignalWatch
 from chainer_ext._log import logger
-from chainer_ext._run import launcher_events, probe, safe_point, stateful
-from chainer_ext._run.checkpointer import Checkpointer
-from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine
-from chainer_ext._run.interrupter import Interrupter
-from chainer_ext._run.ranks import CommArgument, Ranks, find_ranks, mark_collective
-from chainer_ext._run.signals import STOP_SIGNALS, SignalWatch
+from chainer_ext._mpi.ranks import CommArgument, Ranks, find_ranks, mark_collective
+from chainer_ext._state import stateful
 from chainer_ext.hooked._data_position import DataPosition
 from chainer_ext.hooked._epoch_loop import EpochLoop
 from chainer_ext.hooked._hook import Hook, ShutdownRequest, call_at_exception

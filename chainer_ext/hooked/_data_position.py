@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.generators import Generators
+from chainer_ext._state.generators import Generators
 from chainer_ext.hooked._hook import Hook
 from chainer_ext.hooked._interface import HookedIterator
 from chainer_ext.hooked._interval_hooks import IntervalHook

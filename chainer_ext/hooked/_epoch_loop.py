@@ -11,10 +11,10 @@ import numbers
 from functools import partial
 from typing import Any, Callable
 
+from chainer_ext._engine.safe_point import require_same
 from chainer_ext._log import logger
-from chainer_ext._run.nesting import walk
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.safe_point import require_same
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._state.nesting import walk
 from chainer_ext._store.retention import require_count
 from chainer_ext.hooked._bars import BATCHES, EPOCHS, Bars
 from chainer_ext.hooked._interface import HookedIterator

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Iterable, Iterator
 
-from chainer_ext._run.clocks import is_positive
-from chainer_ext._run.nesting import retrieve
+from chainer_ext._engine.clocks import is_positive
+from chainer_ext._state.nesting import retrieve
 from chainer_ext.hooked._hook import Hook, call_at_exception
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Iterable, Mapping
 
 from chainer_ext._log import logger
-from chainer_ext._run.nesting import walk
-from chainer_ext._run.ranks import CommArgument
+from chainer_ext._mpi.ranks import CommArgument
+from chainer_ext._state.nesting import walk
 from chainer_ext.hooked import _adapter
 from chainer_ext.hooked._hook import Hook
 from chainer_ext.hooked._interval_hooks import require_positive

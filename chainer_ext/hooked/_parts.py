@@ -6,7 +6,7 @@ import dataclasses
 from typing import Callable, Mapping
 
 from chainer_ext._chainer.tracked import TrackedObjects
-from chainer_ext._run.stateful import Loading, Stateful, Value
+from chainer_ext._state.stateful import Loading, Stateful, Value
 from chainer_ext._store import tree
 from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import Record

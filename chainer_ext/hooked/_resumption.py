@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Callable, NamedTuple
 
 from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._engine.engine import Restored
 from chainer_ext._log import logger
-from chainer_ext._run.engine import Restored
-from chainer_ext._run.ranks import Ranks
+from chainer_ext._mpi.ranks import Ranks
 from chainer_ext.hooked._data_position import DataPosition
 from chainer_ext.hooked._epoch_loop import EpochLoop, LoopPosition
 

@@ -9,17 +9,18 @@ import re
 from typing import TYPE_CHECKING, Any, Callable
 
 from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._engine.checkpointer import ROLLBACK, Checkpointer
+from chainer_ext._engine.clocks import find_deadline, timer_for
+from chainer_ext._engine.engine import Engine, PlannedSave
+from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine.rewinder import ABANDONED, Rewinder
 from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import find_ranks
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots, stateful
-from chainer_ext._run.checkpointer import ROLLBACK, Checkpointer
-from chainer_ext._run.clocks import find_deadline, timer_for
-from chainer_ext._run.engine import Engine, PlannedSave
-from chainer_ext._run.history import RunFolder
-from chainer_ext._run.ranks import find_ranks
-from chainer_ext._run.rewinder import ABANDONED, Rewinder
+from chainer_ext._state import stateful
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import require_count

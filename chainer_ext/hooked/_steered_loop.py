@@ -7,10 +7,10 @@ from typing import Any, Mapping
 
 from chainer_ext._chainer.conversion import hooks_of
 from chainer_ext._chainer.metrics import scalars
-from chainer_ext._run.checkpointer import PERIODIC
-from chainer_ext._run.engine import Restored
-from chainer_ext._run.nesting import walk
-from chainer_ext._run.rewinder import Rewinder
+from chainer_ext._engine.checkpointer import PERIODIC
+from chainer_ext._engine.engine import Restored
+from chainer_ext._engine.rewinder import Rewinder
+from chainer_ext._state.nesting import walk
 from chainer_ext._steering import adjust, replay
 from chainer_ext._steering.command import CommandError
 from chainer_ext._steering.executor import Steering

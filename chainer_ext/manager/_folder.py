@@ -6,11 +6,11 @@ import math
 import os
 from typing import Callable
 
+from chainer_ext._engine.engine import Engine, PlannedSave, Restored
 from chainer_ext._fs import scratch
 from chainer_ext._mirror.download import fetch_newest
 from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._mirror.uploader import Uploader
-from chainer_ext._run.engine import Engine, PlannedSave, Restored
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.older import DEFAULT_LIMIT, OlderLimit
 from chainer_ext._store.retention import require_count

@@ -9,18 +9,18 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
 from typing import Any, Callable, Iterable
 
+from chainer_ext._engine import launcher_events, probe
+from chainer_ext._engine.checkpointer import Checkpointer
+from chainer_ext._engine.clocks import Timer, count_and_unit, find_deadline, timer_for
+from chainer_ext._engine.engine import FINISHED, INTERRUPTED, STOPPED, Engine
+from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine.interrupter import Interrupter
+from chainer_ext._engine.signals import SignalWatch, hide_traceback
 from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
+from chainer_ext._mpi.ranks import CommArgument, find_ranks, mark_collective
 from chainer_ext._npz import background
-from chainer_ext._run import launcher_events, probe
-from chainer_ext._run.checkpointer import Checkpointer
-from chainer_ext._run.clocks import Timer, count_and_unit, find_deadline, timer_for
-from chainer_ext._run.engine import FINISHED, INTERRUPTED, STOPPED, Engine
-from chainer_ext._run.history import RunFolder
-from chainer_ext._run.interrupter import Interrupter
-from chainer_ext._run.ranks import CommArgument, find_ranks, mark_collective
-from chainer_ext._run.signals import SignalWatch, hide_traceback
 from chainer_ext.manager._folder import NEWEST, ManagedFolder
 from chainer_ext.manager._loop_commands import LoopCommands
 from chainer_ext.manager._loop_state import PlainLoopState

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from chainer_ext._chainer.conversion import hooks_of
-from chainer_ext._run import snapshots
-from chainer_ext._run.engine import Engine, PlannedSave, Restored
-from chainer_ext._run.rewinder import ABANDONED, Rewinder
-from chainer_ext._run.stateful import Value
+from chainer_ext._engine.engine import Engine, PlannedSave, Restored
+from chainer_ext._engine.rewinder import ABANDONED, Rewinder
+from chainer_ext._mpi import snapshots
+from chainer_ext._state.stateful import Value
 from chainer_ext._steering import receivers
 from chainer_ext._steering.executor import Steering
 from chainer_ext._steering.loop import Origin, Progress

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _MOST_ROWS = 1000

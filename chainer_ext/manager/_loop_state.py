@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._chainer.tracking import Tracker
-from chainer_ext._run import stateful
-from chainer_ext._run.engine import Restored
-from chainer_ext._run.generators import Generators, not_restored
-from chainer_ext._run.stateful import Loading, Notes, Stateful, Value
+from chainer_ext._engine.engine import Restored
+from chainer_ext._state import stateful
+from chainer_ext._state.generators import Generators, not_restored
+from chainer_ext._state.stateful import Loading, Notes, Stateful, Value
 from chainer_ext._store import tree
 from chainer_ext._store.record import Record
 from chainer_ext.manager._loop_log import MetricsLog

@@ -12,13 +12,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._engine.clocks import find_deadline
+from chainer_ext._engine.signals import SignalWatch
 from chainer_ext._log import logger
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import CommArgument, mark_collective
 from chainer_ext._npz import background
-from chainer_ext._run import snapshots
-from chainer_ext._run.clocks import find_deadline
-from chainer_ext._run.ranks import CommArgument, mark_collective
-from chainer_ext._run.signals import SignalWatch
-from chainer_ext._run.stateful import Value
+from chainer_ext._state.stateful import Value
 from chainer_ext._store.record import Record
 from chainer_ext.manager import _result
 from chainer_ext.manager._folder import ManagedFolder

@@ -11,15 +11,15 @@ from chainer_ext._chainer import layout, stop_triggers
 from chainer_ext._chainer.adapter import TrainerAdapter
 from chainer_ext._chainer.slow_extensions import SlowExtensionGuard
 from chainer_ext._chainer.trigger_proxy import overhear
+from chainer_ext._engine import launcher_events
+from chainer_ext._engine.checkpointer import Checkpointer
+from chainer_ext._engine.clocks import Deadline, Timer
+from chainer_ext._engine.engine import FINISHED, INTERRUPTED, PlannedSave
+from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine.interrupter import Interrupter
+from chainer_ext._engine.signals import SignalWatch, hide_traceback
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._run import launcher_events
-from chainer_ext._run.checkpointer import Checkpointer
-from chainer_ext._run.clocks import Deadline, Timer
-from chainer_ext._run.engine import FINISHED, INTERRUPTED, PlannedSave
-from chainer_ext._run.history import RunFolder
-from chainer_ext._run.interrupter import Interrupter
-from chainer_ext._run.signals import SignalWatch, hide_traceback
 from chainer_ext.manager._folder import NEWEST, ManagedFolder
 from chainer_ext.manager._result import INTERIM_RESULT
 from chainer_ext.manager._schedule import Trigger

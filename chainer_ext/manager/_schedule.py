@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Callable
 
-from chainer_ext._run.clocks import Timer, count_and_unit, timer_for
+from chainer_ext._engine.clocks import Timer, count_and_unit, timer_for
 
 if TYPE_CHECKING:
     from chainer.training import Trainer

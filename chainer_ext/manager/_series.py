@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from chainer_ext._run.engine import FINISHED, STOPPED
+from chainer_ext._engine.engine import FINISHED, STOPPED
 from chainer_ext._store.record import Record
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from chainer_ext._run import safe_point
-from chainer_ext._run.ranks import Ranks
+from chainer_ext._engine import safe_point
+from chainer_ext._mpi.ranks import Ranks
 
 if TYPE_CHECKING:
     from chainer.training import Updater

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Union
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
+from chainer_ext._engine.engine import INTERRUPTED
 from chainer_ext._fs import scratch
-from chainer_ext._run.engine import INTERRUPTED
-from chainer_ext._run.ranks import CommArgument, Ranks, own_rank
+from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of

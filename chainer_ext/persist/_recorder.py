@@ -16,8 +16,8 @@ import chainer_ext
 from chainer_ext._chainer import blueprint, models
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
-from chainer_ext._run import snapshots
-from chainer_ext._run.ranks import Ranks
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._store.retention import Best
 from chainer_ext.persist import _documents, _history, _values
 from chainer_ext.persist._checker import Checker

@@ -12,9 +12,9 @@ from chainer_ext._chainer import conversion, metrics
 from chainer_ext._fs import atomic, scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import snapshots
-from chainer_ext._run.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store import catalog
 from chainer_ext._store.params import pack
 from chainer_ext._store.record import Record

@@ -6,10 +6,10 @@ import math
 from typing import TYPE_CHECKING
 
 from chainer_ext._chainer import metrics
+from chainer_ext._engine.checkpointer import ROLLBACK, Checkpointer
+from chainer_ext._engine.engine import INTERRUPTED, PlannedSave
+from chainer_ext._engine.history import RunFolder
 from chainer_ext._log import logger
-from chainer_ext._run.checkpointer import ROLLBACK, Checkpointer
-from chainer_ext._run.engine import INTERRUPTED, PlannedSave
-from chainer_ext._run.history import RunFolder
 from chainer_ext._store.snapshot_store import SaveOptions
 from chainer_ext.snapshotter import _finding
 from chainer_ext.snapshotter._numbered import NumberedSnapshots

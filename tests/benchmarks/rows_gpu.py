@@ -8,7 +8,7 @@ import workloads
 from contenders import CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
 
-from chainer_ext._run.generators import CudaSeeds
+from chainer_ext._state.generators import CudaSeeds
 
 PINNED = "pinned device-to-host copy"
 

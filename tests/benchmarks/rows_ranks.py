@@ -14,7 +14,7 @@ from measure import ratio, table
 from mpi4py import MPI
 
 import chainer_ext
-from chainer_ext._run.ranks import find_ranks
+from chainer_ext._mpi.ranks import find_ranks
 
 WORLD = MPI.COMM_WORLD
 

@@ -21,8 +21,8 @@ from contenders import CHAINER, CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
 
 import chainer_ext
+from chainer_ext._engine import clocks
 from chainer_ext._npz import background
-from chainer_ext._run import clocks
 from chainer_ext._steering.command import Command
 from chainer_ext._steering.file.reconcile import revision_id
 from chainer_ext._steering.file.render import Renderer

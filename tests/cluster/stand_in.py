@@ -4,7 +4,9 @@ import sys
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
-from chainer_ext._run import launcher_events, progress, signals
+from chainer_ext._engine import launcher_events
+from chainer_ext._engine import progress
+from chainer_ext._engine import signals
 
 class Alone:
     rank, size = 0, 1

@@ -10,8 +10,8 @@ import types
 import numpy
 import pytest
 
-from chainer_ext._run import search
-from chainer_ext._run.generators import Generators
+from chainer_ext._state import search
+from chainer_ext._state.generators import Generators
 
 Box = types.SimpleNamespace
 

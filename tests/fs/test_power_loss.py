@@ -14,7 +14,7 @@ from fs.power_loss import Recorder
 from persist import rig
 
 from chainer_ext import CommandsExtension, Manager, Persist, Snapshotter
-from chainer_ext._run import launcher_events
+from chainer_ext._engine import launcher_events
 
 STATES = 1000 if os.environ.get("CHAINER_EXT_FAULTS") == "long" else 30
 COMMANDS = """\

@@ -17,7 +17,7 @@ import harness
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
 from chainer_ext._chainer.state import objects
-from chainer_ext._run.generators import CudaSeeds
+from chainer_ext._state.generators import CudaSeeds
 
 DATA = chainer.datasets.TupleDataset(
     numpy.random.RandomState(0).rand(11, 3).astype("f4"), numpy.arange(11, dtype="i4") % 2

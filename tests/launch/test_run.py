@@ -333,7 +333,7 @@ def test_a_job_that_exits_75_by_itself_is_not_restarted(run):
 @pytest.mark.mpi
 def test_open_mpi_without_the_wrapper_warns_once(run, tmp_path):
     source = (
-        "from chainer_ext._run.ranks import find_ranks\n"
+        "from chainer_ext._mpi.ranks import find_ranks\n"
         "for _ in range(2):\n"
         "    with signals.SignalWatch() as watch:\n"
         "        watch.ready(find_ranks())"

@@ -243,7 +243,7 @@ def test_a_replaced_stop_trigger_is_asked_once_an_iteration(tmp_path):
 @pytest.mark.parametrize("source", ["seconds", "timedelta", "slurm"])
 def test_a_time_limit_stops_early_enough_for_the_longest_iteration(tmp_path, monkeypatch, source):
     clock = [time.monotonic()]
-    monkeypatch.setattr("chainer_ext._run.clocks.time", FakeTime(clock))
+    monkeypatch.setattr("chainer_ext._engine.clocks.time", FakeTime(clock))
     limit = {"seconds": 1000, "timedelta": datetime.timedelta(seconds=1000), "slurm": None}[source]
     monkeypatch.setenv("SLURM_JOB_END_TIME", "6000" if limit is None else "9999")
     trainer = job.build(tmp_path)

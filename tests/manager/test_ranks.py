@@ -37,7 +37,8 @@ def test_signal_to_the_launcher_saves_once(tmp_path):
 def test_large_arrays_that_differ_by_rank_and_chainermn_iterators_come_back(tmp_path):
     source = """
 import signal, chainer, chainermn, numpy, job, chainer_ext
-from chainer_ext._run import gathering, scattering
+from chainer_ext._mpi import gathering
+from chainer_ext._mpi import scattering
 gathering._PIECE_BYTES = scattering._PIECE_BYTES = 100_001
 comm = chainermn.create_communicator("naive")
 

@@ -9,8 +9,8 @@ import pytest
 
 import chainer_ext
 import harness
+from chainer_ext._engine import clocks
 from chainer_ext._npz import background
-from chainer_ext._run import clocks
 
 
 @pytest.fixture

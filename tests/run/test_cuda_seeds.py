@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy
 
-from chainer_ext._run.generators import CudaSeeds
+from chainer_ext._state.generators import CudaSeeds
 
 
 def test_seeds_depend_only_on_the_base_the_step_and_the_device(monkeypatch):

@@ -20,10 +20,10 @@ from chainer_ext import (
     Snapshotter,
 )
 from chainer_ext._fs import lock
-from chainer_ext._run import stateful
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.shards import Shard
-from chainer_ext._run.stateful import Loading, Value
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._mpi.shards import Shard
+from chainer_ext._state import stateful
+from chainer_ext._state.stateful import Loading, Value
 
 
 def test_a_folder_is_held_until_the_last_extension_in_it_is_finalized(tmp_path):

@@ -10,9 +10,16 @@ RIG = """
 import errno, os, tracemalloc, chainer, numpy, pytest, harness
 from mpi4py import MPI
 from chainer_ext._chainer.state.serialized import Serialized
-from chainer_ext._npz import background, reader, sink, source, writer
-from chainer_ext._run import gathering, scattering, snapshots, stateful
-from chainer_ext._run.ranks import find_ranks
+from chainer_ext._npz import background
+from chainer_ext._npz import reader
+from chainer_ext._npz import sink
+from chainer_ext._npz import source
+from chainer_ext._npz import writer
+from chainer_ext._mpi import gathering
+from chainer_ext._mpi import scattering
+from chainer_ext._mpi import snapshots
+from chainer_ext._state import stateful
+from chainer_ext._mpi.ranks import find_ranks
 from chainer_ext._store import older
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore

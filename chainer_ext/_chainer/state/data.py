@@ -11,9 +11,9 @@ from chainer_ext._chainer import layout
 from chainer_ext._chainer.state.held import BOUNDARIES
 from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.generators import Generators, make_search, not_restored
-from chainer_ext._run.search import Search, is_known
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.generators import Generators, make_search, not_restored
+from chainer_ext._state.search import Search, is_known
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _EVERY_LINKS = frozenset(vars(chainer.Chain()))

@@ -8,7 +8,7 @@ from chainer.training import Trainer, extensions
 
 from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.undo import Provider
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _WITH_INNER_PARTS = (

@@ -16,7 +16,7 @@ from chainer import _backprop
 from chainer.training import updaters
 
 from chainer_ext._chainer import layout
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _BACKWARD_PASS = _backprop._backprop_to_all.__code__

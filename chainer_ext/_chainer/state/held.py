@@ -21,8 +21,8 @@ from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.undo import providing
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.search import Search
-from chainer_ext._run.stateful import Loading, Notes, Stateful
+from chainer_ext._state.search import Search
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 _Part = Union[LinkState, OptimizerState, Hyperparams, Gradients]

@@ -13,7 +13,7 @@ import numpy
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _PLAIN = (bool, int, float, str, numpy.generic, type(None))

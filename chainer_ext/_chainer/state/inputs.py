@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import numpy
 
 from chainer_ext._chainer import fingerprint, layout
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 _SETTINGS = {"batch_size": "batch size", "seed": "seed"}

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 import chainer
 from chainer.link_hooks import SpectralNormalization
 
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 

@@ -18,9 +18,9 @@ from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.undo import Undo, providing
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.generators import CudaSeeds
-from chainer_ext._run.stateful import Loading, Stateful, Value, missing_object
-from chainer_ext._run.tracked_values import is_not_tracked, starts_fresh
+from chainer_ext._state.generators import CudaSeeds
+from chainer_ext._state.stateful import Loading, Stateful, Value, missing_object
+from chainer_ext._state.tracked_values import is_not_tracked, starts_fresh
 from chainer_ext._store import tree
 
 

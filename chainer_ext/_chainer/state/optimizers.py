@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.stateful import Loading, Stateful, missing_object
+from chainer_ext._state.stateful import Loading, Stateful, missing_object
 from chainer_ext._store import tree
 
 

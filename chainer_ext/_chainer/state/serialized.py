@@ -9,7 +9,7 @@ import chainer
 from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.loading import Loader, scalar_types
 from chainer_ext._chainer.undo import Undo
-from chainer_ext._run.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
 

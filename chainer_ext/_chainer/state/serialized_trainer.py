@@ -14,9 +14,9 @@ from chainer_ext._chainer.patches import patch_attribute
 from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.undo import providing
+from chainer_ext._mpi.shards import ArraySource
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.shards import ArraySource
-from chainer_ext._run.stateful import Loading
+from chainer_ext._state.stateful import Loading
 from chainer_ext._store import tree
 
 

@@ -12,9 +12,9 @@ from chainer_ext._chainer.state.data import DataState, warn_of_prefetching
 from chainer_ext._chainer.state.held import HeldObjects
 from chainer_ext._chainer.state.inputs import Inputs
 from chainer_ext._chainer.state.objects import TrackedChainerObjects
-from chainer_ext._run.engine import Restored
-from chainer_ext._run.generators import CudaSeeds
-from chainer_ext._run.stateful import Notes, Stateful, Value
+from chainer_ext._engine.engine import Restored
+from chainer_ext._state.generators import CudaSeeds
+from chainer_ext._state.stateful import Notes, Stateful, Value
 
 
 class Surroundings:

@@ -22,9 +22,9 @@ from chainer_ext._chainer.state.serialized import Serialized
 from chainer_ext._chainer.state.serialized_trainer import SerializedTrainer
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.tracking import Tracker
-from chainer_ext._run.engine import Restored
-from chainer_ext._run.generators import CudaSeeds
-from chainer_ext._run.stateful import Loading, Notes, Stateful, Value
+from chainer_ext._engine.engine import Restored
+from chainer_ext._state.generators import CudaSeeds
+from chainer_ext._state.stateful import Loading, Notes, Stateful, Value
 from chainer_ext._store.record import Record
 
 

@@ -28,8 +28,8 @@ def _wrap_run(trainer_class: Any) -> None:
     run = trainer_class.run
 
     def guarded_run(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        from chainer_ext._engine import probe
         from chainer_ext._fs import scratch
-        from chainer_ext._run import probe
 
         update = trainer.updater.update
 

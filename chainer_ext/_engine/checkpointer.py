@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Callable
 
-from chainer_ext._run import safe_point
-from chainer_ext._run.clocks import AutoTimer, Timer
-from chainer_ext._run.engine import FINISHED, Engine, LoopState, PlannedSave
+from chainer_ext._engine import safe_point
+from chainer_ext._engine.clocks import AutoTimer, Timer
+from chainer_ext._engine.engine import FINISHED, Engine, LoopState, PlannedSave
 from chainer_ext._store.record import Record
 
 PERIODIC, ROLLBACK = "periodic", "rollback"

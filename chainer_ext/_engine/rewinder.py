@@ -6,11 +6,11 @@ import contextlib
 import os
 from typing import Callable, Iterator
 
+from chainer_ext._engine.engine import Engine
 from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
+from chainer_ext._mpi import snapshots
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import snapshots
-from chainer_ext._run.engine import Engine
 from chainer_ext._store import catalog, earlier_runs, opening
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage

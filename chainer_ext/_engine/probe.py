@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 import numpy
 import xxhash
 
+from chainer_ext._engine import safe_point
 from chainer_ext._fs import scratch
 from chainer_ext._npz import background
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._run import safe_point, search, tracked_values
+from chainer_ext._state import search, tracked_values
 from chainer_ext._store import tree
 
 if TYPE_CHECKING:
-    from chainer_ext._run.engine import Engine, LoopState
+    from chainer_ext._engine.engine import Engine, LoopState
 
 # The variables that name the folder for the traces, and the iteration to end at.
 # With a plus sign, that is counted from the first safe point.

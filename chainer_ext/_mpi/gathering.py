@@ -9,12 +9,12 @@ from typing import Any, Callable, Iterator
 
 import numpy
 
+from chainer_ext._mpi import shards
+from chainer_ext._mpi.ranks import Ranks, portable
 from chainer_ext._npz import arrays as npz_arrays
 from chainer_ext._npz.arrays import to_host
 from chainer_ext._npz.slicing import as_bytes, blocks
 from chainer_ext._npz.streamed import StreamedArray
-from chainer_ext._run import shards
-from chainer_ext._run.ranks import Ranks, portable
 from chainer_ext._store import tree
 
 _PIECE_BYTES = 4 << 20

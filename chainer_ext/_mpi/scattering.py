@@ -16,13 +16,13 @@ from typing import Callable, Iterator, Mapping, NamedTuple
 
 import numpy
 
+from chainer_ext._mpi import shards
+from chainer_ext._mpi.ranks import Ranks, portable
 from chainer_ext._npz import reader
 from chainer_ext._npz.errors import MissingKeyError
 from chainer_ext._npz.npy import Member
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.slicing import Array
-from chainer_ext._run import shards
-from chainer_ext._run.ranks import Ranks, portable
 from chainer_ext._store import tree
 from chainer_ext._store.record import OTHER_RANK
 

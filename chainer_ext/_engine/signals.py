@@ -11,11 +11,11 @@ import time
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Iterable
 
+from chainer_ext._engine import launcher_events, workers
 from chainer_ext._log import logger
-from chainer_ext._run import launcher_events, workers
 
 if TYPE_CHECKING:
-    from chainer_ext._run.ranks import Ranks
+    from chainer_ext._mpi.ranks import Ranks
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 

@@ -21,7 +21,7 @@ from typing import Any, Mapping
 import numpy
 
 from chainer_ext._npz.arrays import is_array, is_finite
-from chainer_ext._run import generators, search
+from chainer_ext._state import generators, search
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, numpy.generic)
 # Code, connections and constants. They hold no state of the training, and stay the script's.

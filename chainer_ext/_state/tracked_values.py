@@ -10,10 +10,10 @@ from typing import Any, Callable, Container, Dict, Mapping
 from chainer_ext._log import logger
 from chainer_ext._npz.arrays import copy_into, is_array
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import generators, search
-from chainer_ext._run.originals import Kind, Originals
-from chainer_ext._run.stateful import Loading, Stateful
-from chainer_ext._run.value_codec import Decoder, Encoder, items_of, summary
+from chainer_ext._state import generators, search
+from chainer_ext._state.codec import Decoder, Encoder, items_of, summary
+from chainer_ext._state.originals import Kind, Originals
+from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
 from chainer_ext._store.record import PREFIX

@@ -12,9 +12,9 @@ import functools
 from typing import Any, Callable, Iterator, Mapping, Protocol
 
 from chainer_ext._log import logger
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._mpi.shards import ArraySource, Shard
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.shards import ArraySource, Shard
 from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX

@@ -11,7 +11,7 @@ from typing import Any, Callable, Mapping
 
 import numpy
 
-from chainer_ext._run import search
+from chainer_ext._state import search
 
 KINDS = (
     numpy.random.RandomState,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from chainer_ext._run.ranks import Ranks
+    from chainer_ext._mpi.ranks import Ranks
 
 # The order in which participants act. Records and commands come first, so that any snapshot of
 # this point includes them. An interruption is only noted here; the loop ends after the last one.

@@ -22,11 +22,11 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Iterator, NamedTuple
 
+from chainer_ext._engine import launcher_events
 from chainer_ext._fs import atomic
-from chainer_ext._run import launcher_events
 
 if TYPE_CHECKING:
-    from chainer_ext._run.ranks import Ranks
+    from chainer_ext._mpi.ranks import Ranks
 
 #: Holds the seconds between two reports, a space, and the folder that takes them.
 VARIABLE = "CHAINER_EXT_PROGRESS"
@@ -34,7 +34,7 @@ STATUS_SUFFIX, STACK_SUFFIX = ".json", ".stack"
 #: Makes a rank write its stacks, even while it holds the GIL. No launcher or scheduler sends it.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 
-_MPI_MODULES = ("chainermn.communicators.", "mpi4py.", "chainer_ext._run.ranks")
+_MPI_MODULES = ("chainermn.communicators.", "mpi4py.", "chainer_ext._mpi.ranks")
 _MPI_CALL = re.compile(r"\.(all_?(reduce|gather|toall)|barrier|bcast|gather|scatter|recv)", re.I)
 _WRITING_MODULE = "chainer_ext._npz.writer"
 

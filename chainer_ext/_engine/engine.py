@@ -17,13 +17,15 @@ import os
 import time
 from typing import Any, Callable, Mapping, NamedTuple, Protocol
 
+from chainer_ext._engine import history, launcher_events, progress
+from chainer_ext._engine.safe_point import Participant, require_same
 from chainer_ext._log import logger
+from chainer_ext._mpi import snapshots
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._mpi.shards import ArraySource
 from chainer_ext._npz import background
-from chainer_ext._run import history, launcher_events, progress, snapshots, stateful
-from chainer_ext._run.ranks import Ranks
-from chainer_ext._run.safe_point import Participant, require_same
-from chainer_ext._run.shards import ArraySource
-from chainer_ext._run.stateful import Loading, Notes, Stateful
+from chainer_ext._state import stateful
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import finite
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
@@ -269,6 +271,7 @@ class Engine:
         path = os.path.abspath(plan.store.path(plan.options.name))
 
         def on_saved() -> None:
+            launcher_events.emit(f"saved {record.iteration} {path}")
             self.longest_save = max(self.longest_save, time.monotonic() - started)
             if plan.options.on_saved is not None:
                 plan.options.on_saved()

@@ -15,7 +15,7 @@ from typing import Any, Callable, Mapping
 import numpy
 
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._run import generators
+from chainer_ext._state import generators
 from chainer_ext._store import tree
 
 _SMALL_BYTES = 1 << 16

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import signal
 
-from chainer_ext._run import safe_point
-from chainer_ext._run.clocks import Deadline
-from chainer_ext._run.engine import Engine
-from chainer_ext._run.signals import SignalWatch
+from chainer_ext._engine import safe_point
+from chainer_ext._engine.clocks import Deadline
+from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.signals import SignalWatch
 
 TIME_LIMIT = "time limit"
 

@@ -11,10 +11,10 @@ import os
 from typing import Callable, Iterator, List, NamedTuple, Union
 
 from chainer_ext._log import logger
+from chainer_ext._mpi import gathering, scattering, shards
+from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz import background
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._run import gathering, launcher_events, scattering, shards
-from chainer_ext._run.ranks import Ranks
 from chainer_ext._store import opening, tree
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.record import Record
@@ -68,15 +68,8 @@ def save(
 ) -> None:
     """Write what ``capture`` returns on each rank into one file."""
     arrays = ranks.run_on_all(capture)
-    path = os.path.abspath(store.path(options.name))
-
-    def on_saved() -> None:
-        launcher_events.emit(f"saved {record.iteration} {path}")
-        if options.on_saved is not None:
-            options.on_saved()
-
     sized = record._replace(world_size=ranks.size)
-    write = functools.partial(store.save, record=sized, options=options._replace(on_saved=on_saved))
+    write = functools.partial(store.save, record=sized, options=options)
     gathering.write_on_root(ranks, arrays, options.is_weight, write)
 
 
