@@ -158,7 +158,7 @@ class Loader:
         }
 
     def _require_fit(self, key: str, member: Any, out: Any) -> None:
-        misfit = self._misfit(member, out)
+        misfit = self._misfit(key, member, out)
         if misfit:
             raise SnapshotError(f"{self.source.name} does not fit: {key} has {misfit}.")
 
@@ -173,11 +173,16 @@ class Loader:
         else:
             out[...] = chainer.backend.get_device_from_array(out).send(saved)
 
-    def _misfit(self, member: Any, out: Any) -> str | None:
+    def _misfit(self, key: str, member: Any, out: Any) -> str | None:
         if member.shape != out.shape:
             return f"shape {member.shape} in the file and {out.shape} here"
         if member.dtype != out.dtype and not self._can_cast(member.dtype, out.dtype):
             return f"dtype {member.dtype} in the file and {out.dtype} here"
+        is_narrowed = out.dtype.kind in "iufc" and not numpy.can_cast(member.dtype, out.dtype)
+        if is_narrowed and _overflows(self.source.read(key), out.dtype):
+            return (
+                f"numbers in the file that are too large for {out.dtype}. Use {member.dtype} here"
+            )
         return None
 
     def _can_cast(self, saved: numpy.dtype, own: numpy.dtype) -> bool:
@@ -224,7 +229,7 @@ class Loader:
             return False
         if isinstance(value, chainer.get_array_types()):
             read_only = isinstance(value, numpy.ndarray) and not value.flags.writeable
-            return not read_only and self._misfit(member, value) is None
+            return not read_only and self._misfit(key, member, value) is None
         if value is None:
             return member.dtype.kind in "biufc"  # It may be a parameter.
         if self.scalar_types is not None:
@@ -295,6 +300,15 @@ def scalar_types(values: Mapping[str, Any]) -> dict[str, str]:
         elif isinstance(value, (list, tuple)) and value and hasattr(value[0], "dtype"):
             kinds[key] = "numpy"
     return kinds
+
+
+def _overflows(saved: numpy.ndarray, dtype: numpy.dtype) -> bool:
+    """Say whether a cast would wrap an integer around, or make a finite number infinite."""
+    if dtype.kind in "iu":
+        limits = numpy.iinfo(dtype)
+        return int(saved.min(initial=0)) < limits.min or int(saved.max(initial=0)) > limits.max
+    with numpy.errstate(over="ignore"):
+        return bool((numpy.isinf(saved.astype(dtype)) & numpy.isfinite(saved)).any())
 
 
 def _converts(saved: numpy.ndarray, kind: type) -> bool:
