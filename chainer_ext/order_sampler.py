@@ -13,9 +13,9 @@ __all__ = ["ChainedOrderSampler"]
 class ChainedOrderSampler:
     """Shuffles each epoch into an order that depends only on the seed and the order before it.
 
-    ``MultiprocessIterator`` and ``MultithreadIterator`` shuffle in the background, ahead of the
-    training, so a snapshot cannot record their random state. With this as their ``order_sampler``
-    it does not have to, because the previous order is in the snapshot.
+    It has no state of its own, because the previous order is in the snapshot. So even an iterator
+    that shuffles in the background resumes exactly with it, also under Chainer's own ``load_npz``.
+    The iterators of a run that this package resumes do not need it.
 
     Args:
         seed: Picks the chain of orders. Use the same one when you resume.

@@ -1,6 +1,7 @@
 """Replaces, during a save or load, the ``serialize`` methods that would crash or change results.
 
-The keys stay Chainer's own.
+The keys stay Chainer's own. An iterator that ``loaders.adopt`` has taken over needs none of this,
+but ``save_npz`` also meets iterators that belong to no run.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import chainer
 from chainer import iterators as stock
 
 from chainer_ext._chainer import layout
+from chainer_ext._chainer.loaders.loader import loader_of
 
 
 @contextlib.contextmanager
@@ -52,13 +54,12 @@ def patch_attribute(obj: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _safe_serialize(iterator: Any) -> Callable[[Any, Any], None] | None:
-    method = getattr(type(iterator), "serialize", None)
-    if method is stock.MultiprocessIterator.serialize:
+    if loader_of(iterator) is not None:
+        return None
+    if getattr(type(iterator), "serialize", None) is stock.MultiprocessIterator.serialize:
         return _multiprocess
-    if method is stock.MultithreadIterator.serialize:
-        return _multithread
     if isinstance(iterator, (stock.MultiprocessIterator, stock.MultithreadIterator)):
-        return _subclass
+        return _keeping_prefetched
     return _follower if type(iterator).__name__ == "_MultiNodeIteratorSlave" else None
 
 
@@ -69,16 +70,8 @@ def _multiprocess(iterator: Any, serializer: Any) -> None:
         iterator._reset_state(*iterator._state)
 
 
-def _multithread(iterator: Any, serializer: Any) -> None:
-    # Drawing the prefetched batch again would make results depend on when snapshots fell.
-    prefetched = iterator._next
-    stock.MultithreadIterator.serialize(iterator, serializer)
-    if isinstance(serializer, chainer.Serializer):
-        iterator._next = prefetched
-
-
-def _subclass(iterator: Any, serializer: Any) -> None:
-    # Its own method probably calls Chainer's, which throws the prefetched batches away.
+def _keeping_prefetched(iterator: Any, serializer: Any) -> None:
+    # Chainer's method throws the prefetched batches away, so a save would change the result.
     with contextlib.ExitStack() as stack:
         if isinstance(serializer, chainer.Serializer):
             if isinstance(iterator, stock.MultithreadIterator):

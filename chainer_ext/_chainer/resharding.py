@@ -17,7 +17,8 @@ import numpy
 from chainer.datasets import SubDataset
 from chainer.training import Trainer
 
-from chainer_ext._chainer import layout, seeded_iterator
+from chainer_ext._chainer import layout
+from chainer_ext._chainer.loaders import seeded_iterator
 from chainer_ext._chainer.state.trainer import TrainerState
 from chainer_ext._mpi import shards
 from chainer_ext._mpi.ranks import Ranks

@@ -1,7 +1,8 @@
-"""Keeps loader workers alive through the signals that make their training save and stop.
+"""Keeps the workers of a script's own pools alive through the signals that make it save and stop.
 
 Ctrl-C reaches the whole process group, and Slurm signals every process of a job. If a pool's
-worker dies of that, its batch never comes and the safe point is never reached.
+worker dies of that, its result never comes and the safe point is never reached. The workers of a
+run's iterators are no pool's: see ``_chainer/loaders``.
 """
 
 from __future__ import annotations
@@ -27,9 +28,11 @@ def ignore_signals_in_pools(numbers: Sequence[int]) -> Iterator[None]:
 
 
 def _make_worker(
-    make: Callable[..., Any], numbers: Sequence[int], *args: Any, target: Any, **kwargs: Any
+    make: Callable[..., Any], numbers: Sequence[int], context: Any, *, target: Any, **kwargs: Any
 ) -> Any:
-    worker = make(*args, target=functools.partial(_work, numbers, target), **kwargs)
+    if context.get_start_method() == "forkserver":  # The signal would kill the server.
+        context = multiprocessing.get_context("spawn")
+    worker = make(context, target=functools.partial(_work, numbers, target), **kwargs)
     # Pool.terminate() would send SIGTERM, and then wait for ever.
     worker.terminate = worker.kill
     return worker

@@ -1,9 +1,7 @@
 """SeededIterator's batches depend on the seed and the position, and on nothing else."""
 
-import contextlib
 import copy
 import multiprocessing
-import os
 import pickle
 import random
 import signal
@@ -95,6 +93,11 @@ def test_a_load_goes_on_after_the_last_batch_given_out(tmp_path, n_processes):
         assert [take(twin, 4) for twin in twins] == [expected] * 4
 
 
+def test_the_numbers_are_those_that_earlier_releases_drew():
+    example = take(SeededIterator(Noisy(), 2, seed=3, n_processes=1), 5)[-1][-1]
+    assert example[:3] == (0, 0.8891275678039923, 0.3473522989607205)
+
+
 def test_the_workers_follow_a_dataset_that_is_replaced():
     with SeededIterator([1] * 8, 2, n_processes=1) as iterator:
         assert [next(iterator), next(iterator)] == [[1, 1]] * 2
@@ -141,9 +144,6 @@ def test_an_image_job_that_is_signalled_and_killed_ten_times_matches_the_unbroke
         (process.cwd / "signalled").touch()
         assert (process.wait() == 75) == (number == signal.SIGTERM), process.output
         (process.cwd / "signalled").unlink()
-        if ranks is None and number == signal.SIGKILL:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.popen.pid, signal.SIGKILL)  # Its workers.
     last = harness.Process([*command, 2], tmp_path / "broken")
     last.wait(0)
     assert "Resumed from" in last.output

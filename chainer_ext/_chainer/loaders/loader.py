@@ -1,0 +1,153 @@
+"""Gives an iterator its next batch, and has workers load the ones after it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+from chainer.iterators._statemachine import iterator_statemachine
+
+from chainer_ext._chainer.loaders.examples import Examples, Task
+from chainer_ext._chainer.loaders.pool import Pool
+from chainer_ext._chainer.loaders.process import WorkerDiedError
+from chainer_ext._log import logger
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who loads an iterator's examples.
+
+    Attributes:
+        count: With 0, the training's own thread does.
+        are_processes: Otherwise they are threads.
+        batches_ahead: How many batches they load before these are asked for.
+        lifetime: They are replaced after this many batches.
+        warn_after: The seconds to wait for them before a warning.
+    """
+
+    count: int
+    are_processes: bool = True
+    batches_ahead: int = 1
+    lifetime: int | None = None
+    warn_after: float | None = None
+
+
+class Loader:
+    """The workers of one iterator, which keeps this as ``_chainer_ext_loader``.
+
+    A subclass says which seed each example gets.
+    """
+
+    _pool: Pool | None = None
+    _examples: Examples | None = None
+    _dataset: Any = None
+    _settings: tuple[int, Workers, int] | None = None
+    _is_too_random_for_threads = False
+
+    def next_batch(self, iterator: Any, workers: Workers) -> list[Any]:
+        """Do the work of the iterator's ``__next__``."""
+        # Chainer's own function keeps the counting, and the calls of the sampler, as they were.
+        state, indices = _advance(iterator, iterator._state)
+        if indices is None:
+            iterator._previous_epoch_detail = iterator.epoch_detail
+            raise StopIteration
+        ahead = _indices_ahead(iterator, state, workers.batches_ahead if workers.count else 0)
+        batches, offset = [], 0
+        for batch_indices in [indices, *ahead]:
+            batches.append(self.tasks(iterator, offset, batch_indices))
+            offset += len(batch_indices)
+        batch = self._load(iterator.dataset, workers, batches)
+        iterator._previous_epoch_detail, iterator._state = iterator.epoch_detail, state
+        return batch
+
+    def tasks(self, iterator: Any, offset: int, indices: Sequence[Any]) -> list[Task]:
+        """Return the tasks for a batch that starts ``offset`` examples after the last one given."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End the workers. They start again if another batch is asked for."""
+        pool, self._pool = self._pool, None
+        self._examples = self._dataset = self._settings = None
+        if pool is not None:
+            pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), **dict.fromkeys(["_pool", "_examples", "_dataset", "_settings"])}
+
+    def _load(self, dataset: Any, workers: Workers, batches: list[list[Task]]) -> list[Any]:
+        settings = len(dataset), workers, os.getpid()
+        is_worn = self._pool is not None and self._pool.batches == workers.lifetime
+        if dataset is not self._dataset or settings != self._settings or is_worn:
+            self.close()
+            self._dataset, self._settings = dataset, settings
+        if workers.count and workers.are_processes:
+            return self._load_in_processes(workers, batches)
+        if self._pool is not None:
+            self._pool.request(batches)
+            return self._pool.take(batches[0], workers.warn_after)
+        if self._examples is None:
+            examples = Examples(dataset)
+            examples.find_generators()
+            if workers.count and not self._is_too_random_for_threads:
+                batch = examples.load_unless_random(batches[0])
+                if batch is not None:
+                    self._pool = Pool(dataset, workers.count, in_processes=False)
+                    self._pool.request(batches[1:])
+                    return batch
+                self._give_up_threads()
+            self._examples = examples
+        return self._examples.load_here(batches[0])
+
+    def _load_in_processes(
+        self, workers: Workers, batches: list[list[Task]], tries: int = _TRIES
+    ) -> list[Any]:
+        if self._pool is None:
+            self._pool = Pool(self._dataset, workers.count, in_processes=True)
+        self._pool.request(batches)
+        try:
+            return self._pool.take(batches[0], workers.warn_after)
+        except WorkerDiedError as error:
+            self._pool.close()
+            self._pool = None
+            if tries == 1:
+                raise RuntimeError(
+                    f"{error}, and this batch has now failed {_TRIES} times. Signal 9 often means "
+                    "too little memory: use fewer workers. To find a crash in the dataset, load "
+                    "it with SerialIterator."
+                ) from None
+            logger.warning("%s. New workers load its examples again.", error)
+        return self._load_in_processes(workers, batches, tries - 1)
+
+    def _give_up_threads(self) -> None:
+        # Threads share their generators with each other and with the training.
+        self._is_too_random_for_threads = True
+        logger.warning(
+            "The dataset of a MultithreadIterator draws random numbers, which threads cannot do "
+            "repeatably. So it is loaded without threads, which may be slower. To load it in "
+            "parallel, use MultiprocessIterator."
+        )
+
+
+def loader_of(iterator: Any) -> Loader | None:
+    return getattr(iterator, "__dict__", {}).get("_chainer_ext_loader")
+
+
+def _advance(iterator: Any, state: Any) -> tuple[Any, Any]:
+    return iterator_statemachine(
+        state, iterator.batch_size, iterator.repeat, iterator.order_sampler, len(iterator.dataset)
+    )
+
+
+def _indices_ahead(iterator: Any, state: Any, count: int) -> list[Any]:
+    """Return the indices of up to ``count`` batches after ``state``, without drawing an order."""
+    batches: list[Any] = []
+    while len(batches) < count and (iterator.repeat or state.epoch == 0):
+        order, position = state.order, state.current_position
+        if order is not None and position + iterator.batch_size >= len(order):
+            return [*batches, order[position:]]
+        state, indices = _advance(iterator, state)
+        batches.append(indices)
+    return batches

@@ -1,0 +1,151 @@
+"""One worker process, which loads examples and hands them back through a file in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from typing import Any, Sequence
+
+import numpy
+
+from chainer_ext._chainer.loaders.examples import Examples, Task
+
+# Ctrl-C and a scheduler signal every process of a job, and the training still needs its batch.
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_POLL_SECONDS = 0.25
+
+
+class WorkerDiedError(RuntimeError):
+    """A worker process ended before it had loaded its examples."""
+
+
+class WorkerProcess:
+    """Starts a process with a copy of the dataset. One thread at a time may call `load`."""
+
+    def __init__(self, dataset: Any) -> None:
+        context = _context()
+        self._pipe, theirs = context.Pipe()
+        self._memory = _memory_file()
+        arguments = dataset, theirs, self._memory, os.getpid()
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
+        # The process inherits the mask, which protects it until it has set its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        # At exit, multiprocessing would send SIGTERM, and then wait for ever.
+        self._process._popen.terminate = self._process._popen.kill
+
+    def load(self, tasks: Sequence[Task]) -> list[Any]:
+        """Return the examples, or raise what the dataset raised."""
+        failure = self._ask(tasks)
+        if failure is not None:
+            error, text = failure
+            raise error from RuntimeError(f"In a worker:\n{text}")
+        with _rewound(self._memory, "rb") as file:
+            return [pickle.load(file) for _ in tasks]
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _ask(self, tasks: Sequence[Task]) -> Any:
+        """Send the tasks, and return the answer: ``None``, or an error and its traceback."""
+        with contextlib.suppress(EOFError, OSError):
+            self._pipe.send(tasks)
+            # A child of the worker may keep the pipe open after the worker has died.
+            while self._process.is_alive():
+                if self._pipe.poll(_POLL_SECONDS):
+                    return self._pipe.recv()
+        raise WorkerDiedError(f"A data-loading worker {self._how_it_ended()}")
+
+    def _how_it_ended(self) -> str:
+        self._process.join(_POLL_SECONDS)
+        status = self._process.exitcode
+        if status is None:
+            return "stopped answering"
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _context() -> Any:
+    method = multiprocessing.get_start_method(allow_none=True)
+    if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
+        return multiprocessing.get_context("fork")
+    resource_tracker.ensure_running()  # Starting it later would unblock the signals.
+    # Never "forkserver": a signal to the whole group kills the server.
+    return multiprocessing.get_context("spawn")
+
+
+def _memory_file() -> Connection:
+    """Return a file with no name. As a ``Connection``, it can be passed to a spawned process."""
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
+        return Connection(os.memfd_create("chainer_ext examples"))
+    with tempfile.TemporaryFile() as file:
+        return Connection(os.dup(file.fileno()))
+
+
+def _rewound(memory: Connection, mode: str) -> Any:
+    os.lseek(memory.fileno(), 0, os.SEEK_SET)
+    return open(memory.fileno(), mode, closefd=False)
+
+
+class _ExamplePickler(pickle.Pickler):
+    """Writes each array so that it comes back writable and in C order, as Chainer's do."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is numpy.ndarray and not (obj.flags.c_contiguous and obj.flags.writeable):
+            return obj.copy().__reduce_ex__(5)
+        return NotImplemented
+
+
+def _serve(dataset: Any, pipe: Connection, memory: Connection, parent: int) -> None:
+    """Run in the worker: load what the pipe asks for, until the parent ends."""
+    for number in _IGNORED_SIGNALS:
+        # Not SIG_IGN, which a program started by the dataset would inherit.
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    examples = Examples(dataset)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            tasks = pipe.recv()
+            try:
+                _write(examples, tasks, memory)
+            except Exception as error:
+                pipe.send((_picklable(error), traceback.format_exc()))
+                examples = Examples(dataset)  # It may have failed in the search for generators.
+            else:
+                pipe.send(None)
+
+
+def _write(examples: Examples, tasks: Sequence[Task], memory: Connection) -> None:
+    with _rewound(memory, "wb") as file:
+        for example in examples.load(tasks):
+            # Protocol 5 writes and reads an array with no copy in between.
+            _ExamplePickler(file, protocol=5).dump(example)
+    if examples.must_load_again():
+        _write(examples, tasks, memory)
+
+
+def _picklable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
