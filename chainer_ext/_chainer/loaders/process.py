@@ -1,4 +1,4 @@
-"""One worker process, which loads examples and hands them back through a file in memory."""
+"""One worker process, which loads examples and hands them back through shared memory."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ import multiprocessing
 import os
 import pickle
 import signal
-import tempfile
 import threading
 import time
 import traceback
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Sequence
 
-import numpy
-
 from chainer_ext._chainer.loaders.examples import Examples, Task
+from chainer_ext._chainer.loaders.shared_memory import SharedMemory
 
 # Ctrl-C and a scheduler signal every process of a job, and the training still needs its batch.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -34,7 +33,7 @@ class WorkerProcess:
     def __init__(self, dataset: Any) -> None:
         context = _context()
         self._pipe, theirs = context.Pipe()
-        self._memory = _memory_file()
+        self._memory = SharedMemory()
         arguments = dataset, theirs, self._memory, os.getpid()
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         # The process inherits the mask, which protects it until it has set its handlers.
@@ -49,19 +48,18 @@ class WorkerProcess:
 
     def load(self, tasks: Sequence[Task]) -> list[Any]:
         """Return the examples, or raise what the dataset raised."""
-        failure = self._ask(tasks)
+        written, failure = self._ask(tasks)
         if failure is not None:
             error, text = failure
             raise error from RuntimeError(f"In a worker:\n{text}")
-        with _rewound(self._memory, "rb") as file:
-            return [pickle.load(file) for _ in tasks]
+        return self._memory.read(written)
 
     def kill(self) -> None:
         self._process.kill()
         self._process.join()
 
     def _ask(self, tasks: Sequence[Task]) -> Any:
-        """Send the tasks, and return the answer: ``None``, or an error and its traceback."""
+        """Send the tasks, and return the examples as written, or an error and its traceback."""
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send(tasks)
             # A child of the worker may keep the pipe open after the worker has died.
@@ -87,29 +85,7 @@ def _context() -> Any:
     return multiprocessing.get_context("spawn")
 
 
-def _memory_file() -> Connection:
-    """Return a file with no name. As a ``Connection``, it can be passed to a spawned process."""
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
-        return Connection(os.memfd_create("chainer_ext examples"))
-    with tempfile.TemporaryFile() as file:
-        return Connection(os.dup(file.fileno()))
-
-
-def _rewound(memory: Connection, mode: str) -> Any:
-    os.lseek(memory.fileno(), 0, os.SEEK_SET)
-    return open(memory.fileno(), mode, closefd=False)
-
-
-class _ExamplePickler(pickle.Pickler):
-    """Writes each array so that it comes back writable and in C order, as Chainer's do."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is numpy.ndarray and not (obj.flags.c_contiguous and obj.flags.writeable):
-            return obj.copy().__reduce_ex__(5)
-        return NotImplemented
-
-
-def _serve(dataset: Any, pipe: Connection, memory: Connection, parent: int) -> None:
+def _serve(dataset: Any, pipe: Connection, memory: SharedMemory, parent: int) -> None:
     """Run in the worker: load what the pipe asks for, until the parent ends."""
     for number in _IGNORED_SIGNALS:
         # Not SIG_IGN, which a program started by the dataset would inherit.
@@ -121,21 +97,15 @@ def _serve(dataset: Any, pipe: Connection, memory: Connection, parent: int) -> N
         while True:
             tasks = pipe.recv()
             try:
-                _write(examples, tasks, memory)
+                written = memory.write(examples.load(tasks))
+                if examples.must_load_again():
+                    written = memory.write(examples.load(tasks))
+                answer = ForkingPickler.dumps((written, None))
             except Exception as error:
-                pipe.send((_picklable(error), traceback.format_exc()))
+                pipe.send((None, (_picklable(error), traceback.format_exc())))
                 examples = Examples(dataset)  # It may have failed in the search for generators.
             else:
-                pipe.send(None)
-
-
-def _write(examples: Examples, tasks: Sequence[Task], memory: Connection) -> None:
-    with _rewound(memory, "wb") as file:
-        for example in examples.load(tasks):
-            # Protocol 5 writes and reads an array with no copy in between.
-            _ExamplePickler(file, protocol=5).dump(example)
-    if examples.must_load_again():
-        _write(examples, tasks, memory)
+                pipe.send_bytes(answer)
 
 
 def _picklable(error: Exception) -> Exception:
