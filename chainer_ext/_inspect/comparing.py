@@ -10,7 +10,8 @@ from typing import Any, Iterator
 
 import numpy
 
-from chainer_ext._inspect import member_diff
+from chainer_ext._inspect import member_diff, ranks, summaries
+from chainer_ext._mpi import shards
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
@@ -23,9 +24,11 @@ _BOOKKEEPING = re.compile(
     r"/commands(/steering)?/(run|answers|(applied|pending)/\d+/0)$"
     r"|extensions/[^/]+/state/(folder|history)$"
 )
+# A list that is made from a set of names, so that its order depends on the hash seed.
+_UNORDERED = re.compile(r"/held/.*/shared$")
 _PYTHONS_GENERATOR = "/global/python/1"
 _OUTLINES = (PREFIX + "state", PREFIX + "params")
-_ABSENT_KEYS = PREFIX + "absent"
+TRAINERS_MODELS = "updater/model:"
 # JSON beyond either limit is compared as bytes, since parsing takes many times its size.
 _MAX_CHARACTERS = 16 << 20
 _MAX_MARKS = 1_000_000
@@ -45,35 +48,73 @@ def differences(first: str, second: str) -> Iterator[tuple[str, str]]:
         if all(records):
             for field in ("kind", "iteration", "world_size"):
                 yield from _values(field, *(getattr(record, field) for record in records))
-        keys = {*a.members, *b.members} - {RECORD_KEY}
-        for key in sorted(keys, key=lambda key: (key.startswith(PREFIX), key)):
-            if not _TIME.search(key):
-                # An outline names its arrays by the keys that they have in the file.
-                yield from (
-                    one for one in _members(key, a, b) if one[0] == key or one[0] not in keys
-                )
+        for rank in sorted({*ranks.ranks_in(a), *ranks.ranks_in(b)}):
+            start = shards.prefix(rank) if rank else ""
+            for key, how in _rank_differences(_Rank(a, rank), _Rank(b, rank)):
+                yield start + key, how
 
 
-def _members(key: str, a: Archive, b: Archive) -> Iterator[tuple[str, str]]:
-    # A rank stores only what differs from rank 0's.
-    shared = OTHER_RANK.sub("", key, count=1)
-    in_a, in_b = (key if key in archive.members else shared for archive in (a, b))
-    if in_a not in a.members or in_b not in b.members:
-        yield key, f"only in {'A' if in_a in a.members else 'B'}"
+def have_trainers_models(first: str, second: str) -> bool:
+    """Say whether both files hold the models of a trainer, and for the same ranks."""
+    with Archive(first) as a, Archive(second) as b:
+        return ranks.ranks_in(a) == ranks.ranks_in(b) and all(
+            any(key.startswith(TRAINERS_MODELS) for key in file.members) for file in (a, b)
+        )
+
+
+class _Rank:
+    """One rank's members of a file, under keys that do not depend on the hash seed."""
+
+    def __init__(self, archive: Archive, rank: int) -> None:
+        stored = {
+            key: member_diff.OpenMember(archive, at)
+            for key, at in ranks.keys_of(archive, rank).items()
+            if key != RECORD_KEY
+        }
+        self._rank = rank
+        self._summaries = summaries.SummaryNames()
+        for key, member in stored.items():
+            if key in _OUTLINES or key.endswith(summaries.NAMES):
+                with parsing(archive.name, key):
+                    self._summaries.collect(key, _document(key, member))
+        self.members = {self._summaries.rename_key(key): one for key, one in stored.items()}
+
+    def document(self, key: str) -> Any:
+        with parsing(self.members[key].archive.name, key):
+            return self._summaries.rename_document(key, _document(key, self.members[key]))
+
+    def is_rank_zeros(self, key: str) -> bool:
+        """Say whether this is another rank, which has stored nothing of its own for the key."""
+        member = self.members.get(key)
+        return self._rank > 0 and member is not None and not OTHER_RANK.match(member.key)
+
+
+def _rank_differences(a: _Rank, b: _Rank) -> Iterator[tuple[str, str]]:
+    keys = {*a.members, *b.members}
+    for key in sorted(keys, key=lambda key: (key.startswith(PREFIX), key)):
+        is_time = _TIME.search(key) and not key.startswith(TRAINERS_MODELS)
+        if not (is_time or (a.is_rank_zeros(key) and b.is_rank_zeros(key))):
+            # An outline names its arrays by the keys that they have in the file.
+            yield from (one for one in _members(key, a, b) if one[0] == key or one[0] not in keys)
+
+
+def _members(key: str, a: _Rank, b: _Rank) -> Iterator[tuple[str, str]]:
+    if key not in a.members or key not in b.members:
+        yield key, f"only in {'A' if key in a.members else 'B'}"
         return
-    x, y = member_diff.OpenMember(a, in_a), member_diff.OpenMember(b, in_b)
+    x, y = a.members[key], b.members[key]
     one, other = x.member, y.member
     if one.is_none or other.is_none:
         if one.is_none != other.is_none:
             yield key, f"None in {'A' if one.is_none else 'B'} only"
     elif one == other and member_diff.have_same_bytes(x, y):
         return
-    elif one.dtype.hasobject or other.dtype.hasobject or shared == PREFIX + "pickle":
+    elif one.dtype.hasobject or other.dtype.hasobject or key == PREFIX + "pickle":
         yield key, "the pickles differ"
     elif key.endswith(_PYTHONS_GENERATOR) and _is_unused(x) and _is_unused(y):
         return
-    elif None not in (documents := (_document(shared, x), _document(shared, y))):
-        with parsing(f"{a.name} or {b.name}", shared):
+    elif None not in (documents := (a.document(key), b.document(key))):
+        with parsing(f"{x.archive.name} or {y.archive.name}", key):
             yield from _values(key, *documents)
     elif how := member_diff.difference(x, y):
         yield key, how
@@ -95,7 +136,7 @@ def _document(key: str, stored: member_diff.OpenMember) -> Any:
         document = _parsed(text)
         if key in _OUTLINES:
             return _readable(document["value"] if key.endswith("params") else document)
-        return dict.fromkeys(document) if key == _ABSENT_KEYS else document
+        return document
     return None
 
 
@@ -103,7 +144,7 @@ def _json_text(key: str, stored: member_diff.OpenMember) -> str:
     """Return the text of a member that may hold JSON and is small enough to parse."""
     member = stored.member
     is_text = member.dtype.kind == "U" and member.shape == ()
-    named = key in (*_OUTLINES, _ABSENT_KEYS) or key.endswith("/state")
+    named = key in _OUTLINES or key.endswith("/state")
     is_bytes = named and member.dtype == numpy.uint8
     if not (is_text or is_bytes) or member.nbytes > _MAX_CHARACTERS * (4 if is_text else 1):
         return ""
@@ -144,6 +185,8 @@ def _values(key: str, x: Any, y: Any) -> Iterator[tuple[str, str]]:
         for name in {**x, **y}:
             yield from _values(f"{key}/{name}", x.get(name, _ABSENT), y.get(name, _ABSENT))
     elif isinstance(x, list) and isinstance(y, list):
+        if _UNORDERED.search(key):
+            x, y = sorted(x, key=repr), sorted(y, key=repr)
         if len(x) != len(y):
             yield key, f"{len(x)} items against {len(y)}"
         # In a log, every row after the first that differs would too.

@@ -22,15 +22,22 @@ _WEIGHTS_SHOWN = 20
 _OTHERS_SHOWN = 2
 
 
-def lines(differences: Iterable[tuple[str, str]], *, everything: bool) -> Iterator[str]:
-    """Give the lines to print. A key that is none of a trainer's counts as a weight."""
+def lines(
+    differences: Iterable[tuple[str, str]], *, everything: bool, has_models: bool
+) -> Iterator[str]:
+    """Give the lines to print. A key that is none of a trainer's counts as a weight.
+
+    Args:
+        has_models: Whether both files hold a trainer's models. In any other file, weights may be
+            under any key or in a pickle, so they cannot be called the same.
+    """
     groups: dict[str, list[str]] = {name: [] for name in _GROUPS}
     for key, how in differences:
         bare = OTHER_RANK.sub("", key, count=1)
         name = next((name for name, pattern in _GROUPS.items() if pattern.search(bare)), _WEIGHTS)
         groups[name].append(f"{key}: {how}")
-    if not groups[_WEIGHTS]:
-        yield "The weights are the same."
+    if has_models and not groups[_WEIGHTS]:
+        yield "The weights of the updater's models are the same."
     for name, found in groups.items():
         if everything or len(found) <= (_WEIGHTS_SHOWN if name == _WEIGHTS else _OTHERS_SHOWN):
             yield from found

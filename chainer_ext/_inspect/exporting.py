@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import zipfile
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
-from chainer_ext._inspect import listing
+from chainer_ext._inspect import listing, member_diff, ranks
 from chainer_ext._npz.arrays import is_finite
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
@@ -18,6 +18,8 @@ _IN_A_TRAINER = "updater/model:"
 _TRACKED = "tracked/"
 _PERSISTS_FINAL_STATE = "final_state.npz"
 _WHOLE_FILE = "model"
+# Ranks that train one model on different data each have their own.
+_BATCH_STATISTICS = ("avg_mean", "avg_var", "N")
 
 
 class Exported(NamedTuple):
@@ -29,14 +31,16 @@ class Exported(NamedTuple):
     is_finite: bool
 
 
-def export(path: str, output: str, choice: str | None) -> Exported:
+def export(path: str, output: str, choice: str | None, rank: int | None = None) -> Exported:
     """Write a model of the file, or of the folder's newest snapshot, to ``output``.
 
     Args:
         choice: A model's name, and perhaps a path to a link inside it: ``main/predictor``.
+        rank: The rank whose part is written. By default, all ranks' parts are put together.
 
     Raises:
-        SnapshotError: If the file is damaged, or ``choice`` does not settle which model is meant.
+        SnapshotError: If the file is damaged, if ``choice`` does not settle which model is meant,
+            or if the ranks' parts do not make one model.
     """
     final = os.path.join(path, _PERSISTS_FINAL_STATE)
     is_finished_model = os.path.isfile(final) and listing.resumable(path) is None
@@ -48,18 +52,52 @@ def export(path: str, output: str, choice: str | None) -> Exported:
         )
     with Archive(source) as archive:
         archive.verify(())
-        name, prefix = _choose(archive, choice)
-        keys = _keys(archive, prefix)
+        places = _places(archive, rank)
+        name, prefix = _choose(archive, places, choice)
+        keys = _keys(places, prefix)
+        stored_as = {
+            key: _common_place(archive, prefix + key, places[prefix + key]) for key in keys
+        }
         for key in keys:
-            member = archive.members[prefix + key]
+            member = archive.members[stored_as[key]]
             if member.dtype.hasobject and not member.is_none:
                 raise SnapshotError(
                     f"{source} holds a pickled object under {prefix}{key}, which export does not "
                     "load. Pick a link without it with --model."
                 )
-        arrays = {key: archive.read(prefix + key) for key in keys}
+        arrays = {key: archive.read(stored_as[key]) for key in keys}
     write_npz(output, arrays)
     return Exported(source, name, keys, all(map(is_finite, arrays.values())))
+
+
+def _places(archive: Archive, rank: int | None) -> dict[str, dict[int, str]]:
+    """Return, for each key of the chosen ranks, where the file stores it for each that has it."""
+    present = ranks.ranks_in(archive)
+    if rank is not None and rank not in present:
+        raise ValueError(f"{archive.name} has no rank {rank}. --rank takes 0 to {present[-1]}.")
+    places: dict[str, dict[int, str]] = {}
+    for one in present if rank is None else [rank]:
+        for key, stored_as in ranks.keys_of(archive, one).items():
+            places.setdefault(key, {})[one] = stored_as
+    return places
+
+
+def _common_place(archive: Archive, key: str, places: dict[int, str]) -> str:
+    """Return where the array for a key is stored, if the ranks that have one agree on it."""
+    # A layer that a rank never runs may have no weights there.
+    filled = {rank: at for rank, at in places.items() if not archive.members[at].is_none}
+    (first, place), *others = (filled or places).items()
+    for rank, other in others:
+        if other == place:
+            continue
+        a, b = member_diff.OpenMember(archive, place), member_diff.OpenMember(archive, other)
+        may_differ = key.rpartition("/")[2] in _BATCH_STATISTICS
+        if a.member != b.member or not (may_differ or member_diff.have_same_bytes(a, b)):
+            raise SnapshotError(
+                f"In {archive.name}, {key} differs between rank {first} and rank {rank}, so the "
+                "ranks' parts do not make one model. Export each part with --rank."
+            )
+    return place
 
 
 def _is_plain(path: str) -> bool:
@@ -70,9 +108,9 @@ def _is_plain(path: str) -> bool:
         return read_record(archive.container) is None
 
 
-def _choose(archive: Archive, choice: str | None) -> tuple[str, str]:
+def _choose(archive: Archive, keys: Collection[str], choice: str | None) -> tuple[str, str]:
     """Return the name of the chosen model, and the prefix of its keys."""
-    models = _models(archive)
+    models = _models(archive, keys)
     if not models:
         raise SnapshotError(f"{archive.name} holds no model.")
     if choice is None:
@@ -82,29 +120,29 @@ def _choose(archive: Archive, choice: str | None) -> tuple[str, str]:
             )
         return models.popitem()
     wanted = choice.strip("/") + "/"
-    models.update((_TRACKED + name, f"{_TRACKED}{name}/") for name in _links(archive, _TRACKED))
+    models.update((_TRACKED + name, f"{_TRACKED}{name}/") for name in _links(keys, _TRACKED))
     for name, prefix in models.items():
-        if wanted.startswith(f"{name}/") and _keys(archive, prefix + wanted[len(name) + 1 :]):
+        if wanted.startswith(f"{name}/") and _keys(keys, prefix + wanted[len(name) + 1 :]):
             return wanted[:-1], prefix + wanted[len(name) + 1 :]
-    links = [f"{name}/{link}" for name in models for link in _links(archive, models[name])]
+    links = [f"{name}/{link}" for name in models for link in _links(keys, models[name])]
     raise SnapshotError(
         f"{archive.name} holds no model {choice!r}. --model takes "
         f"{', '.join([*models, *links[:10]])}."
     )
 
 
-def _models(archive: Archive) -> dict[str, str]:
+def _models(archive: Archive, keys: Collection[str]) -> dict[str, str]:
     """Return the prefix of each model's keys, by the model's name."""
     record = read_record(archive.container)
-    found = {name: f"{_IN_A_TRAINER}{name}/" for name in _links(archive, _IN_A_TRAINER)}
+    found = {name: f"{_IN_A_TRAINER}{name}/" for name in _links(keys, _IN_A_TRAINER)}
     if record is not None and record.kind == "params":
         states = params.prefixes(archive)
         found.update((place or _WHOLE_FILE, prefix) for place, prefix in states.items())
     elif record is not None and not found:
-        found = {name: f"{name}/" for name in _links(archive, "")}
+        found = {name: f"{name}/" for name in _links(keys, "")}
     elif not found:
         found = {_WHOLE_FILE: ""}
-    return {name: prefix for name, prefix in found.items() if _is_model(_keys(archive, prefix))}
+    return {name: prefix for name, prefix in found.items() if _is_model(_keys(keys, prefix))}
 
 
 def _is_model(keys: list[str]) -> bool:
@@ -113,10 +151,10 @@ def _is_model(keys: list[str]) -> bool:
     return bool(keys) and not any(marks <= set(keys) for marks in others)
 
 
-def _keys(archive: Archive, prefix: str) -> list[str]:
-    ours = (key for key in archive.members if not key.startswith(PREFIX))
+def _keys(keys: Collection[str], prefix: str) -> list[str]:
+    ours = (key for key in keys if not key.startswith(PREFIX))
     return [key[len(prefix) :] for key in ours if key.startswith(prefix)]
 
 
-def _links(archive: Archive, prefix: str) -> list[str]:
-    return sorted({key.partition("/")[0] for key in _keys(archive, prefix) if "/" in key})
+def _links(keys: Collection[str], prefix: str) -> list[str]:
+    return sorted({key.partition("/")[0] for key in _keys(keys, prefix) if "/" in key})

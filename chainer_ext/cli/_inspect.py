@@ -65,6 +65,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="NAME",
         help="one of several models, such as gen, or a link inside one, such as main/predictor",
     )
+    parser.add_argument(
+        "--rank", type=int, metavar="N", help="only this MPI rank's part; default: all ranks' parts"
+    )
     parser.set_defaults(run=_export)
 
 
@@ -128,12 +131,13 @@ def _verify(args: argparse.Namespace) -> int:
 
 def _diff(args: argparse.Namespace) -> int:
     from chainer_ext._inspect import diff_report
-    from chainer_ext._inspect.comparing import differences
+    from chainer_ext._inspect.comparing import differences, have_trainers_models
     from chainer_ext._inspect.listing import snapshot_at
 
     try:
         first, second = snapshot_at(args.first), snapshot_at(args.second)
         found = list(differences(first, second))
+        has_models = have_trainers_models(first, second)
     except (OSError, ValueError) as error:
         complain(error)
         return 2
@@ -141,7 +145,7 @@ def _diff(args: argparse.Namespace) -> int:
         say(f"{first} and {second} hold the same state.")
         return 0
     say(f"{first} (A) and {second} (B) differ:")
-    for line in diff_report.lines(found, everything=args.all):
+    for line in diff_report.lines(found, everything=args.all, has_models=has_models):
         say(f"  {line}")
     return 1
 
@@ -149,7 +153,7 @@ def _diff(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     from chainer_ext._inspect.exporting import export
 
-    source, name, keys, is_finite = export(args.path, args.output, args.model)
+    source, name, keys, is_finite = export(args.path, args.output, args.model, args.rank)
     say(f"Wrote {args.output}: the model {name} of {source}, with {len(keys)} arrays.")
     if not is_finite:
         say("Warning: it holds NaN or an infinity. `chainer-ext ls` shows the finite snapshots.")
