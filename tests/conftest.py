@@ -8,6 +8,7 @@ import pytest
 import harness
 from chainer_ext._compat import require_chainer
 from chainer_ext._state import search
+from chainer_ext.cli import main
 
 require_chainer()
 
@@ -47,3 +48,15 @@ def pytest_runtest_setup(item):
 def no_process_outlives_its_test():
     yield
     harness.close_all()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Calls ``chainer-ext``, and returns its status and all that it printed."""
+
+    def call(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return status, "".join(capsys.readouterr())
+
+    return call

@@ -12,23 +12,23 @@ import numpy
 import pytest
 from chainer import training
 from chainer.backends import cuda
-from exact import tiny
-from exact.test_found_state import clear_first, scripted_updater
 
 import chainer_ext
 import harness
+import rig
+from rig import clear_first, scripted_updater
 
 pytestmark = pytest.mark.gpu
 
 
-class Net(tiny.Net):
+class Net(rig.Net):
     def forward(self, x):
         return self[1](F.dropout(self[0](x)))
 
 
 @pytest.fixture(autouse=True)
 def with_dropout(monkeypatch):
-    monkeypatch.setattr(tiny, "Net", Net)
+    monkeypatch.setattr(rig, "Net", Net)
     # Chainer refuses to fork once CUDA is in use, as it is here. With one device it does not fork.
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "spawn")
 
@@ -40,7 +40,7 @@ def two_devices():
 
 
 def weights(owner):
-    link = owner if isinstance(owner, chainer.Link) else tiny.optimizer(owner).target
+    link = owner if isinstance(owner, chainer.Link) else rig.optimizer(owner).target
     return {path: cuda.to_cpu(param.array).tobytes() for path, param in link.namedparams()}
 
 
@@ -57,7 +57,7 @@ def test_parallel_updater_resumes_exactly_with_dropout_on_both_devices(tmp_path,
         seed(0, 1)
         return training.ParallelUpdater(iterator, main, devices={"main": 0, "other": 1})
 
-    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, parallel), weights)
+    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, parallel), weights)
 
 
 def multiprocess(devices):
@@ -77,9 +77,9 @@ def test_multiprocess_updater_on_one_device_resumes_exactly_though_its_model_mov
 
     def build(out):
         seed(*[0] * is_seeded_by_script)
-        return tiny.trainer(out, multiprocess([0]))
+        return rig.trainer(out, multiprocess([0]))
 
-    tiny.assert_exact(tmp_path, build, weights)
+    rig.assert_exact(tmp_path, build, weights)
     assert "not be exact" not in caplog.text
 
 
@@ -87,7 +87,7 @@ def test_multiprocess_updater_on_two_devices_says_at_the_start_that_it_is_not_ex
     tmp_path, caplog, two_devices
 ):
     seed()
-    trainer = tiny.trainer(tmp_path, multiprocess([0, 1]))
+    trainer = rig.trainer(tmp_path, multiprocess([0, 1]))
     with chainer_ext.Manager("t", trainer), pytest.raises(InterruptedError):
         signal.raise_signal(signal.SIGTERM)  # It ends at the first safe point, before the fork.
         trainer.run()
@@ -107,16 +107,16 @@ def on_gpu(kind):
 
 def test_accumulated_gradients_on_a_gpu_are_restored(tmp_path):
     updater = on_gpu(scripted_updater(clear_first))
-    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, updater), weights)
+    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, updater), weights)
 
 
 def test_a_plain_loop_with_tracked_gpu_arrays_resumes_exactly(tmp_path):
     def train(out, until=None):
         seed(0)
         numpy.random.seed(0)
-        model = tiny.model().to_device(0)
+        model = rig.model().to_device(0)
         optimizer = chainer.optimizers.MomentumSGD().setup(model)
-        iterator = chainer_ext.SeededIterator(tiny.examples(), 4)
+        iterator = chainer_ext.SeededIterator(rig.examples(), 4)
         total, recent = cuda.cupy.zeros(1, "f"), collections.deque(maxlen=3)
         with contextlib.suppress(InterruptedError), chainer_ext.Run(out) as run:
             run.track(optimizer=optimizer, iterator=iterator, total=total, recent=recent)
@@ -137,10 +137,10 @@ def test_a_plain_loop_with_tracked_gpu_arrays_resumes_exactly(tmp_path):
 def test_with_reseeding_off_the_scripts_own_numbers_are_kept_and_a_warning_says_so(
     tmp_path, monkeypatch, caplog
 ):
-    plain = tiny.trainer(tmp_path / "plain", on_gpu(training.StandardUpdater))
+    plain = rig.trainer(tmp_path / "plain", on_gpu(training.StandardUpdater))
     plain.run()
     monkeypatch.setenv("CHAINER_EXT_NO_CUDA_RESEED", "1")
-    managed = tiny.launch(tiny.trainer(tmp_path / "managed", on_gpu(training.StandardUpdater)))
+    managed = rig.launch(rig.trainer(tmp_path / "managed", on_gpu(training.StandardUpdater)))
     assert weights(managed) == weights(plain)
     assert "CHAINER_EXT_NO_CUDA_RESEED is set, so a resume is not exact" in caplog.text
 

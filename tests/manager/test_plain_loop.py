@@ -8,10 +8,10 @@ import signal
 import chainer
 import numpy
 import pytest
-from exact import tiny
 
 import chainer_ext
 import harness
+import rig
 from chainer_ext.cli import main
 
 WITHOUT_CHAINER = """
@@ -71,9 +71,9 @@ def test_a_loop_without_chainer_is_steered_resumed_and_shown(tmp_path, capsys):
 def train(out, until=None, obeys=True, **options):
     """Accumulate gradients over three batches, and return the run and the weights."""
     numpy.random.seed(0)
-    model = tiny.model()
+    model = rig.model()
     optimizer = chainer.optimizers.Adam().setup(model)
-    iterator = chainer.iterators.SerialIterator(tiny.examples(), 4)
+    iterator = chainer.iterators.SerialIterator(rig.examples(), 4)
     with contextlib.suppress(InterruptedError), chainer_ext.Run(out, **options) as run:
         run.track(optimizer=optimizer, model=model, iterator=iterator)
         run.resume()
@@ -87,7 +87,7 @@ def train(out, until=None, obeys=True, **options):
             if run.iteration + 1 == until:
                 signal.raise_signal(signal.SIGTERM)
             run.step(loss=loss)
-    return run, tiny.weights(model)
+    return run, rig.weights(model)
 
 
 def test_accumulated_gradients_are_restored_and_stock_chainer_reads_the_model(tmp_path):
@@ -95,9 +95,9 @@ def test_accumulated_gradients_are_restored_and_stock_chainer_reads_the_model(tm
         assert train(tmp_path / "broken", until)[0].iteration == until
     expected = train(tmp_path / "unbroken")[1]
     assert train(tmp_path / "broken")[1] == expected
-    model = tiny.model()
+    model = rig.model()
     chainer.serializers.load_npz(tmp_path / "broken/trainer_snapshot.npz", model, "model/")
-    assert tiny.weights(model) == expected
+    assert rig.weights(model) == expected
 
 
 def test_a_mirror_brings_the_run_and_its_commands_to_an_empty_disk(tmp_path):

@@ -10,27 +10,12 @@ import numpy
 import pytest
 from chainer import training
 from chainer.training import extensions, triggers
-from exact import tiny
 
 import chainer_ext
 import harness
+import rig
 from chainer_ext import cli
-
-
-def scripted_updater(step):
-    class Updater(training.StandardUpdater):
-        def update_core(self):
-            main = self.get_optimizer("main")
-            loss = main.target(*self.converter(next(self.get_iterator("main"))))
-            step(self.iteration, main, loss.backward)
-
-    return Updater
-
-
-def clear_first(n, optimizer, backward):
-    n % 4 or optimizer.target.cleargrads()
-    backward()
-    n % 4 == 3 and optimizer.update()
+from rig import clear_first, scripted_updater
 
 
 def clear_last(n, optimizer, backward, clear="cleargrads"):
@@ -73,60 +58,60 @@ def ordinary(n, optimizer, backward):
     ],
 )
 def test_gradients_that_live_across_iterations_are_restored(tmp_path, step):
-    tiny.assert_exact(
-        tmp_path, lambda out: tiny.trainer(out, scripted_updater(step)), stops=(1, 2, 6, 7)
+    rig.assert_exact(
+        tmp_path, lambda out: rig.trainer(out, scripted_updater(step)), stops=(1, 2, 6, 7)
     )
 
 
 @pytest.mark.parametrize("updater", [training.StandardUpdater, scripted_updater(ordinary)])
 def test_an_ordinary_snapshot_holds_no_copy_of_the_gradients_or_the_model(tmp_path, updater):
     for stop in (5, None):
-        trainer = tiny.trainer(tmp_path, updater, width=1000)
-        wrapper = chainer.links.Classifier(tiny.optimizer(trainer).target.predictor)
-        held_out = chainer.iterators.SerialIterator(tiny.examples(), 10, repeat=False)
+        trainer = rig.trainer(tmp_path, updater, width=1000)
+        wrapper = chainer.links.Classifier(rig.optimizer(trainer).target.predictor)
+        held_out = chainer.iterators.SerialIterator(rig.examples(), 10, repeat=False)
         trainer.extend(extensions.Evaluator(held_out, wrapper))
-        tiny.launch(trainer, stop)
+        rig.launch(trainer, stop)
         arrays = harness.read_npz(tmp_path / "trainer_snapshot.npz")
         assert sum(array.shape == (1000, 3) for array in arrays.values()) == 2  # W, and momentum.
 
 
 def test_the_replicas_of_a_parallel_updater_are_restored(tmp_path):
     def parallel(iterator, main):
-        models = {"main": main.target, "other": tiny.model()}
+        models = {"main": main.target, "other": rig.model()}
         return training.ParallelUpdater(
             iterator, main, models=models, devices=dict.fromkeys(models, -1)
         )
 
-    tiny.assert_exact(tmp_path, lambda out: tiny.trainer(out, parallel))
+    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, parallel))
 
 
 class Average(training.Extension):
     def initialize(self, trainer):
-        self.models = {"slow": copy.deepcopy(tiny.optimizer(trainer).target)}
+        self.models = {"slow": copy.deepcopy(rig.optimizer(trainer).target)}
 
     def __call__(self, trainer):
-        for mean, now in zip(self.models["slow"].params(), tiny.optimizer(trainer).target.params()):
+        for mean, now in zip(self.models["slow"].params(), rig.optimizer(trainer).target.params()):
             mean.array += 0.1 * (now.array - mean.array)
 
 
 def test_a_model_that_an_extension_makes_in_initialize_is_restored(tmp_path, caplog):
     def build(out):
-        trainer = tiny.trainer(out)
+        trainer = rig.trainer(out)
         trainer.extend(Average())
         return trainer
 
-    tiny.assert_exact(
-        tmp_path, build, lambda t: tiny.weights(t.get_extension("Average").models["slow"])
+    rig.assert_exact(
+        tmp_path, build, lambda t: rig.weights(t.get_extension("Average").models["slow"])
     )
     assert "not restored" not in caplog.text
 
 
 def test_an_optimizer_an_iterator_and_a_generator_in_a_closure_are_restored(tmp_path):
     def build(out):
-        trainer = tiny.trainer(out)
+        trainer = rig.trainer(out)
         side = chainer.optimizers.Adam().setup(chainer.links.Linear(None, 3))
         batches, noises = (
-            chainer_ext.SeededIterator(tiny.examples(), 3),
+            chainer_ext.SeededIterator(rig.examples(), 3),
             [numpy.random.default_rng(0)],
         )
 
@@ -139,18 +124,18 @@ def test_an_optimizer_an_iterator_and_a_generator_in_a_closure_are_restored(tmp_
         trainer.side = side.target
         return trainer
 
-    tiny.assert_exact(tmp_path, build, lambda trainer: tiny.weights(trainer.side))
+    rig.assert_exact(tmp_path, build, lambda trainer: rig.weights(trainer.side))
 
 
 @pytest.mark.parametrize(
     ("later", "reason"), [(None, "has not made it"), (4, "has shape"), ("other", "Classifier in")]
 )
 def test_a_held_model_that_is_absent_or_does_not_fit_is_named(tmp_path, caplog, later, reason):
-    first, second = tiny.trainer(tmp_path), tiny.trainer(tmp_path)
-    first.updater.teacher = tiny.model(2)
-    second.updater.teacher = chainer.Link() if later == "other" else later and tiny.model(later)
-    tiny.launch(first, 3)
-    assert tiny.launch(second).updater.iteration == 16
+    first, second = rig.trainer(tmp_path), rig.trainer(tmp_path)
+    first.updater.teacher = rig.model(2)
+    second.updater.teacher = chainer.Link() if later == "other" else later and rig.model(later)
+    rig.launch(first, 3)
+    assert rig.launch(second).updater.iteration == 16
     (line,) = [line for line in caplog.messages if "updater.teacher is not restored" in line]
     assert reason in line
 
@@ -172,13 +157,13 @@ class Lookahead:
 
 def test_the_state_and_the_changed_rates_of_optimizer_hooks_are_restored(tmp_path):
     def build(out):
-        trainer, decay = tiny.trainer(out), chainer.optimizer_hooks.WeightDecay(0.1)
-        tiny.optimizer(trainer).add_hook(decay)
-        tiny.optimizer(trainer).add_hook(Lookahead())
+        trainer, decay = rig.trainer(out), chainer.optimizer_hooks.WeightDecay(0.1)
+        rig.optimizer(trainer).add_hook(decay)
+        rig.optimizer(trainer).add_hook(Lookahead())
         trainer.extend(lambda trainer: setattr(decay, "rate", decay.rate * 0.9))
         return trainer
 
-    tiny.assert_exact(tmp_path, build)
+    rig.assert_exact(tmp_path, build)
 
 
 class Growing(training.Extension):
@@ -190,22 +175,22 @@ class Growing(training.Extension):
     def __call__(self, trainer):
         if trainer.updater.iteration == 5:
             self.size, self.iterator.batch_size = 40, 8
-            self.iterator.dataset = tiny.examples(40)
+            self.iterator.dataset = rig.examples(40)
             self.iterator.reset()
 
     def serialize(self, serializer):
         self.size = serializer("size", self.size)
-        self.iterator.dataset = tiny.examples(self.size)
+        self.iterator.dataset = rig.examples(self.size)
 
 
 def growing(out, kind=Growing):
-    trainer = tiny.trainer(out)
+    trainer = rig.trainer(out)
     trainer.extend(kind(trainer.updater.get_iterator("main")), name="growing")
     return trainer
 
 
 def test_a_shuffled_dataset_and_a_batch_that_an_extension_resizes_are_restored(tmp_path, caplog):
-    tiny.assert_exact(tmp_path, growing)
+    rig.assert_exact(tmp_path, growing)
     assert [line for line in caplog.messages if "iterator" in line] == []
 
 
@@ -214,21 +199,21 @@ def test_a_resized_dataset_that_nothing_restores_is_refused(tmp_path):
         def serialize(self, serializer):
             pass
 
-    tiny.launch(growing(tmp_path, Forgetful), 7)
+    rig.launch(growing(tmp_path, Forgetful), 7)
     with pytest.raises(chainer_ext.SnapshotError, match="'main' to 40, and here it is 20"):
-        tiny.launch(growing(tmp_path, Forgetful))
+        rig.launch(growing(tmp_path, Forgetful))
 
 
 def test_a_stop_trigger_that_is_set_after_the_resume_gets_its_state(tmp_path):
     def train(out, until=None):
-        trainer = tiny.trainer(out, length=100)
+        trainer = rig.trainer(out, length=100)
         trainer.extend(lambda t: chainer.report({"worse": t.updater.iteration}), priority=300)
 
         def prepare(manager):
             manager.resume()
             trainer.stop_trigger = triggers.EarlyStoppingTrigger((2, "iteration"), "worse", 4)
 
-        return tiny.launch(trainer, until, prepare).updater.iteration
+        return rig.launch(trainer, until, prepare).updater.iteration
 
     train(tmp_path / "broken", until=7)
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken") == 10
@@ -236,18 +221,18 @@ def test_a_stop_trigger_that_is_set_after_the_resume_gets_its_state(tmp_path):
 
 @pytest.mark.parametrize("is_inner", [False, True])
 def test_a_trigger_that_the_manager_shares_with_an_extension_fires_for_both(tmp_path, is_inner):
-    trainer, shared = tiny.trainer(tmp_path), triggers.IntervalTrigger(1, "epoch")
+    trainer, shared = rig.trainer(tmp_path), triggers.IntervalTrigger(1, "epoch")
     report = extensions.LogReport(trigger=shared if is_inner else (1, "iteration"))
     trainer.extend(report, trigger=None if is_inner else shared)
-    tiny.launch(trainer, 12, trigger=shared)
+    rig.launch(trainer, 12, trigger=shared)
     assert [row["iteration"] for row in report.log] == [5, 10]
     assert harness.read_npz(tmp_path / "trainer_snapshot.previous.npz")["updater/iteration"] == 10
 
 
 def test_an_unseeded_split_is_restored_for_the_test_set_too(tmp_path, caplog):
     def split(seed):
-        train, test = chainer.datasets.split_dataset_random(tiny.examples(30), 20, seed)
-        tiny.launch(tiny.trainer(tmp_path, data=train), 3)
+        train, test = chainer.datasets.split_dataset_random(rig.examples(30), 20, seed)
+        rig.launch(rig.trainer(tmp_path, data=train), 3)
         return [x.tolist() for x, _ in test]
 
     assert split(seed=1) == split(seed=2)
@@ -256,7 +241,7 @@ def test_an_unseeded_split_is_restored_for_the_test_set_too(tmp_path, caplog):
 
 def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
     def train(out, until=None):
-        main = tiny.optimizer(tiny.trainer(out))
+        main = rig.optimizer(rig.trainer(out))
 
         class Loop(chainer_ext.PyHookedModelIterator):
             def step_ops(self):
@@ -268,7 +253,7 @@ def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
                     signal.raise_signal(signal.SIGTERM)
                 return 0
 
-        batches = [dict(zip("xt", chainer.dataset.concat_examples([it]))) for it in tiny.examples()]
+        batches = [dict(zip("xt", chainer.dataset.concat_examples([it]))) for it in rig.examples()]
         loop = Loop(
             {"num_steps": 12}, out, main.target, {"train": batches, "validation": []}, hook_freq=1
         )
@@ -276,7 +261,7 @@ def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
         loop.hooks += [chainer_ext.ExpandHook(["train"], 1), hook]
         hook.resume()
         loop.iterate({"train": batches})
-        return tiny.weights(main.target)
+        return rig.weights(main.target)
 
     with pytest.raises(SystemExit):
         train(tmp_path / "broken", until=5)
@@ -286,8 +271,8 @@ def test_a_hooked_loop_keeps_its_accumulated_gradients_too(tmp_path):
 @pytest.mark.parametrize("place", ["list", "replaced", "loss", "class", "trigger"])
 def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
     def build(out):
-        trainer, rng = tiny.trainer(out), numpy.random.RandomState(0)
-        optimizer = tiny.optimizer(trainer)
+        trainer, rng = rig.trainer(out), numpy.random.RandomState(0)
+        optimizer = rig.optimizer(trainer)
         model = optimizer.target
         if place == "trigger":
             trainer.extend(
@@ -297,7 +282,7 @@ def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
             model.lossfun = lambda y, t: F.softmax_cross_entropy(y * rng.rand(), t)
         else:
 
-            class Noisy(tiny.Net):
+            class Noisy(rig.Net):
                 def forward(self, x):
                     return super().forward(x * self.rngs[0].rand())
 
@@ -310,22 +295,22 @@ def test_a_generator_inside_a_link_or_a_trigger_is_restored(tmp_path, place):
                 )
         return trainer
 
-    tiny.assert_exact(tmp_path, build)
+    rig.assert_exact(tmp_path, build)
 
 
 def test_a_hidden_state_keeps_its_rank_which_orders_the_sums_of_gradients(tmp_path):
     def build():
-        trainer = tiny.trainer(tmp_path, length=1)
-        model = tiny.optimizer(trainer).target
+        trainer = rig.trainer(tmp_path, length=1)
+        model = rig.optimizer(trainer).target
         with model.init_scope():
             model.cell = chainer.links.StatefulGRU(2, 2)
         return trainer, model.cell
 
     trainer, cell = build()
     cell(numpy.ones((1, 2), "f")).unchain_backward()
-    tiny.launch(trainer)
+    rig.launch(trainer)
     trainer, restored = build()
-    tiny.launch(trainer)
+    rig.launch(trainer)
     assert restored.h.rank == cell.h.rank > 0
 
 
@@ -335,9 +320,9 @@ def test_a_held_iterator_that_cannot_be_saved_is_named_and_ends_no_run(tmp_path,
             raise NotImplementedError
 
     for stop in (3, None):
-        trainer, held = tiny.trainer(tmp_path), Endless()
+        trainer, held = rig.trainer(tmp_path), Endless()
         trainer.extend(lambda _, held=held: None, name="viewer")
-        tiny.launch(trainer, stop)
+        rig.launch(trainer, stop)
     assert "its serialize method raised NotImplementedError" in caplog.text
 
 
@@ -348,5 +333,5 @@ def test_a_resumed_run_saves_the_same_gradients_as_the_unbroken_one(tmp_path):
         n % 2 and optimizer.update()
 
     for out, stop in [("a", None), ("b", 9), ("b", None)]:
-        tiny.launch(tiny.trainer(tmp_path / out, scripted_updater(every_second), length=10), stop)
+        rig.launch(rig.trainer(tmp_path / out, scripted_updater(every_second), length=10), stop)
     assert cli.main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 0

@@ -12,10 +12,10 @@ import types
 import chainer
 import numpy
 import pytest
-from exact import tiny
 
 import chainer_ext
 import harness
+import rig
 
 Transition = collections.namedtuple("Transition", "state reward")
 
@@ -31,8 +31,8 @@ def carry_over(folder, saved, change, loaded, **options):
         manager.track(**loaded)
         manager.resume(**options)
 
-    tiny.launch(tiny.trainer(folder, length=1), prepare=save)
-    tiny.launch(tiny.trainer(folder, length=1), prepare=load)
+    rig.launch(rig.trainer(folder, length=1), prepare=save)
+    rig.launch(rig.trainer(folder, length=1), prepare=load)
 
 
 class Meter:
@@ -55,7 +55,7 @@ class Counter:
 def test_each_kind_of_object_comes_back_in_place(tmp_path):
     def objects():
         return {
-            "link": tiny.model(),
+            "link": rig.model(),
             "optimizer": chainer.optimizers.Adam().setup(chainer.links.Linear(2, 2)),
             "meter": Meter(),
             "counter": Counter(),
@@ -74,8 +74,8 @@ def test_each_kind_of_object_comes_back_in_place(tmp_path):
 
     saved, loaded = objects(), types.SimpleNamespace(**objects())
     carry_over(tmp_path, saved, change, vars(loaded))
-    assert tiny.weights(loaded.link) == tiny.weights(saved["link"])
-    assert tiny.weights(loaded.optimizer.target) == tiny.weights(saved["optimizer"].target)
+    assert rig.weights(loaded.link) == rig.weights(saved["link"])
+    assert rig.weights(loaded.optimizer.target) == rig.weights(saved["optimizer"].target)
     assert (loaded.optimizer.t, loaded.optimizer.alpha, loaded.counter.count) == (1, 0.5, 3)
     assert (type(loaded.meter.total), loaded.meter.total) == (numpy.float32, 2)
     assert loaded.array.tolist() == [1, 1, 1] and loaded.weight.array.tolist() == [1, 1]
@@ -124,10 +124,10 @@ class Agent:
 
 def test_an_agent_with_its_buffer_resumes_exactly(tmp_path, caplog):
     def train(out, until=None):
-        trainer, agent = tiny.trainer(out), Agent()
+        trainer, agent = rig.trainer(out), Agent()
         trainer.extend(lambda trainer: agent.updater.update())
-        tiny.launch(trainer, until, lambda manager: (manager.track(agent=agent), manager.resume()))
-        return tiny.weights(agent.model), tiny.weights(agent.target)
+        rig.launch(trainer, until, lambda manager: (manager.track(agent=agent), manager.resume()))
+        return rig.weights(agent.model), rig.weights(agent.target)
 
     train(tmp_path / "broken", 7)
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
@@ -165,7 +165,7 @@ def test_what_needs_a_pickle_is_announced_once_and_needs_permission(tmp_path, ca
     assert loaded[0].value == fractions.Fraction(1, 3) and loaded[0].holder is loaded
 
 
-@pytest.mark.parametrize("other", [numpy.zeros(4), numpy.zeros(3, "f"), [], tiny.model()])
+@pytest.mark.parametrize("other", [numpy.zeros(4), numpy.zeros(3, "f"), [], rig.model()])
 def test_a_misfit_changes_nothing(tmp_path, other):
     loaded = {"first": [0], "meter": Meter(), "x": other}
     saved = {"first": [1], "meter": Meter(), "x": numpy.ones(3)}
@@ -174,18 +174,18 @@ def test_a_misfit_changes_nothing(tmp_path, other):
     assert (loaded["first"], loaded["meter"].total) == ([0], 0)
 
 
-@pytest.mark.parametrize("make", [list, tiny.model])
+@pytest.mark.parametrize("make", [list, rig.model])
 def test_an_object_that_is_tracked_in_only_one_launch_is_named(tmp_path, caplog, make):
     carry_over(tmp_path, {"old": make()}, lambda old: None, {"new": make()})
     assert "new is tracked but not in the snapshot, and starts fresh." in caplog.messages
     assert "holds old, which this run does not track" in caplog.text
     caplog.clear()
-    tiny.launch(tiny.trainer(tmp_path, length=1))
+    rig.launch(rig.trainer(tmp_path, length=1))
     assert "old" in caplog.text.replace(str(tmp_path), "") or "tracked/chainer" in caplog.text
 
 
 def test_what_cannot_be_tracked_is_refused_at_once(tmp_path):
-    manager = chainer_ext.Manager("t", tiny.trainer(tmp_path))
+    manager = chainer_ext.Manager("t", rig.trainer(tmp_path))
     for value in (0.5, None, "text", iter([]), (n for n in []), print):
         with pytest.raises(TypeError, match="Keep it in a dict"):
             manager.track(best=value)
@@ -254,11 +254,11 @@ def test_what_is_nested_too_deep_to_load_is_refused_by_the_save(tmp_path):
 def test_what_refers_to_the_models_weights_still_does_after_a_resume(tmp_path, pick, caplog):
     def launch(until):
         numpy.random.seed(0)
-        trainer, state = tiny.trainer(tmp_path), {}
-        layer = tiny.optimizer(trainer).target.predictor[0]
+        trainer, state = rig.trainer(tmp_path), {}
+        layer = rig.optimizer(trainer).target.predictor[0]
         layer.W.array = None  # As for a layer of unknown size.
         trainer.extend(lambda _: state.setdefault("many", [pick(layer.W)] * 200), name="note")
-        tiny.launch(trainer, until, lambda manager: (manager.track(state=state), manager.resume()))
+        rig.launch(trainer, until, lambda manager: (manager.track(state=state), manager.resume()))
         return state["many"], pick(layer.W)
 
     launch(3)

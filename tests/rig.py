@@ -61,3 +61,19 @@ def assert_exact(folder, build, result=weights, stops=(1, 6, 7)):
     for stop in stops:
         launch(build(folder / "broken"), stop)
     assert result(launch(build(folder / "broken"))) == expected
+
+
+def scripted_updater(step):
+    class Updater(training.StandardUpdater):
+        def update_core(self):
+            main = self.get_optimizer("main")
+            loss = main.target(*self.converter(next(self.get_iterator("main"))))
+            step(self.iteration, main, loss.backward)
+
+    return Updater
+
+
+def clear_first(n, optimizer, backward):
+    n % 4 or optimizer.target.cleargrads()
+    backward()
+    n % 4 == 3 and optimizer.update()

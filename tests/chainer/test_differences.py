@@ -13,24 +13,24 @@ from chainer.datasets import (
 )
 from chainer.optimizer_hooks import WeightDecay
 from chainer.training import extensions
-from exact import tiny
 
 import chainer_ext
+import rig
 from chainer_ext._chainer.fingerprint import of_dataset
 
 
 def said_by_resume(caplog, first, second, prepare=None):
-    tiny.launch(first, 6)
+    rig.launch(first, 6)
     caplog.clear()
-    tiny.launch(second, prepare=prepare)
+    rig.launch(second, prepare=prepare)
     return [line for line in caplog.messages if not line.startswith(("Resumed", "t finished"))]
 
 
 def build(out, rate=0.1, shift=None, lr=0.1, **options):
-    trainer = tiny.trainer(out, **options)
-    tiny.optimizer(trainer).lr = lr
+    trainer = rig.trainer(out, **options)
+    rig.optimizer(trainer).lr = lr
     if rate:
-        tiny.optimizer(trainer).add_hook(WeightDecay(rate))
+        rig.optimizer(trainer).add_hook(WeightDecay(rate))
     if shift:
         trainer.extend(extensions.LinearShift("lr", shift, (0, 4)))
     return trainer
@@ -39,7 +39,7 @@ def build(out, rate=0.1, shift=None, lr=0.1, **options):
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        ({}, {"data": tiny.examples(seed=2)}, "iterator 'main' has other examples"),
+        ({}, {"data": rig.examples(seed=2)}, "iterator 'main' has other examples"),
         ({}, {"batch": 5}, "batch size of iterator 'main' is now 5"),
         ({}, {"rate": 0.5}, "main:WeightDecay.rate is now 0.5"),
         ({}, {"rate": None}, "hook main:WeightDecay has been removed"),
@@ -58,7 +58,7 @@ def test_a_schedule_that_will_overwrite_a_value_just_set_is_named(tmp_path, capl
 
     def prepare(manager):
         manager.resume()
-        tiny.optimizer(second).lr = 0.5
+        rig.optimizer(second).lr = 0.5
 
     assert said_by_resume(caplog, first, second, prepare) == [
         "LinearShift will overwrite main.lr, which the script has just set to 0.5."
@@ -67,7 +67,7 @@ def test_a_schedule_that_will_overwrite_a_value_just_set_is_named(tmp_path, capl
 
 class Caching(chainer.dataset.DatasetMixin):
     def __init__(self):
-        self.base, self.cache, self.made = tiny.examples(), [None] * 20, random.random()
+        self.base, self.cache, self.made = rig.examples(), [None] * 20, random.random()
 
     def __len__(self):
         return 20
@@ -87,16 +87,16 @@ def test_a_second_training_with_the_same_optimizer_is_not_told_of_an_edit(
     tmp_path, caplog, skips_first
 ):
     def script(folder, until=None, skip=False):
-        first = tiny.trainer(folder / "first")
+        first = rig.trainer(folder / "first")
         first.extend(extensions.ExponentialShift("lr", 0.9))
         if not skip:
-            tiny.launch(first)
-        second = tiny.trainer(
+            rig.launch(first)
+        second = rig.trainer(
             folder / "second",
-            lambda it, _: chainer.training.StandardUpdater(it, tiny.optimizer(first)),
+            lambda it, _: chainer.training.StandardUpdater(it, rig.optimizer(first)),
         )
         second.extend(extensions.ExponentialShift("lr", 0.8))
-        return tiny.weights(tiny.launch(second, until))
+        return rig.weights(rig.launch(second, until))
 
     script(tmp_path / "broken", until=5)
     assert script(tmp_path / "broken", skip=skips_first) == script(tmp_path / "unbroken")
@@ -123,11 +123,11 @@ def test_a_fingerprint_follows_the_examples_and_their_order(wrap):
 
 
 def test_a_models_file_given_for_a_trainer_is_called_that(tmp_path):
-    chainer_ext.save_npz(tmp_path / "model.npz", tiny.model())
+    chainer_ext.save_npz(tmp_path / "model.npz", rig.model())
     with pytest.raises(
         chainer_ext.SnapshotError, match="not a trainer's snapshot, but the file of"
     ):
-        chainer_ext.load_npz(tmp_path / "model.npz", tiny.trainer(tmp_path))
+        chainer_ext.load_npz(tmp_path / "model.npz", rig.trainer(tmp_path))
 
 
 def test_a_fingerprint_survives_odd_attributes_and_ignores_caches():
