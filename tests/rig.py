@@ -1,7 +1,12 @@
 """A tiny trainer, and launches of it within the test's own process."""
 
 import contextlib
+import io
+import json
+import os
 import signal
+import traceback
+from pathlib import Path
 
 import chainer
 import chainer.functions as F
@@ -10,6 +15,7 @@ import numpy
 from chainer import training
 
 import chainer_ext
+from chainer_ext import cli
 
 
 def examples(size=20, seed=1):
@@ -45,11 +51,11 @@ def weights(owner):
 def launch(trainer, until=None, prepare=None, **options):
     """Resume and train to the end, or to a signal at iteration ``until``."""
 
-    def interrupt(trainer):
+    def interrupt_once(trainer):
         if trainer.updater.iteration == until:
             signal.raise_signal(signal.SIGTERM)
 
-    trainer.extend(interrupt)
+    trainer.extend(interrupt_once)
     with contextlib.suppress(InterruptedError), chainer_ext.Manager("t", trainer, **options) as it:
         (prepare or chainer_ext.Manager.resume)(it)
         trainer.run()
@@ -77,3 +83,49 @@ def clear_first(n, optimizer, backward):
     n % 4 or optimizer.target.cleargrads()
     backward()
     n % 4 == 3 and optimizer.update()
+
+
+def interrupt(number=signal.SIGTERM):
+    """Send a real signal to this process."""
+    signal.raise_signal(number)
+
+
+def dies_of(number, function):
+    """Call a function in a forked child, which must die of this signal."""
+    if (pid := os.fork()) == 0:
+        try:
+            function()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    try:
+        status = os.waitpid(pid, 0)[1]
+    except BaseException:  # The test has timed out.
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        raise
+    assert os.WIFSIGNALED(status) and os.WTERMSIG(status) == number, f"Wait status {status}."
+
+
+def send(out, *lines):
+    """Append lines to a folder's commands file."""
+    Path(out).mkdir(parents=True, exist_ok=True)
+    with Path(out, "commands").open("a") as file:
+        file.write("".join(f"{line}\n" for line in lines))
+
+
+def responses(out):
+    """Return the response to each command in a folder's file; ``None`` for one that waits."""
+    return [entry["response"] for entry in json.loads(Path(out, "commands").read_text())]
+
+
+def snapshots(out):
+    """Return the paths that ``chainer-ext ls`` lists, by iteration."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cli.main(["ls", str(out), "--json"])
+    return {row["iteration"]: Path(row["path"]) for row in json.loads(output.getvalue())}
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
