@@ -1,4 +1,4 @@
-"""``chainer_ext.Run``. The promises that it shares with other loops are in ``test_contract.py``."""
+"""``chainer_ext.Run``. The promises that it shares with other loops are in ``tests/contract``."""
 
 import contextlib
 import json

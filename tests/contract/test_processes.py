@@ -13,10 +13,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from contract.loops import LOOPS
 
 import harness
+import rig
 
-SCRIPT = Path(__file__).with_name("loops.py")
+SCRIPT = Path(__file__).with_name("loop_job.py")
 STEPS = 20
 SET_LR = "set lr=0.02"
 
@@ -44,17 +46,9 @@ class Run:
     def release(self, step):
         (self.folder / f"go.{step}").touch()
 
-    def snapshots(self):
-        """Return the snapshots that have landed, by step."""
-        listing = harness.Process(
-            [sys.executable, "-m", "chainer_ext", "ls", self.out, "--json"], self.folder
-        )
-        listing.wait()
-        return {row["iteration"]: Path(row["path"]) for row in json.loads(listing.output)}
-
     def kill_after(self, step, saved):
         self.reach(step)
-        found = harness.wait_until(lambda: self.snapshots().get(saved), f"snapshot {saved}")
+        found = harness.wait_until(lambda: rig.snapshots(self.out).get(saved), f"snapshot {saved}")
         self.process.signal(signal.SIGKILL, rank=0)
         assert self.process.wait() not in (0, 75)
         return found
@@ -84,8 +78,7 @@ def steered_then_killed(run):
     """The command runs after the last snapshot, so the resume has to repeat it."""
     run.start(wait_at=[4, 5])
     run.reach(4)
-    with (run.out / "commands").open("a") as file:
-        file.write(f"{SET_LR}\n")
+    rig.send(run.out, SET_LR)
     (journal,) = run.out.rglob("*journal")
     harness.wait_until(lambda: "adjust_hyperparams" in journal.read_text(), "the command")
     run.release(4)
@@ -108,17 +101,13 @@ def saved_by_release_0_1(run):
     return 3
 
 
-EVERY_LOOP = [killed, steered_then_killed, damaged]
-PROMISES = {
-    "manager": [*EVERY_LOOP, signalled, out_of_time, saved_by_release_0_1],
-    "snapshotter": [*EVERY_LOOP, saved_by_release_0_1],  # It leaves signals and time to a Manager.
-    "plain": [*EVERY_LOOP, signalled, out_of_time],
-    "hooked": [*EVERY_LOOP, signalled, out_of_time, saved_by_release_0_1],
-}
-
-
 def cases():
-    for loop, promises in PROMISES.items():
+    for loop, traits in LOOPS.items():
+        promises = [killed, steered_then_killed, damaged]
+        if traits.can_stop:
+            promises += [signalled, out_of_time]
+        if (harness.FROZEN / "runs_v1" / f"{loop}-1").exists():
+            promises.append(saved_by_release_0_1)
         for promise in promises:
             name = f"{loop}-{promise.__name__}"
             # Each launch is a process. The frozen runs matter most on the oldest Python and NumPy.

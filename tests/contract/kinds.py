@@ -1,0 +1,358 @@
+"""Each kind of state that the manual promises to restore, as a change to a ``Training``.
+
+To add a kind, write a function under ``@kind``. Its state must change as the run goes on, and must
+move the weights; ``test_matrix.py`` checks that. Let its closures hold only what they need, never
+the training, or a snapshot would find the state by a way that a user's script lacks.
+"""
+
+import collections
+import copy
+import random
+
+import chainer
+import chainer.functions as F
+import numpy
+
+KINDS = {}
+NOISE = numpy.random.RandomState()
+
+
+def kind(function):
+    KINDS[function.__name__] = function
+    return function
+
+
+def each_step(training, read):
+    """After each update, add a little of ``read(step)`` to the weights."""
+    weights = training.model.w
+
+    def nudge(step):
+        weights.array += numpy.float32(read(step) / 256)
+
+    training.actions.append(nudge)
+
+
+def at_step(training, when, change):
+    def once(step):
+        if step == when:
+            change()
+
+    training.actions.append(once)
+
+
+def add_child(training, link):
+    """Give the model a link that its input goes through."""
+    with training.model.init_scope():
+        training.model.child = link
+    training.model.filters.append(link)
+
+
+@kind
+def weights_momentum_order_and_numpys_generator(training):
+    """Every training has these."""
+
+
+@kind
+def pythons_generator(training):
+    random.seed(0)
+    each_step(training, lambda step: random.random())
+
+
+class Noise:
+    def __init__(self):
+        self.generator = numpy.random.default_rng(1)
+
+    def __call__(self, x):
+        return x * numpy.float32(self.generator.uniform(0.5, 1))
+
+
+@kind
+def generator_in_a_dataset(training):
+    noise = Noise()
+    training.use(chainer.datasets.TransformDataset(training.data, lambda x: (noise(x[0]),)))
+
+
+@kind
+def generator_that_a_datasets_code_names(training):
+    NOISE.seed(1)
+
+    def transform(example):
+        return (example[0] * numpy.float32(NOISE.rand()),)
+
+    training.use(chainer.datasets.TransformDataset(training.data, transform))
+
+
+@kind
+def generator_in_an_iterator(training):
+    sampler = chainer.iterators.ShuffleOrderSampler(numpy.random.RandomState(1))
+    training.use(training.data, order_sampler=sampler)
+
+
+@kind
+def generator_in_a_link(training):
+    training.model.filters.append(Noise())
+
+
+@kind
+def generator_in_a_links_closure(training):
+    generator = random.Random(1)
+    training.model.filters.append(lambda x: x * numpy.float32(generator.random()))
+
+
+@kind
+def generator_in_an_extension(training):
+    generator = training.held["generator"] = numpy.random.RandomState(1)
+    each_step(training, lambda step: generator.rand())
+
+
+@kind
+def generator_in_a_trigger(training):
+    generator = numpy.random.RandomState(1)
+    shift = chainer.training.extensions.ExponentialShift("lr", 0.9)
+    training.extensions.append((shift, lambda trainer: generator.rand() < 0.5))
+
+
+@kind
+def generator_in_an_optimizer_hook(training):
+    noise = Noise()
+
+    def shake(optimizer):
+        optimizer.target.w.grad = noise(optimizer.target.w.grad)
+
+    training.optimizer.add_hook(shake, name="shake", timing="pre")
+
+
+if hasattr(numpy.random.Generator, "spawn"):  # Since NumPy 1.25.
+
+    @kind
+    def what_spawn_makes_next(training):
+        generator = training.held["generator"] = numpy.random.default_rng(1)
+        each_step(training, lambda step: generator.spawn(1)[0].random())
+
+
+@kind
+def averaged_model(training):
+    model = training.model
+    mean = training.held["mean"] = copy.deepcopy(model)
+
+    def average(step):
+        mean.w.array += (model.w.array - mean.w.array) / 4
+        return mean.w.array
+
+    each_step(training, average)
+
+
+@kind
+def second_optimizer_and_iterator(training):
+    link = copy.deepcopy(training.model)
+    optimizer = chainer.optimizers.MomentumSGD(0.02).setup(link)
+    batches = chainer.iterators.SerialIterator(training.data, 3, shuffle=False)
+    training.held.update(side=link, side_optimizer=optimizer, side_batches=batches)
+
+    def train(step):
+        optimizer.update(link, *chainer.dataset.concat_examples(next(batches)))
+        return link.w.array
+
+    each_step(training, train)
+
+
+@kind
+def accumulated_gradients(training):
+    def update(step, optimizer, x):
+        if step % 4 == 1:
+            optimizer.target.cleargrads()
+        optimizer.target(x).backward()
+        if step % 4 == 0:
+            optimizer.update()
+
+    training.update = update
+
+
+class Smoothing:
+    name, timing, call_for_each_param = "Smoothing", "pre", True
+
+    def __init__(self):
+        self.calls, self.means = 0, {}
+
+    def __call__(self, rule, param):
+        self.calls += 1
+        mean = self.means.setdefault(param.name, numpy.zeros_like(param.grad))
+        mean += (param.grad - mean) / self.calls
+        param.grad[...] = mean
+
+
+@kind
+def numbers_and_arrays_of_an_optimizer_hook(training):
+    training.optimizer.add_hook(Smoothing())
+
+
+@kind
+def changed_batch_size(training):
+    batches = training.batches
+    at_step(training, 5, lambda: setattr(batches, "batch_size", 1))
+
+
+@kind
+def unseeded_split(training):
+    examples = chainer.datasets.TupleDataset(numpy.random.rand(14, 4).astype(numpy.float32))
+    training.use(chainer.datasets.split_dataset_random(examples, 10, training.launch)[0])
+
+
+@kind
+def changed_hyperparameters(training):
+    optimizer = training.optimizer
+
+    def decay(step):
+        optimizer.momentum *= 0.9
+
+    training.actions.append(decay)
+
+
+@kind
+def hyperparameter_of_one_parameter(training):
+    hyperparam = training.model.w.update_rule.hyperparam
+    at_step(training, 2, lambda: setattr(hyperparam, "lr", 0.03))
+
+
+@kind
+def frozen_parameter(training):
+    add_child(training, chainer.links.Scale(W_shape=(4,)))
+    at_step(training, 2, training.model.child.disable_update)
+    training.optimizer.setup(training.model)
+
+
+@kind
+def dynamic_loss_scale(training):
+    optimizer = training.optimizer
+    optimizer.loss_scaling(interval=3)
+    # By itself the scale only changes the rounding, which may leave no trace.
+    each_step(training, lambda step: optimizer._loss_scale)
+
+
+class HalfPrecision(chainer.Link):
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.gain = chainer.Parameter(numpy.ones(4, numpy.float16))
+
+    def forward(self, x):
+        return x * F.cast(self.gain, numpy.float32)
+
+
+@kind
+def float32_master_weights(training):
+    add_child(training, HalfPrecision())
+    training.optimizer.setup(training.model).use_fp32_update()
+
+
+class Recurrent(chainer.Link):
+    def __init__(self):
+        super().__init__()
+        self.reset_state()
+
+    def reset_state(self):
+        self.h = None
+
+    def forward(self, x):
+        self.h = chainer.Variable(x if self.h is None else (x + self.h.array) / 2)
+        return self.h
+
+
+@kind
+def hidden_state_of_a_recurrent_link(training):
+    add_child(training, Recurrent())
+
+
+@kind
+def state_of_msvag(training):
+    training.optimizer = chainer.optimizers.MSVAG(0.01).setup(training.model)
+
+
+@kind
+def tracked_object_with_serialize(training):
+    class Counter:
+        count = 0
+
+        def serialize(self, serializer):
+            self.count = int(serializer("count", self.count))
+
+    track_counter(training, Counter())
+
+
+@kind
+def tracked_object_with_state_dict(training):
+    class Counter:
+        __slots__ = ["count"]
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    track_counter(training, Counter())
+
+
+class Agent:
+    pass
+
+
+@kind
+def tracked_instance(training):
+    track_counter(training, Agent())
+
+
+def track_counter(training, counter):
+    counter.count = 0
+    training.tracked["counter"] = counter
+
+    def count(step):
+        counter.count += 1
+        return counter.count
+
+    each_step(training, count)
+
+
+@kind
+def tracked_array(training):
+    total = training.tracked["total"] = numpy.zeros(4)
+    each_step(training, lambda step: numpy.add(total, step, out=total))
+
+
+@kind
+def tracked_variable(training):
+    total = training.tracked["total"] = chainer.Variable(numpy.zeros(4))
+    each_step(training, lambda step: numpy.add(total.array, step, out=total.array))
+
+
+@kind
+def tracked_generators(training):
+    ours, pythons = numpy.random.default_rng(1), random.Random(1)
+    training.tracked.update(ours=ours, pythons=pythons)
+    each_step(training, lambda step: ours.random() + pythons.random())
+
+
+@kind
+def tracked_dict(training):
+    table = training.tracked["table"] = {"total": 0}
+
+    def add(step):
+        table["total"] += step
+        table[f"step {step}"] = step
+        return table["total"] + len(table)
+
+    each_step(training, add)
+
+
+@kind
+def tracked_list_deque_set_and_tuple(training):
+    rows, recent, seen, pair = [], collections.deque(maxlen=4), set(), ([], "name")
+    training.tracked.update(rows=rows, recent=recent, seen=seen, pair=pair)
+
+    def add(step):
+        for sequence in (rows, recent, pair[0]):
+            sequence.append(step)
+        seen.add(step)
+        return sum([*rows, *recent, *seen, *pair[0]]) / 16
+
+    each_step(training, add)
