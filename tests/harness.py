@@ -18,6 +18,7 @@ import psutil
 
 JOB = Path(__file__).with_name("job.py")
 FROZEN = Path(__file__).with_name("frozen")
+LOCKSTEP = Path(__file__).with_name("lockstep")
 PATIENCE = 120
 
 _started = []
@@ -34,12 +35,20 @@ def is_open_mpi():
     return "HYDRA" not in version.stdout
 
 
-def mpiexec(ranks):
-    """Return the start of a command that runs on this many ranks; nothing for ``None``."""
+def mpiexec(ranks, lockstep=True):
+    """Return the start of a command that runs on this many ranks; nothing for ``None``.
+
+    With ``lockstep``, the job is aborted if its ranks are ever in different collective calls.
+    """
     if ranks is None:
         return []
     flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"] * is_open_mpi()
-    return [find_mpiexec(), *flags, "-n", str(ranks)]
+    command = [find_mpiexec(), *flags, "-n", str(ranks)]
+    if lockstep:
+        # A shell, so that it adds to the path of the launch, which may differ from this process's.
+        extend_path = 'export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$0"; exec "$@"'
+        command += ["sh", "-c", extend_path, str(LOCKSTEP)]
+    return command
 
 
 def wait_until(condition, what="the condition", seconds=PATIENCE):
@@ -135,12 +144,12 @@ def run_job(cwd, ranks=None, expect=0, env=None, **options):
     return process
 
 
-def start_script(cwd, source, ranks=None, env=None):
+def start_script(cwd, source, ranks=None, env=None, lockstep=True):
     """Start Python source, which can ``import job``."""
     Path(cwd).mkdir(parents=True, exist_ok=True)
     script = Path(cwd, "script.py")
     script.write_text(f"import sys; sys.path.append({str(JOB.parent)!r})\n{source}")
-    return Process([*mpiexec(ranks), sys.executable, script], cwd, env)
+    return Process([*mpiexec(ranks, lockstep), sys.executable, script], cwd, env)
 
 
 def read_npz(path):

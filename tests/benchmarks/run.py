@@ -80,7 +80,13 @@ def run(row, options):
         print("It needs mpiexec: install the mpich extra.", file=sys.stderr)
         return None
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.dir) as folder:
-        command = [*harness.mpiexec(ranks), sys.executable, __file__, "--worker", row]
+        command = [
+            *harness.mpiexec(ranks, lockstep=False),
+            sys.executable,
+            __file__,
+            "--worker",
+            row,
+        ]
         command += ["--dir", folder, *["--rehearse"] * options.rehearse]
         if subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
             return None

@@ -148,7 +148,7 @@ if first:
 with manager:
     trainer.run()
 """
-    process = harness.start_script(tmp_path, source, 2)
+    process = harness.start_script(tmp_path, source, 2, lockstep=False)  # As users have it.
     assert process.wait() != 0
     assert "job finished at epoch 1, iteration 10. Saved" in process.output
     assert "resume() included, on every rank" in process.output
