@@ -60,3 +60,8 @@ def cli(capsys):
         return status, "".join(capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

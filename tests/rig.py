@@ -1,4 +1,7 @@
-"""A tiny trainer, and launches of it within the test's own process."""
+"""Tiny trainers, and what tests do to a training within their own process.
+
+``harness.py`` starts real processes, and ``job.py`` has the training with every kind of layer.
+"""
 
 import contextlib
 import io
@@ -17,6 +20,8 @@ from chainer import training
 import chainer_ext
 from chainer_ext import cli
 
+# Building a trainer
+
 
 def examples(size=20, seed=1):
     x = numpy.random.RandomState(seed).randn(size, 3).astype(numpy.float32)
@@ -33,43 +38,16 @@ def model(width=5):
 
 
 def trainer(out, updater=training.StandardUpdater, data=None, batch=4, length=16, width=5):
+    """Return a seeded trainer of five iterations an epoch."""
     numpy.random.seed(0)
     optimizer = chainer.optimizers.MomentumSGD(0.1).setup(model(width))
     iterator = chainer.iterators.SerialIterator(examples() if data is None else data, batch)
     return training.Trainer(updater(iterator, optimizer), (length, "iteration"), str(out))
 
 
-def optimizer(trainer):
-    return trainer.updater.get_optimizer("main")
-
-
-def weights(owner):
-    link = owner if isinstance(owner, chainer.Link) else optimizer(owner).target
-    return {path: param.array.tobytes() for path, param in link.namedparams()}
-
-
-def launch(trainer, until=None, prepare=None, **options):
-    """Resume and train to the end, or to a signal at iteration ``until``."""
-
-    def interrupt_once(trainer):
-        if trainer.updater.iteration == until:
-            signal.raise_signal(signal.SIGTERM)
-
-    trainer.extend(interrupt_once)
-    with contextlib.suppress(InterruptedError), chainer_ext.Manager("t", trainer, **options) as it:
-        (prepare or chainer_ext.Manager.resume)(it)
-        trainer.run()
-    return trainer
-
-
-def assert_exact(folder, build, result=weights, stops=(1, 6, 7)):
-    expected = result(launch(build(folder / "unbroken")))
-    for stop in stops:
-        launch(build(folder / "broken"), stop)
-    assert result(launch(build(folder / "broken"))) == expected
-
-
 def scripted_updater(step):
+    """Return an updater class that calls ``step(iteration, optimizer, backward)``."""
+
     class Updater(training.StandardUpdater):
         def update_core(self):
             main = self.get_optimizer("main")
@@ -80,14 +58,70 @@ def scripted_updater(step):
 
 
 def clear_first(n, optimizer, backward):
-    n % 4 or optimizer.target.cleargrads()
+    """A step for ``scripted_updater`` that accumulates the gradients of four iterations."""
+    if n % 4 == 0:
+        optimizer.target.cleargrads()
     backward()
-    n % 4 == 3 and optimizer.update()
+    if n % 4 == 3:
+        optimizer.update()
+
+
+# Acting on it
+
+
+def at(trainer, iteration, action):
+    """Call ``action()`` after this iteration's update. Returns the trainer."""
+    trainer.extend(
+        lambda _: action(),
+        name="at",
+        priority=1000,
+        trigger=lambda trainer: trainer.updater.iteration == iteration,
+    )
+    return trainer
 
 
 def interrupt(number=signal.SIGTERM):
     """Send a real signal to this process."""
     signal.raise_signal(number)
+
+
+def crash():
+    raise ZeroDivisionError
+
+
+def signalled(trainer, iteration, number=signal.SIGTERM):
+    return at(trainer, iteration, lambda: interrupt(number))
+
+
+def send(out, *lines):
+    """Append lines to a folder's commands file."""
+    Path(out).mkdir(parents=True, exist_ok=True)
+    with Path(out, "commands").open("a") as file:
+        file.write("".join(f"{line}\n" for line in lines))
+
+
+# Running it
+
+
+def managed(trainer, *args, tag="test", prepare=None, **options):
+    """Run under a Manager, which is returned. ``prepare(manager)`` replaces the call to resume."""
+    with chainer_ext.Manager(tag, trainer, *args, **options) as manager:
+        (prepare or chainer_ext.Manager.resume)(manager)
+        trainer.run()
+    return manager
+
+
+def afresh(manager):
+    """The ``prepare`` of a script that does not resume."""
+
+
+def launch(trainer, until=None, prepare=None, **options):
+    """Resume and train to the end, or to a signal at iteration ``until``. Returns the trainer."""
+    if until is not None:
+        signalled(trainer, until)
+    with contextlib.suppress(InterruptedError):
+        managed(trainer, prepare=prepare, **options)
+    return trainer
 
 
 def dies_of(number, function):
@@ -108,24 +142,54 @@ def dies_of(number, function):
     assert os.WIFSIGNALED(status) and os.WTERMSIG(status) == number, f"Wait status {status}."
 
 
-def send(out, *lines):
-    """Append lines to a folder's commands file."""
-    Path(out).mkdir(parents=True, exist_ok=True)
-    with Path(out, "commands").open("a") as file:
-        file.write("".join(f"{line}\n" for line in lines))
+# Looking at the result
+
+
+def optimizer(trainer):
+    return trainer.updater.get_optimizer("main")
+
+
+def model_of(trainer):
+    return optimizer(trainer).target
+
+
+def weights(owner):
+    """Return the bits of a link's or a trainer's parameters, from any device."""
+    link = owner if isinstance(owner, chainer.Link) else model_of(owner)
+    to_cpu = chainer.backends.cuda.to_cpu
+    return {path: to_cpu(param.array).tobytes() for path, param in link.namedparams()}
+
+
+def arrays_of(obj):
+    """Return copies of all that stock Chainer would save of an object."""
+    return {key: numpy.array(a) for key, a in chainer.serializers.npz.serialize(obj).items()}
 
 
 def responses(out):
-    """Return the response to each command in a folder's file; ``None`` for one that waits."""
-    return [entry["response"] for entry in json.loads(Path(out, "commands").read_text())]
+    """Return the name and the response of each command in a folder's file, in one dict each."""
+    entries = json.loads(Path(out, "commands").read_text())
+    return [{"name": entry["name"], **(entry["response"] or {})} for entry in entries]
+
+
+def listed(out):
+    """Return the rows that ``chainer-ext ls`` prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cli.main(["ls", str(out), "--json"])
+    return json.loads(output.getvalue())
 
 
 def snapshots(out):
-    """Return the paths that ``chainer-ext ls`` lists, by iteration."""
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        cli.main(["ls", str(out), "--json"])
-    return {row["iteration"]: Path(row["path"]) for row in json.loads(output.getvalue())}
+    """Return the paths of a folder's snapshots, by iteration."""
+    return {row["iteration"]: Path(row["path"]) for row in listed(out)}
 
 
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+def assert_exact(folder, build, result=weights, stops=(1, 6, 7)):
+    """Check that ``build(out)``, signalled at each stop and resumed, ends as if unbroken."""
+    expected = result(launch(build(folder / "unbroken")))
+    for stop in stops:
+        launch(build(folder / "broken"), stop)
+    assert result(launch(build(folder / "broken"))) == expected

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from persist import rig
+from persist import records
 
 import harness
 from chainer_ext import Checker
@@ -67,12 +67,12 @@ def test_signalled_killed_and_resumed_it_matches_the_unbroken_run(tmp_path):
 
     harness.assert_identical(harness.finals(broken), harness.finals(whole))
     assert "beta1=0.5" in str(harness.finals(broken)["final.1.npz:hyperparam/main"])
-    assert rig.listing(broken / "history") == rig.listing(whole / "history")
+    assert records.listing(broken / "history") == records.listing(whole / "history")
     assert len(list((whole / "history").glob("*.npz"))) == 4
     harness.assert_identical(snapshots(broken), snapshots(whole))
     assert [path.name for path in broken.glob("model*")] == ["model@1"]
-    record = rig.contents(broken / "model@1")
-    assert record == rig.contents(whole / "model@1")
+    record = records.contents(broken / "model@1")
+    assert record == records.contents(whole / "model@1")
     assert record["finished"] and len(record["checkpoints"]) == 5
     checker = Checker(broken / "model@1")
     assert [row["total_iters"] for row in checker.training_info] == list(range(1, 51))

@@ -18,6 +18,7 @@ from chainer import serializers as stock
 from npz import fake_cupy
 
 import job
+import rig
 from chainer_ext import SnapshotError, load_npz, save_npz
 from chainer_ext._chainer import loading
 from chainer_ext._npz import cuda
@@ -29,10 +30,6 @@ LABELS = numpy.arange(8, dtype="i4") % 3
 both_ways = pytest.mark.parametrize("compression", [False, True], ids=["stored", "deflated"])
 # A small object is always copied before a load. A large one is not, and is read on threads.
 any_size = pytest.mark.parametrize("hidden", [12, 200_000], ids=["small", "large"])
-
-
-def state(obj):
-    return {key: numpy.array(value) for key, value in stock.npz.serialize(obj).items()}
 
 
 def saved(obj, save=save_npz, **options):
@@ -88,7 +85,7 @@ def test_links_and_optimizers_go_both_ways(tmp_path, save, load, part, steps, co
     source, target, path = part(adam(2)), part(adam(steps)), str(tmp_path / "state")
     assert save(path, source, compression) is None
     load(path, target)
-    assert_identical(state(target), state(source))
+    assert_identical(rig.arrays_of(target), rig.arrays_of(source))
     assert os.listdir(tmp_path) == ["state"]
 
 
@@ -102,7 +99,7 @@ def test_trainers_go_both_ways(tmp_path, save, load):
     load(saved(source, save), target)
     stock.load_npz(saved(source, stock.save_npz), reference)
     assert target.updater.iteration == 10
-    assert_identical(state(target.updater), state(source.updater))
+    assert_identical(rig.arrays_of(target.updater), rig.arrays_of(source.updater))
     assert_identical(job.fingerprint(target), job.fingerprint(reference))
 
 
@@ -123,7 +120,7 @@ def test_an_uninitialised_parameter_stays_so_and_needs_no_pickle():
         source, target = job.Net(), job.Net()
         load(saved(source, save), target)
         assert target.l1.W.array is None
-        assert_identical(state(target), state(source))
+        assert_identical(rig.arrays_of(target), rig.arrays_of(source))
 
 
 @any_size
@@ -132,7 +129,7 @@ def test_a_load_fills_the_objects_own_arrays(hidden):
     before = [param.array for param in target.params()]
     load_npz(saved(source), target)
     assert all(param.array is array for param, array in zip(target.params(), before))
-    assert_identical(state(target), state(source))
+    assert_identical(rig.arrays_of(target), rig.arrays_of(source))
 
 
 def test_a_load_casts_to_the_dtype_that_the_link_has():
@@ -140,7 +137,9 @@ def test_a_load_casts_to_the_dtype_that_the_link_has():
     with chainer.using_config("dtype", numpy.float16):
         target = layers(4)
     load_npz(saved(source), target)
-    assert_identical(state(target), {key: a.astype("f2") for key, a in state(source).items()})
+    assert_identical(
+        rig.arrays_of(target), {key: a.astype("f2") for key, a in rig.arrays_of(source).items()}
+    )
 
 
 @pytest.mark.parametrize("kind", [str, os.fsencode, pathlib.Path])
@@ -149,7 +148,7 @@ def test_any_kind_of_path_works_and_gets_no_suffix(tmp_path, kind, background):
     source, target = layers(2), layers(2)
     save_npz(kind(tmp_path / "model"), source, background=background)
     load_npz(kind(tmp_path / "model"), target)
-    assert_identical(state(target), state(source))
+    assert_identical(rig.arrays_of(target), rig.arrays_of(source))
     assert os.listdir(tmp_path) == ["model"]
 
 
@@ -161,7 +160,7 @@ def test_open_files_work_and_are_left_open(tmp_path):
         with open(tmp_path / "model", "rb") as again:
             load_npz(again, target)
             assert not again.closed
-    assert_identical(state(target), state(source))
+    assert_identical(rig.arrays_of(target), rig.arrays_of(source))
 
 
 def test_it_serves_as_the_savefun_of_chainers_snapshot(tmp_path):
@@ -169,7 +168,7 @@ def test_it_serves_as_the_savefun_of_chainers_snapshot(tmp_path):
     source.extend(chainer.training.extensions.snapshot(savefun=save_npz))
     source.run()
     load_npz(tmp_path / "snapshot_iter_10", target)
-    assert_identical(state(target.updater), state(source.updater))
+    assert_identical(rig.arrays_of(target.updater), rig.arrays_of(source.updater))
 
 
 def test_an_empty_dict_receives_all_and_a_filled_one_is_loaded_in_place():
@@ -193,7 +192,7 @@ def test_an_empty_dict_receives_all_and_a_filled_one_is_loaded_in_place():
 def test_a_dict_of_parameters_is_loaded_in_place():
     source, target = layers(2), layers(2)
     load_npz(saved(dict(source.namedparams())), dict(target.namedparams()))
-    assert_identical(state(target), state(source))
+    assert_identical(rig.arrays_of(target), rig.arrays_of(source))
 
 
 def test_plain_values_come_back_as_their_own_types():
@@ -264,7 +263,7 @@ def test_a_log_report_that_is_left_out_keeps_what_it_has(tmp_path, options):
     report._summary.add({"loss": 3.0})
     target.extend(report, name="added")
     load_npz(saved(source), target, **options)
-    assert_identical(state(target.updater), state(source.updater))
+    assert_identical(rig.arrays_of(target.updater), rig.arrays_of(source.updater))
     assert (report.log, report._summary.compute_mean()) == ([{"loss": 1.0}], {"loss": 3.0})
 
 
@@ -281,7 +280,7 @@ def test_path_strict_and_ignore_names_work_as_in_chainer(hidden):
         theirs = ours.copy("copy")
         load_npz(saved(source), ours, "0/", **options)
         stock.load_npz(saved(source), theirs, "0/", **options)
-        assert_identical(state(ours), state(theirs))
+        assert_identical(rig.arrays_of(ours), rig.arrays_of(theirs))
 
 
 @any_size
@@ -294,19 +293,19 @@ def test_a_serialize_method_sees_what_it_has_loaded_and_may_leave_things_out(hid
                 self[1].serialize(serializer["1"])
 
     source, target = (Own(linear(hidden), linear(hidden)) for _ in range(2))
-    left_out = state(target[1])
+    left_out = rig.arrays_of(target[1])
     load_npz(saved(source), target)
     assert numpy.array_equal(target.seen, source[0].W.array)
-    assert_identical(state(target[1]), left_out)
+    assert_identical(rig.arrays_of(target[1]), left_out)
 
 
 def test_a_read_only_array_is_an_error_that_changes_nothing():
     target = layers(200_000, 2)
     target[1].b.array.flags.writeable = False
-    before = state(target)
+    before = rig.arrays_of(target)
     with pytest.raises(ValueError, match=r"1/b .* read-only"):
         load_npz(saved(layers(200_000, 2)), target)
-    assert_identical(state(target), before)
+    assert_identical(rig.arrays_of(target), before)
 
 
 def test_of_two_keys_for_one_array_the_later_wins_as_in_chainer():
@@ -325,7 +324,7 @@ def test_a_background_save_returns_with_the_state_copied_and_the_file_unwritten(
             return super().write(data)
 
     model, file = layers(20_000, 2), Held()
-    before = state(model)
+    before = rig.arrays_of(model)
     future = save_npz(file, model, background=True)
     for param in model.params():
         param.array += 1
@@ -391,13 +390,13 @@ def test_a_background_error_is_in_the_future(tmp_path):
     ids=["shape", "broadcast", "dtype", "objects", "missing"],
 )
 def test_a_misfit_names_file_and_cause_and_changes_nothing(tmp_path, hidden, change, cause):
-    arrays = {**state(layers(hidden, 4, 3)), **change}
+    arrays = {**rig.arrays_of(layers(hidden, 4, 3)), **change}
     save_npz(tmp_path / "model", {key: a for key, a in arrays.items() if a is not ...})
     target = chainer.ChainList(linear(hidden), L.Linear(None, 4), linear(3))
-    before, generator = state(target), numpy.random.get_state()[1:3]
+    before, generator = rig.arrays_of(target), numpy.random.get_state()[1:3]
     with pytest.raises(SnapshotError, match=f"{tmp_path / 'model'} does not fit: {cause}"):
         load_npz(tmp_path / "model", target)
-    assert_identical(state(target), before)
+    assert_identical(rig.arrays_of(target), before)
     assert all(map(numpy.array_equal, numpy.random.get_state()[1:3], generator))
 
 
@@ -414,19 +413,19 @@ def test_another_optimizers_state_is_refused_and_changes_nothing(steps, other):
     if other == "kind":
         source = chainer.optimizers.MomentumSGD().setup(L.Classifier(job.Net()))
         source.update(source.target, X, LABELS)
-    before = state(target)
+    before = rig.arrays_of(target)
     with pytest.raises(SnapshotError, match="does not fit"):
         load_npz(saved(source), target)
-    assert_identical(state(target), before)
+    assert_identical(rig.arrays_of(target), before)
 
 
 def test_a_trainer_is_unchanged_by_a_misfit_in_its_last_extension(tmp_path):
     source, target = trainer(tmp_path, 1), job.build(tmp_path)
     target.extend(Values(count=1), name="added", trigger=(1, "epoch"))
-    before = state(target.updater), job.fingerprint(target)
+    before = rig.arrays_of(target.updater), job.fingerprint(target)
     with pytest.raises(SnapshotError, match="no extensions/added/count"):
         load_npz(saved(source), target)
-    assert_identical(state(target.updater), before[0])
+    assert_identical(rig.arrays_of(target.updater), before[0])
     assert_identical(job.fingerprint(target), before[1])
 
 
@@ -440,10 +439,10 @@ def test_a_serialize_method_that_refuses_the_file_changes_nothing(hidden):
 
     source, target = (Versioned(linear(hidden)) for _ in range(2))
     source.version, target.version = 1, 2
-    before = state(target)
+    before = rig.arrays_of(target)
     with pytest.raises(RuntimeError, match="another version"):
         load_npz(saved(source), target)
-    assert_identical(state(target), before)
+    assert_identical(rig.arrays_of(target), before)
 
 
 @pytest.mark.parametrize(
@@ -489,10 +488,10 @@ def test_an_uninitialised_parameter_that_cannot_take_the_file_changes_nothing(
     arrays = read_npz(saved(holding(layers(200_000, 3))))
     save_npz(tmp_path / "other.npz", {**arrays, key: weights})
     model = chainer.ChainList(linear(200_000), L.Linear(None, 3, initialW=initializer))
-    before = state(model)
+    before = rig.arrays_of(model)
     with pytest.raises(SnapshotError, match=rf"other\.npz does not fit: {key} has"):
         load_npz(tmp_path / "other.npz", holding(model))
-    assert_identical(state(model), before)
+    assert_identical(rig.arrays_of(model), before)
 
 
 def test_a_key_that_damage_has_moved_out_of_the_path_is_not_just_missing():
@@ -522,10 +521,10 @@ def test_a_dict_is_unchanged_by_a_misfit():
 def test_a_damaged_file_names_itself_and_changes_nothing(tmp_path, hidden, spoil, cause):
     path, target = tmp_path / "model", layers(hidden, 1000)
     path.write_bytes(spoil(saved(layers(hidden, 1000)).getvalue()))
-    before = state(target)
+    before = rig.arrays_of(target)
     with pytest.raises(SnapshotError, match=f"{path} {cause}"):
         load_npz(path, target)
-    assert_identical(state(target), before)
+    assert_identical(rig.arrays_of(target), before)
 
 
 def test_a_newer_snapshot_format_is_refused():
@@ -581,7 +580,7 @@ def test_neither_call_copies_a_large_model(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < source[0].W.array.nbytes / 4
     finally:
         tracemalloc.stop()
-    assert_identical(state(target[0]), state(source[0]))
+    assert_identical(rig.arrays_of(target[0]), rig.arrays_of(source[0]))
 
 
 @pytest.mark.long

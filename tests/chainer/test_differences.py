@@ -23,7 +23,7 @@ def said_by_resume(caplog, first, second, prepare=None):
     rig.launch(first, 6)
     caplog.clear()
     rig.launch(second, prepare=prepare)
-    return [line for line in caplog.messages if not line.startswith(("Resumed", "t finished"))]
+    return [line for line in caplog.messages if not line.startswith(("Resumed", "test finished"))]
 
 
 def build(out, rate=0.1, shift=None, lr=0.1, **options):

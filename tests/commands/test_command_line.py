@@ -15,6 +15,7 @@ from chainer.training import extensions
 from commands.rig import Run
 
 import harness
+import rig
 from chainer_ext import Snapshotter
 from chainer_ext._steering import status
 from chainer_ext._steering.folder import Folder
@@ -114,7 +115,7 @@ def test_commands_sent_before_the_start_are_queued(tmp_path, cli):
 
 def test_a_command_sent_as_the_run_ends_waits_for_the_resume(tmp_path, cli):
     run = Run(tmp_path, trigger=(1, "epoch"))
-    run.at(12, cli, "send", tmp_path, "mark", "1").at(12, signal.raise_signal, signal.SIGTERM)
+    run.at(12, cli, "send", tmp_path, "mark", "1").at(12, rig.interrupt)
     assert run.managed().marks == []
     assert "(interrupted)" in cli("status", tmp_path)
     assert Run(tmp_path).managed().marks == [1]

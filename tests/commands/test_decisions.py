@@ -2,17 +2,15 @@
 
 import os
 import shutil
-import signal
 
 import chainer
 import pytest
 from commands.rig import Killed, Run, planned, run_with
 
 import chainer_ext
+import rig
 from chainer_ext import cli
 from chainer_ext._fs import inodes
-
-TERM = signal.raise_signal, signal.SIGTERM
 
 
 def repeats(run, **options):
@@ -71,7 +69,7 @@ def test_a_stop_holds_through_a_kill_before_its_snapshot(tmp_path):
 
     run = planned(tmp_path / "a", "stop at iteration 12")
     run.at(12, setattr, run.trainer.updater, "serialize", die).managed()
-    Run(tmp_path / "a").at(11, *TERM).managed()
+    Run(tmp_path / "a").at(11, rig.interrupt).managed()
     run = Run(tmp_path / "a").managed()
     assert (run.iteration, run.history()) == (12, "stop at iteration 12\n")
     run = Run(tmp_path / "a").managed()
@@ -105,7 +103,7 @@ def test_a_snapshot_copied_alone_keeps_its_decisions_and_waiting_commands(tmp_pa
     text = "set lr=0.3 at iteration 5\nset lr*=2 at iteration 25\nset momentum=0.5 at iteration 13"
     unbroken = planned(tmp_path / "unbroken", text).go()
     planned(tmp_path / "a", text).kill_at(14).managed()
-    Run(tmp_path / "a").at(11, *TERM).managed()
+    Run(tmp_path / "a").at(11, rig.interrupt).managed()
     os.mkdir(tmp_path / "copy")
     shutil.copy(tmp_path / "a/trainer_snapshot.npz", tmp_path / "copy")
     planned(tmp_path / "copy", "set lr*=2 at iteration 25\nmark 1").kill_at(15).managed()
@@ -121,7 +119,7 @@ def test_decisions_that_went_with_the_journal_are_named(tmp_path, caplog):
 
 
 def test_a_decision_in_the_snapshot_does_not_run_again_if_its_answer_is_lost(tmp_path):
-    planned(tmp_path, "set lr*=0.5 at iteration 5\n").at(6, *TERM).managed()
+    planned(tmp_path, "set lr*=0.5 at iteration 5\n").at(6, rig.interrupt).managed()
     journal = tmp_path / "commands.journal"
     journal.write_text(journal.read_text().partition('{"event": "answered"')[0])
     assert Run(tmp_path).managed().lr == 0.05

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import harness
+import rig
 from chainer_ext.cli import main
 
 OPTIONS = {"commands": True, "plugin": Path(__file__).with_name("plugin.py")}
@@ -24,16 +25,6 @@ for n in range(100):
 """
 
 
-def queue(cwd, text, out="result"):
-    (cwd / out).mkdir(parents=True, exist_ok=True)
-    with (cwd / out / "commands").open("a") as file:
-        file.write(text)
-
-
-def responses(cwd, out="result"):
-    return [entry["response"] for entry in json.loads((cwd / out / "commands").read_text())]
-
-
 def marks(cwd, rank=0):
     return [line.split(" ", 1)[1] for line in (cwd / f"marks.{rank}").read_text().splitlines()]
 
@@ -46,7 +37,7 @@ def test_500_appended_lines_and_100_sends_each_run_once_on_both_ranks(tmp_path):
     sender = harness.start_script(tmp_path, SENDER, env={"PYTHONUNBUFFERED": "1"})
     sender.wait_for("ready")
     for n in range(500):
-        queue(tmp_path, f"mark 'line {n}'\n")
+        rig.send(tmp_path / "result", f"mark 'line {n}'")
         time.sleep(0.002)
     sender.wait(0)
     assert main(["stop", str(tmp_path / "result"), "--wait"]) == 0
@@ -55,7 +46,9 @@ def test_500_appended_lines_and_100_sends_each_run_once_on_both_ranks(tmp_path):
     assert [m for m in ran if "line" in m] == [f"line {n}" for n in range(500)]
     assert [m for m in ran if "cli" in m] == [f"cli {n}" for n in range(100)]
     assert (tmp_path / "marks.0").read_text() == (tmp_path / "marks.1").read_text()
-    assert [response["status"] for response in responses(tmp_path)] == ["SUCCESS"] * 601
+    assert [response["status"] for response in rig.responses(tmp_path / "result")] == [
+        "SUCCESS"
+    ] * 601
 
 
 @pytest.mark.mpi
@@ -72,7 +65,7 @@ def test_two_ranks_act_as_one_and_a_kill_loses_no_decision(tmp_path):
     # Only rank 0's folder has the file.
     options = {**OPTIONS, "out": "result{rank}"}
     for name in "ab":
-        queue(tmp_path / name, plan, "result0")
+        rig.send(tmp_path / name / "result0", plan)
     harness.run_job(tmp_path / "a", 2, **options)
     killed = harness.start_job(tmp_path / "b", 2, **options, events=[[18, 0, "SIGKILL"]])
     assert killed.wait() != 0
@@ -82,7 +75,7 @@ def test_two_ranks_act_as_one_and_a_kill_loses_no_decision(tmp_path):
     harness.assert_identical(finals, harness.finals(tmp_path / "a"))
     assert finals["final.1.npz:iteration"] == 45
     assert "beta1=0.5" in str(finals["final.1.npz:hyperparam/main"])
-    failed, lonely, adjusted, *_ = (r["body"] for r in responses(tmp_path / "b", "result0"))
+    failed, lonely, adjusted, *_ = (r["body"] for r in rig.responses(tmp_path / "b/result0"))
     assert failed == {"message": "rank 1: RuntimeError: out of luck"}
     assert "add it on every rank" in lonely["message"]
     assert adjusted["optimizer"] == "Adam"
@@ -90,7 +83,7 @@ def test_two_ranks_act_as_one_and_a_kill_loses_no_decision(tmp_path):
 
 @pytest.mark.mpi
 def test_two_ranks_stop_with_no_manager(tmp_path):
-    queue(tmp_path, "stop at iteration 3\n")
+    rig.send(tmp_path / "result", "stop at iteration 3")
     harness.run_job(tmp_path, 2, **OPTIONS, style="mpi4py", manager=None)
     assert [harness.finals(tmp_path)[f"final.{rank}.npz:iteration"] for rank in (0, 1)] == [3, 3]
 
@@ -102,12 +95,12 @@ def test_kills_amid_a_stream_of_commands_lose_and_repeat_none(tmp_path):
         job = harness.start_job(tmp_path, **ENDLESS, manager={"trigger": [5, "iteration"]})
         job.wait_for("^iteration")
         for _ in range(generator.randrange(20, 80)):
-            queue(tmp_path, f"mark {sent}\n")
+            rig.send(tmp_path / "result", f"mark {sent}")
             sent += 1
             time.sleep(0.002)
         job.signal(signal.SIGKILL)
         job.wait()
-    queue(tmp_path, "stop\n")
+    rig.send(tmp_path / "result", "stop")
     harness.run_job(tmp_path, **ENDLESS)
     ran = marks(tmp_path)
     entries = json.loads((tmp_path / "result/commands").read_text())[:-1]

@@ -4,25 +4,25 @@ import contextlib
 import json
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import chainer
 import numpy
 import pytest
 from chainer.training import extensions
-from commands import rig
 from commands.rig import Killed, Run, run_with
+from commands.rig import planned as with_plan
 
 import chainer_ext
 import harness
+import rig
 
 PLAN = "set lr=0.3 at iteration 13\nuntil epoch 5 at iteration 17\nset momentum=0.2 at epoch 3\n"
 FROZEN = harness.FROZEN / "commands_v1"
 
 
 def planned(out, text=PLAN, **options):
-    return rig.planned(out, text, **options)
+    return with_plan(out, text, **options)
 
 
 def test_commands_queued_before_the_start_run_before_the_first_update(tmp_path):
@@ -48,7 +48,7 @@ def test_an_answered_stop_does_not_stop_the_resumed_run_and_schedules_stay(tmp_p
 
 
 def test_a_signal_beside_a_stop_interrupts_and_the_next_launch_stops(tmp_path):
-    run = planned(tmp_path, "stop at iteration 7").at(7, signal.raise_signal, signal.SIGTERM)
+    run = planned(tmp_path, "stop at iteration 7").at(7, rig.interrupt)
     with pytest.raises(InterruptedError), chainer_ext.Manager("rig", run.trainer):
         run.go()
     assert run.answers() == [("stop", "SUCCESS", 7)]
@@ -69,7 +69,7 @@ def test_a_decision_still_to_be_applied_again_outlasts_a_second_snapshot(tmp_pat
     unbroken = run_with(tmp_path / "a", "set lr=0.3 at iteration 18")
     first = Run(tmp_path / "b")
     first.at(18, first.append, "set lr=0.3\n").kill_at(19).managed()
-    Run(tmp_path / "b").at(14, signal.raise_signal, signal.SIGTERM).managed()
+    Run(tmp_path / "b").at(14, rig.interrupt).managed()
     assert Run(tmp_path / "b").managed().weights == unbroken.weights
 
 
@@ -89,7 +89,7 @@ def test_a_decision_in_the_snapshot_is_not_applied_over_a_later_shift(tmp_path):
 def test_a_resume_leaves_a_schedule_to_the_extensions_own_trigger(tmp_path):
     options = {"trigger": (1, "epoch")}
     unbroken = planned(tmp_path / "a", **options).managed()
-    planned(tmp_path / "b", **options).at(15, signal.raise_signal, signal.SIGTERM).managed()
+    planned(tmp_path / "b", **options).at(15, rig.interrupt).managed()
     run = Run(tmp_path / "b", **options).managed()
     assert (run.weights, run.answers()) == (unbroken.weights, unbroken.answers())
 

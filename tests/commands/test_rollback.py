@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -20,10 +19,10 @@ from commands.rig import Killed, Run, planned
 import chainer_ext
 import harness
 import job
+import rig
 from chainer_ext import cli
 from chainer_ext._npz import background
 
-TERM = signal.raise_signal, signal.SIGTERM
 EVERY_5 = {"trigger": (5, "iteration")}
 
 
@@ -95,9 +94,7 @@ def test_commands_wait_for_the_arrival_through_a_signal_and_a_kill(tmp_path):
             run.entries()[0]["response"] is None and "_" in run.marks and run.append("mark 2\n")
         ),
     )
-    run.at(22, run.marks.append, "_").at(
-        13, lambda: run.marks and signal.raise_signal(signal.SIGTERM)
-    )
+    run.at(22, run.marks.append, "_").at(13, lambda: run.marks and rig.interrupt())
     assert (run.managed().iteration, run.marks) == (13, ["_"])
     Run(tmp_path).kill_at(14).managed()
     run = Run(tmp_path).managed()
@@ -284,7 +281,7 @@ def test_a_kill_at_any_step_of_a_rollback_loses_nothing(tmp_path, monkeypatch):
 
 def test_resuming_from_an_older_file_drops_the_later_decisions(tmp_path, caplog):
     text = "set lr=0.2 at iteration 5\nsnapshot at iteration 10\nset lr=9 at iteration 12\n"
-    planned(tmp_path / "a", text).at(20, *TERM).managed()
+    planned(tmp_path / "a", text).at(20, rig.interrupt).managed()
     run = Run(tmp_path / "a").managed(tmp_path / "a/snapshot_iter_10")
     assert "drops: set lr=9.0 at iteration 12." in caplog.text
     assert run.weights == planned(tmp_path / "b", "set lr=0.2 at iteration 5").go().weights
@@ -311,7 +308,7 @@ def test_the_abandoned_state_can_be_resumed_with_its_decisions(tmp_path):
 
 @pytest.mark.parametrize("damage", [b"", b"\0" * 99, b'[{"iteration"'])
 def test_a_resume_writes_a_damaged_log_again(tmp_path, damage):
-    Job(tmp_path).at(12, *TERM).managed()
+    Job(tmp_path).at(12, rig.interrupt).managed()
     log = (tmp_path / "log").read_bytes()
     (tmp_path / "log").write_bytes(damage)
     Job(tmp_path, "stop").managed()
@@ -359,7 +356,7 @@ def test_the_start_that_on_nan_saves_is_not_resumed_from(tmp_path):
 def test_a_rollback_to_a_snapshot_that_records_no_history_warns(tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr("chainer_ext._store.lineage.Lineage.notes", lambda self: {})
-        Run(tmp_path).at(22, *TERM).managed()
+        Run(tmp_path).at(22, rig.interrupt).managed()
     for target, warns in [(31, False), (21, True)]:
         run = Run(tmp_path)
         run.append(f"rollback to iteration {target} at iteration 33\n")
@@ -387,16 +384,16 @@ def test_what_the_script_sets_after_a_resume_survives_a_rollback(tmp_path, relau
     def edit(optimizer):
         optimizer.lr = 0.01
 
-    Run(tmp_path / "a").at(22, *TERM).managed()
+    Run(tmp_path / "a").at(22, rig.interrupt).managed()
     if relaunches:
-        launch_and_edit(Run(tmp_path / "a").at(24, *TERM), edit)
+        launch_and_edit(Run(tmp_path / "a").at(24, rig.interrupt), edit)
     run = Run(tmp_path / "a")
     launch_and_edit(run.once(25, run.append, "rollback to iteration 23\n"), edit)
     assert run.weights == planned(tmp_path / "b", "set lr=0.01 at iteration 22\n").go().weights
 
 
 def test_a_rollback_warns_of_an_edit_or_a_hook_that_it_cannot_undo(tmp_path, caplog):
-    Run(tmp_path).at(22, *TERM).managed()
+    Run(tmp_path).at(22, rig.interrupt).managed()
     optimizer = chainer.optimizers.MomentumSGD(0.01)
     run = Run(tmp_path, {"main": optimizer})
     run.once(24, optimizer.add_hook, chainer.optimizer_hooks.WeightDecay(0.1))

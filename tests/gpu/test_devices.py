@@ -7,6 +7,7 @@ import numpy
 import pytest
 
 import job
+import rig
 from chainer_ext import SnapshotError, load_npz, save_npz
 from harness import assert_identical, read_npz
 
@@ -27,10 +28,6 @@ def cupy():
     return chainer.get_device(GPU).xp
 
 
-def state(obj):
-    return {key: numpy.array(a) for key, a in chainer.serializers.npz.serialize(obj).items()}
-
-
 def adam(device, steps):
     model, device = chainer.links.Classifier(job.Net()), chainer.get_device(device)
     model.to_device(device)
@@ -46,9 +43,9 @@ def test_a_model_and_its_optimizer_load_on_any_device_and_train_on(tmp_path, her
     source, target = adam(here, 2), adam(there, steps)
     for saved, loaded in [(source.target, target.target), (source, target)]:
         save_npz(tmp_path / "state", saved)
-        assert_identical(read_npz(tmp_path / "state"), state(saved))
+        assert_identical(read_npz(tmp_path / "state"), rig.arrays_of(saved))
         load_npz(tmp_path / "state", loaded)
-        assert_identical(state(loaded), state(saved))
+        assert_identical(rig.arrays_of(loaded), rig.arrays_of(saved))
     device = chainer.get_device(there)
     assert all(isinstance(param.array, device.xp.ndarray) for param in target.target.params())
     target.update(target.target, *chainer.dataset.concat_examples(job.dataset(8, 0)[:], device))

@@ -11,16 +11,13 @@ import pytest
 import chainer_ext
 import harness
 import job
+import rig
 from harness import assert_identical
 
 pytestmark = pytest.mark.gpu
 
 GPU = 0
 SIGNALS = [[7, None, "SIGTERM"], [20, None, "SIGUSR1"]]
-
-
-def weights(link):
-    return {key: numpy.array(a) for key, a in chainer.serializers.npz.serialize(link).items()}
 
 
 @pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
@@ -41,7 +38,7 @@ def test_a_run_is_resumed_on_the_other_kind_of_device(tmp_path, first, then):
     after = job.build(tmp_path, device=then, epochs=2)
     with chainer_ext.Manager("job", after) as manager:
         assert manager.resume()
-        assert_identical(weights(after.updater), weights(before.updater))
+        assert_identical(rig.arrays_of(after.updater), rig.arrays_of(before.updater))
         after.run()
     assert after.updater.iteration == 20
 
@@ -79,7 +76,9 @@ def test_persist_keeps_a_model_that_opens_on_the_cpu(tmp_path):
     trainer.run()
     checker = chainer_ext.Checker.load(tmp_path / "model", allow_pickle=True)
     assert checker.model.xp is numpy
-    assert_identical(weights(checker.model), weights(trainer.updater.get_optimizer("main").target))
+    assert_identical(
+        rig.arrays_of(checker.model), rig.arrays_of(trainer.updater.get_optimizer("main").target)
+    )
     assert [type(row["main/loss"]) for row in checker.training_info] == [float] * 10
 
 
@@ -105,7 +104,7 @@ def test_an_interrupted_hooked_loop_ends_where_the_unbroken_one_does(tmp_path):
         hook.resume()
         loop.iterate(batches)
         assert optimizer.t == 15
-        return weights(model)
+        return rig.arrays_of(model)
 
     with pytest.raises(SystemExit):
         train(tmp_path / "broken", signal_at=7)

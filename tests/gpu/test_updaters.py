@@ -39,11 +39,6 @@ def two_devices():
         pytest.skip("needs two CUDA devices")
 
 
-def weights(owner):
-    link = owner if isinstance(owner, chainer.Link) else rig.optimizer(owner).target
-    return {path: cuda.to_cpu(param.array).tobytes() for path, param in link.namedparams()}
-
-
 def seed(*devices):
     """Leave CuPy's generators as a new process has them after the script's seeding."""
     cuda.cupy.random.reset_states()
@@ -57,7 +52,7 @@ def test_parallel_updater_resumes_exactly_with_dropout_on_both_devices(tmp_path,
         seed(0, 1)
         return training.ParallelUpdater(iterator, main, devices={"main": 0, "other": 1})
 
-    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, parallel), weights)
+    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, parallel), rig.weights)
 
 
 def multiprocess(devices):
@@ -79,7 +74,7 @@ def test_multiprocess_updater_on_one_device_resumes_exactly_though_its_model_mov
         seed(*[0] * is_seeded_by_script)
         return rig.trainer(out, multiprocess([0]))
 
-    rig.assert_exact(tmp_path, build, weights)
+    rig.assert_exact(tmp_path, build, rig.weights)
     assert "not be exact" not in caplog.text
 
 
@@ -107,7 +102,7 @@ def on_gpu(kind):
 
 def test_accumulated_gradients_on_a_gpu_are_restored(tmp_path):
     updater = on_gpu(scripted_updater(clear_first))
-    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, updater), weights)
+    rig.assert_exact(tmp_path, lambda out: rig.trainer(out, updater), rig.weights)
 
 
 def test_a_plain_loop_with_tracked_gpu_arrays_resumes_exactly(tmp_path):
@@ -128,7 +123,7 @@ def test_a_plain_loop_with_tracked_gpu_arrays_resumes_exactly(tmp_path):
                 if run.iteration == until:
                     signal.raise_signal(signal.SIGTERM)
                 run.step(loss=model.loss)
-        return weights(model), total.get().tolist()
+        return rig.weights(model), total.get().tolist()
 
     train(tmp_path / "broken", 4)
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
@@ -141,7 +136,7 @@ def test_with_reseeding_off_the_scripts_own_numbers_are_kept_and_a_warning_says_
     plain.run()
     monkeypatch.setenv("CHAINER_EXT_NO_CUDA_RESEED", "1")
     managed = rig.launch(rig.trainer(tmp_path / "managed", on_gpu(training.StandardUpdater)))
-    assert weights(managed) == weights(plain)
+    assert rig.weights(managed) == rig.weights(plain)
     assert "CHAINER_EXT_NO_CUDA_RESEED is set, so a resume is not exact" in caplog.text
 
 

@@ -175,7 +175,3 @@ class Training(Loop):
 
 def saved_steps(folder):
     return sorted(int(path.stem.split("_")[-1]) for path in Path(folder).glob("snapshot_step_*"))
-
-
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

@@ -10,10 +10,11 @@ import numpy
 import pytest
 from chainer import iterators
 from chainer.link_hooks import SpectralNormalization
-from hooked.rig import Loop, evaluate, hook, send, warnings
+from hooked.rig import Loop, evaluate, hook, send
 
 import chainer_ext
 import harness
+import rig
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
 from chainer_ext._chainer.state import objects
@@ -104,7 +105,7 @@ def test_each_kind_of_iterator_resumes_bit_for_bit(tmp_path, caplog, kind):
     for at in range(12) if kind == "serial" else (1, 4, 7):
         Network(tmp_path / str(at)).interrupt(at, kind)
         harness.assert_identical(Network(tmp_path / str(at)).go(kind), expected)
-    assert warnings(caplog) == []
+    assert rig.warnings(caplog) == []
 
 
 def test_a_split_that_starts_over_after_a_resume_takes_the_unbroken_runs_order(tmp_path):
@@ -228,7 +229,7 @@ def test_an_iterator_that_shuffles_ahead_warns(tmp_path, caplog):
     with iterators.MultithreadIterator(DATA, 4) as train:
         network = Network(tmp_path, num_epochs=0)
         network.iterate({"train": train})
-    (warning,) = warnings(caplog)
+    (warning,) = rig.warnings(caplog)
     assert "'train' shuffles ahead" in warning
 
 

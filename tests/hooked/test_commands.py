@@ -6,6 +6,7 @@ import chainer
 import pytest
 from hooked.rig import Loop, Recorder, Training, crash, hook, lists, saved_steps
 
+import rig
 from chainer_ext import CommandsHook, LambdaCheckpointHook, SnapshotHook
 from chainer_ext._steering import heartbeat
 from chainer_ext._steering.folder import Folder
@@ -16,19 +17,8 @@ def steered(out, lines="", **options):
     training.commands = CommandsHook(training, out, training.optimizer)
     training.hooks.append(training.commands)
     if lines:
-        write(out, lines)
+        rig.send(out, lines)
     return training
-
-
-def write(out, lines):
-    out.mkdir(exist_ok=True)
-    with open(out / "commands", "a") as file:
-        file.write(f"\n{lines}\n")
-
-
-def responses(out):
-    entries = json.loads((out / "commands").read_text())
-    return [{"name": entry["name"], **(entry["response"] or {})} for entry in entries]
 
 
 def beat(out):
@@ -43,7 +33,9 @@ def test_queued_commands_run_between_the_steps_that_they_name(tmp_path):
     )
     training.go()
     assert rates == [0.1] * 2 + [0.5] * 6
-    assert [(r["name"], r["status"], r["epoch"], r["iteration"]) for r in responses(tmp_path)] == [
+    assert [
+        (r["name"], r["status"], r["epoch"], r["iteration"]) for r in rig.responses(tmp_path)
+    ] == [
         ("adjust_hyperparams", "SUCCESS", 0, 2),
         ("take_snapshot", "SUCCESS", 0, 3),
         ("stop", "SUCCESS", 2, 8),
@@ -71,7 +63,7 @@ def test_stop_ends_the_epoch_as_usual_and_the_run_resumes_bit_for_bit(tmp_path, 
 
 def test_a_command_sent_during_the_evaluation_runs_when_that_is_over(tmp_path):
     training = steered(tmp_path)
-    training.actions[7] = lambda: write(tmp_path, "stop")
+    training.actions[7] = lambda: rig.send(tmp_path, "stop")
     training.go()
     assert (training.get_global_step(), len(training.ran), len(training.scores)) == (4, 10, 1)
 
@@ -91,7 +83,7 @@ def test_a_changed_rate_and_length_survive_a_resume(tmp_path, end, when):
         with pytest.raises(ZeroDivisionError):
             first.go()
     assert steered(tmp_path / "out").go() == expected
-    assert [r["iteration"] for r in responses(tmp_path / "out")] == [when, when]
+    assert [r["iteration"] for r in rig.responses(tmp_path / "out")] == [when, when]
 
 
 def test_a_rate_set_between_epochs_is_not_decayed_by_a_repeat_of_the_epochs_end(tmp_path):
@@ -102,10 +94,10 @@ def test_a_rate_set_between_epochs_is_not_decayed_by_a_repeat_of_the_epochs_end(
         return training
 
     whole = decaying("unbroken")
-    whole.actions[7] = lambda: write(tmp_path / "unbroken", "set lr=0.8")
+    whole.actions[7] = lambda: rig.send(tmp_path / "unbroken", "set lr=0.8")
     expected = whole.go()
     first = decaying("out")
-    first.actions = {7: lambda: write(tmp_path / "out", "set lr=0.8"), 10: crash}
+    first.actions = {7: lambda: rig.send(tmp_path / "out", "set lr=0.8"), 10: crash}
     with pytest.raises(ZeroDivisionError):
         first.go()
     assert decaying("out").go() == expected
@@ -144,7 +136,7 @@ def test_a_receiver_gets_the_iterator_and_no_command_can_crash_the_loop(tmp_path
     with pytest.raises(ValueError, match="receiver is not callable"):
         training.commands.add_receiver("where", None)
     assert training.go() == Training(tmp_path / "unbroken").go()
-    answers = responses(tmp_path / "out")
+    answers = rig.responses(tmp_path / "out")
     assert [answer["status"] for answer in answers] == ["SUCCESS"] + ["FAILURE"] * 4
     assert answers[0]["body"] == 0
 
@@ -159,14 +151,14 @@ def test_the_optimizers_are_by_default_the_snapshot_hooks(tmp_path):
         loop.iterate(lists())
         return optimizer.lr
 
-    write(tmp_path, "set lr=0.5")
+    rig.send(tmp_path, "set lr=0.5")
     assert launch() == launch() == 0.5
 
 
 def test_snapshot_uses_a_lambda_checkpoint_hook_and_fails_clearly_with_nothing(tmp_path):
     saved = []
     for out in (tmp_path / "nothing", tmp_path / "lambda"):
-        write(out, "snapshot at iteration 1\nset lr=1")
+        rig.send(out, "snapshot at iteration 1\nset lr=1")
         loop = Loop()
         loop.hooks.append(CommandsHook(loop, out))
         if out.name == "lambda":
@@ -174,7 +166,7 @@ def test_snapshot_uses_a_lambda_checkpoint_hook_and_fails_clearly_with_nothing(t
             loop.hooks.append(saver)
         loop.iterate(lists())
     assert saved == [str(tmp_path / "lambda/model-1.ckpt")]
-    snapshot, adjust = (answer["body"]["message"] for answer in responses(tmp_path / "nothing"))
+    snapshot, adjust = (answer["body"]["message"] for answer in rig.responses(tmp_path / "nothing"))
     assert "no SnapshotHook" in snapshot and "no optimizer" in adjust
 
 
@@ -204,7 +196,7 @@ def test_the_heartbeat_tells_of_a_crash(tmp_path):
 def test_test_mode_leaves_the_commands_to_the_training(tmp_path):
     steered(tmp_path, "stop", config={"test_mode": True}).go()
     assert [path.name for path in tmp_path.iterdir()] == ["commands"]
-    assert (tmp_path / "commands").read_text() == "\nstop\n"
+    assert (tmp_path / "commands").read_text() == "stop\n"
 
 
 def test_bad_arguments_are_refused(tmp_path):
@@ -223,12 +215,12 @@ def test_a_rollback_takes_the_loop_back_bit_for_bit(tmp_path, interval, target):
     mistakes = "set lr=9 at iteration 7\nuntil epoch 9 at iteration 9\n"
     last = f"rollback to {target} at iteration 10\nset lr*=0.5 at iteration 10"
     got = steered(tmp_path / "a", first + mistakes + last, interval=interval).go()
-    assert [response["status"] for response in responses(tmp_path / "a")] == ["SUCCESS"] * 6
+    assert [response["status"] for response in rig.responses(tmp_path / "a")] == ["SUCCESS"] * 6
     lines = "" if target == "iteration 0" else first
     if interval is None and target in ("iteration 4", "epoch 1"):
         # That step's snapshot was taken after the evaluation, so that is where the loop arrives.
         unbroken = steered(tmp_path / "b", lines)
-        unbroken.actions[7] = lambda: write(tmp_path / "b", "set lr*=0.5")
+        unbroken.actions[7] = lambda: rig.send(tmp_path / "b", "set lr*=0.5")
     else:
         unbroken = steered(tmp_path / "b", f"{lines}set lr*=0.5 at {target}")
     assert got == unbroken.go()

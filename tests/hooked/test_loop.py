@@ -13,8 +13,9 @@ import weakref
 import chainer
 import numpy
 import pytest
-from hooked.rig import EdflowSplit, Loop, Recorder, evaluate, hook, lists, warnings
+from hooked.rig import EdflowSplit, Loop, Recorder, evaluate, hook, lists
 
+import rig
 from chainer_ext import ChainedOrderSampler, ExpandHook, PyHookedModelIterator, retrieve
 
 
@@ -333,7 +334,7 @@ def test_idle_steps_or_an_idle_evaluation_warn_once(caplog, options, epoch_hooks
     loop = Loop(**options)
     loop.epoch_hooks += epoch_hooks
     loop.iterate(lists())
-    (warning,) = warnings(caplog)
+    (warning,) = rig.warnings(caplog)
     assert warning.startswith(start) and "hook_freq" in warning and "ExpandHook" in warning
 
 

@@ -6,8 +6,9 @@ import sys
 import threading
 
 import pytest
-from hooked.rig import Loop, Recorder, crash, evaluate, hook, lists, send, warnings
+from hooked.rig import Loop, Recorder, crash, evaluate, hook, lists, send
 
+import rig
 from chainer_ext import IntervalHook, ShutdownRequest
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
@@ -111,4 +112,4 @@ def test_a_loop_in_another_thread_runs_and_says_that_it_gets_no_signals(caplog):
     thread.start()
     thread.join()
     assert loop.get_global_step() == 6
-    assert "main thread" in warnings(caplog)[0]
+    assert "main thread" in rig.warnings(caplog)[0]

@@ -17,10 +17,10 @@ from hooked.rig import (
     lists,
     saved_steps,
     send,
-    warnings,
 )
 
 import harness
+import rig
 from chainer_ext import ShutdownRequest, SnapshotError, SnapshotHook
 from chainer_ext._npz import background
 from chainer_ext._store import catalog, snapshot_store
@@ -117,7 +117,7 @@ def test_training_on_without_a_saved_array_warns(tmp_path, caplog, config):
     first.actions[0] = lambda: first.objects["state"].update(momentum=numpy.ones(2))
     first.interrupt(2)
     Training(tmp_path, config=config).go()
-    assert ["holds state/momentum, which" in line for line in warnings(caplog)] == (
+    assert ["holds state/momentum, which" in line for line in rig.warnings(caplog)] == (
         [] if config else [True]
     )
 
@@ -251,7 +251,7 @@ def test_resetting_the_step_after_a_resume_starts_a_new_run_from_those_weights(t
 def test_starting_afresh_beside_a_snapshot_warns_and_is_then_the_newest(tmp_path, caplog):
     Training(tmp_path).go()
     Training(tmp_path, num_epochs=1).iterate(lists(3))
-    (warning,) = warnings(caplog)
+    (warning,) = rig.warnings(caplog)
     assert "snapshot_step_12.npz" in warning and "resume()" in warning
     resumed = Training(tmp_path)
     resumed.snapshots.resume()
@@ -265,7 +265,7 @@ def test_a_hook_that_is_not_in_the_list_warns_that_it_will_not_save(tmp_path, ca
     training = Training(tmp_path / "out")
     training.hooks.remove(training.snapshots)
     assert training.go() == unbroken(tmp_path)
-    (warning,) = warnings(caplog)
+    (warning,) = rig.warnings(caplog)
     assert "hooks" in warning and "SnapshotHook" in warning
 
 
@@ -273,7 +273,7 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before_it(tmp_path, caplog):
     Training(tmp_path / "out").interrupt(12)
     os.truncate(tmp_path / "out/snapshot_step_6.npz", 900)
     assert Training(tmp_path / "out").go() == unbroken(tmp_path)
-    assert "snapshot_step_6.npz is damaged" in warnings(caplog)[0]
+    assert "snapshot_step_6.npz is damaged" in rig.warnings(caplog)[0]
     for path in (tmp_path / "out").glob("*.npz"):
         os.truncate(path, 900)
     with pytest.raises(SnapshotError, match="No whole snapshot"):
@@ -339,7 +339,7 @@ def test_a_full_disk_warns_at_an_interval_and_is_an_error_on_a_signal(
     training.actions[12] = send
     with pytest.raises(OSError, match="No space"):
         training.go()
-    assert "snapshot_step_4.npz could not be saved" in warnings(caplog)[0]
+    assert "snapshot_step_4.npz could not be saved" in rig.warnings(caplog)[0]
     assert [type(exception) for exception in recorder.exceptions] == [ShutdownRequest]
     assert saved_steps(tmp_path) == [2]
 

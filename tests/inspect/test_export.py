@@ -9,10 +9,7 @@ from commands.rig import Run, Weight
 
 import chainer_ext
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def exported(model=None):

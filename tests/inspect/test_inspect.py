@@ -1,12 +1,10 @@
 """``chainer-ext ls``, ``verify`` and ``diff``, on the files of every front end and of Chainer."""
 
-import contextlib
 import json
 import os
 import random
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from commands.rig import Run
 import chainer_ext
 import harness
 import job
+import rig
 
 SPOILERS = [damage.cut_short, damage.empty, damage.flip_weight, damage.huge_header]
 
@@ -44,16 +43,7 @@ def train(out, interrupt_at=None):
     trainer.extend(chainer_ext.CommandsExtension())
     trainer.extend(chainer_ext.Snapshotter(out / "history", "all"))
     trainer.extend(chainer_ext.Persist(out / f"model of {out.name}"))
-
-    def interrupt(trainer):
-        if trainer.updater.iteration == interrupt_at:
-            signal.raise_signal(signal.SIGTERM)
-
-    trainer.extend(interrupt)
-    manager = chainer_ext.Manager("job", trainer, trigger=(6, "iteration"))
-    with contextlib.suppress(InterruptedError), manager:
-        manager.resume()
-        trainer.run()
+    rig.launch(trainer, interrupt_at, tag="job", trigger=(6, "iteration"))
 
 
 @pytest.fixture(scope="module")

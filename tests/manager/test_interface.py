@@ -15,29 +15,9 @@ from chainer.training import extensions, triggers
 
 import harness
 import job
+import rig
 from chainer_ext import Manager
 from chainer_ext._store import catalog
-
-
-def at(trainer, iteration, action):
-    trainer.extend(
-        lambda _: action(),
-        name="at",
-        priority=1000,
-        trigger=lambda trainer: trainer.updater.iteration == iteration,
-    )
-    return trainer
-
-
-def signalled(trainer, iteration, number=signal.SIGTERM):
-    return at(trainer, iteration, lambda: signal.raise_signal(number))
-
-
-def run(trainer, *args, tag="test", **options):
-    with Manager(tag, trainer, *args, **options) as manager:
-        manager.resume()
-        trainer.run()
-    return manager
 
 
 def saved(out):
@@ -46,11 +26,11 @@ def saved(out):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_after_the_iteration_and_raises(tmp_path, caplog, capsys, number):
-    trainer = signalled(job.build(tmp_path), 13, number)
+    trainer = rig.signalled(job.build(tmp_path), 13, number)
     result = {"training_time": 2.0, "observation": [{"tag": "earlier"}]}
     message = f"^Chainer training loop is interrupted by {number.name}$"
     with pytest.raises(InterruptedError, match=message):
-        run(trainer, result)
+        rig.managed(trainer, result)
     assert result == {"training_time": 2.0, "observation": [{"tag": "earlier"}]}
     assert saved(tmp_path) == [(13, number.name)]
     assert pickle.loads((tmp_path / "interim_result.pickle").read_bytes()) == result
@@ -71,7 +51,7 @@ def test_an_uncaught_interruption_prints_two_lines(tmp_path):
 
 
 def test_exit_code_ends_the_block_even_if_the_error_is_caught(tmp_path):
-    trainer = signalled(job.build(tmp_path), 2)
+    trainer = rig.signalled(job.build(tmp_path), 2)
     with pytest.raises(SystemExit) as ended, Manager("test", trainer, exit_code=75):  # noqa: SIM117
         with pytest.raises(InterruptedError):
             trainer.run()
@@ -109,8 +89,8 @@ def test_a_second_ctrl_c_quits_at_once_but_only_a_second_later(tmp_path):
 
 def test_without_snapshots_a_signal_only_stops(tmp_path):
     with pytest.raises(InterruptedError):
-        run(signalled(job.build(tmp_path), 3), None, False, trigger=(1, "iteration"))
-    run(job.build(tmp_path), None, False)
+        rig.managed(rig.signalled(job.build(tmp_path), 3), None, False, trigger=(1, "iteration"))
+    rig.managed(job.build(tmp_path), None, False)
     assert not list(tmp_path.glob("*.npz")) + list(tmp_path.glob("*.pickle"))
 
 
@@ -126,7 +106,7 @@ def test_a_normal_end_is_recorded_in_plain_numbers(tmp_path):
     trainer = job.build(tmp_path, epochs=1)
     trainer.out = tmp_path  # A Path works as well as a str.
     result = {"training_time": 5.0, "observation": []}
-    assert run(trainer, result).result is result
+    assert rig.managed(trainer, result).result is result
     assert result["training_time"] == 5.0 + trainer.elapsed_time
     (row,) = result["observation"]
     assert row["main/loss"] == float(trainer.observation["main/loss"].array)
@@ -137,7 +117,7 @@ def test_a_normal_end_is_recorded_in_plain_numbers(tmp_path):
 
 
 def test_a_crash_is_neither_recorded_nor_saved(tmp_path):
-    trainer = at(job.build(tmp_path), 3, lambda: 1 / 0)
+    trainer = rig.at(job.build(tmp_path), 3, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError), Manager("test", trainer, exit_code=75) as manager:
         trainer.run()
     assert manager.result == {"training_time": 0.0, "observation": []}
@@ -146,11 +126,11 @@ def test_a_crash_is_neither_recorded_nor_saved(tmp_path):
 
 @pytest.mark.parametrize("same_result", [False, True])
 def test_a_finished_run_trains_nothing_and_is_recorded_once(tmp_path, same_result):
-    first = run(job.build(tmp_path, epochs=1)).result
+    first = rig.managed(job.build(tmp_path, epochs=1)).result
     rows = json.dumps(first["observation"])
     file = (tmp_path / "trainer_snapshot.npz").read_bytes()
     trainer = job.build(tmp_path, epochs=1)
-    again = run(trainer, first if same_result else None).result
+    again = rig.managed(trainer, first if same_result else None).result
     assert trainer.updater.iteration == 10
     assert json.dumps(again["observation"]) == rows
     assert trainer.elapsed_time <= again["training_time"]
@@ -163,9 +143,9 @@ def test_a_loop_of_trainings_records_each_once(tmp_path, by_tag):
         result, trained = {"training_time": 0.0, "observation": []}, []
         for tag in "abc":
             trainer = job.build(tmp_path / tag, epochs=1)
-            at(trainer, 10, lambda tag=tag: trained.append(tag))
+            rig.at(trainer, 10, lambda tag=tag: trained.append(tag))
             if tag == stop_in:
-                signalled(trainer, 4)
+                rig.signalled(trainer, 4)
             manager = Manager(tag, trainer, result)
             assert manager.allow_to_run
             if not by_tag:
@@ -204,14 +184,14 @@ def test_check_to_resume_never_starts_its_own_tag_afresh(tmp_path):
     ],
 )
 def test_the_snapshot_before_the_final_one_is_kept(tmp_path, trigger, before_last):
-    run(job.build(tmp_path), trigger=trigger)
+    rig.managed(job.build(tmp_path), trigger=trigger)
     assert saved(tmp_path) == [(40, "finished"), (before_last, "periodic")]
 
 
 def test_a_periodic_snapshot_holds_its_own_iteration_though_training_goes_on(tmp_path, monkeypatch):
     moved_on, fsync = threading.Event(), os.fsync
     monkeypatch.setattr(os, "fsync", lambda fd: moved_on.wait(harness.PATIENCE) and fsync(fd))
-    run(at(job.build(tmp_path), 39, moved_on.set), trigger=(3, "epoch"))
+    rig.managed(rig.at(job.build(tmp_path), 39, moved_on.set), trigger=(3, "epoch"))
     resumed = job.build(tmp_path)
     Manager("test", resumed).resume(tmp_path / "trainer_snapshot.previous.npz")
     expected = job.build(tmp_path / "short", epochs=3)
@@ -249,7 +229,7 @@ def test_a_time_limit_stops_early_enough_for_the_longest_iteration(tmp_path, mon
     trainer = job.build(tmp_path)
     trainer.extend(lambda _: clock.append(clock[-1] + 100), name="slow")
     with pytest.raises(InterruptedError, match="by the time limit"):
-        run(trainer, time_limit=limit, trigger=None)
+        rig.managed(trainer, time_limit=limit, trigger=None)
     assert saved(tmp_path) == [(8, "time limit")]
 
 
@@ -262,11 +242,11 @@ class FakeTime:
 @pytest.mark.parametrize("end", ["", "soon", "1"])
 def test_an_unusable_slurm_end_time_sets_no_limit(tmp_path, monkeypatch, end):
     monkeypatch.setenv("SLURM_JOB_END_TIME", end)
-    assert len(run(job.build(tmp_path, epochs=1)).result["observation"]) == 1
+    assert len(rig.managed(job.build(tmp_path, epochs=1)).result["observation"]) == 1
 
 
 def test_outside_the_main_thread_it_warns_and_still_saves(tmp_path, caplog):
-    thread = threading.Thread(target=run, args=[job.build(tmp_path, epochs=1)])
+    thread = threading.Thread(target=rig.managed, args=[job.build(tmp_path, epochs=1)])
     thread.start()
     thread.join()
     assert "main thread" in caplog.text
@@ -300,7 +280,7 @@ def test_swapped_arguments_are_named(tmp_path):
 
 def test_stock_chainer_reads_a_snapshot(tmp_path):
     trainer, stock = job.build(tmp_path), job.build(tmp_path)
-    run(trainer)
+    rig.managed(trainer)
     chainer.serializers.load_npz(str(tmp_path / "trainer_snapshot.npz"), stock)
     got, expected = job.fingerprint(stock), job.fingerprint(trainer)
     for name in ("hyperparam/main", "hyperparam/side"):  # Stock Chainer does not load these.
@@ -309,7 +289,7 @@ def test_stock_chainer_reads_a_snapshot(tmp_path):
 
 
 def test_a_run_outside_the_block_warns(tmp_path, caplog):
-    run(job.build(tmp_path / "inside", epochs=1))
+    rig.managed(job.build(tmp_path / "inside", epochs=1))
     assert "outside" not in caplog.text.replace(str(tmp_path), "")
     trainer = job.build(tmp_path, epochs=1)
     Manager("test", trainer)
@@ -318,6 +298,6 @@ def test_a_run_outside_the_block_warns(tmp_path, caplog):
 
 
 def test_one_signal_may_be_given_alone(tmp_path):
-    trainer = signalled(job.build(tmp_path), 3, signal.SIGUSR2)
+    trainer = rig.signalled(job.build(tmp_path), 3, signal.SIGUSR2)
     with pytest.raises(InterruptedError, match="SIGUSR2"):
-        run(trainer, signals=signal.SIGUSR2)
+        rig.managed(trainer, signals=signal.SIGUSR2)

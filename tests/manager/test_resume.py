@@ -14,17 +14,10 @@ from chainer.training import extensions, triggers
 import chainer_ext
 import harness
 import job
+import rig
 from chainer_ext import Manager, SnapshotError
 
 NEWEST, PREVIOUS = "trainer_snapshot.npz", "trainer_snapshot.previous.npz"
-
-
-def run(trainer, resume=True, **options):
-    with Manager("test", trainer, **options) as manager:
-        if resume:
-            manager.resume()
-        trainer.run()
-    return trainer
 
 
 def resumed(out, path=None, **changes):
@@ -44,7 +37,7 @@ def flip(path, marker=None):
 @pytest.fixture
 def out(tmp_path):
     """A folder with snapshots of iterations 15 and 20."""
-    run(job.build(tmp_path, epochs=2), trigger=(15, "iteration"))
+    rig.launch(job.build(tmp_path, epochs=2), trigger=(15, "iteration"))
     return tmp_path
 
 
@@ -64,7 +57,7 @@ def test_newest_is_what_the_files_record(out):
 
 def test_a_fresh_start_warns_and_its_snapshots_are_then_the_newest(out, caplog):
     shutil.copy(out / NEWEST, out / "snapshot_iter_20")
-    run(job.build(out, epochs=1), resume=False)
+    rig.launch(job.build(out, epochs=1), prepare=rig.afresh)
     assert "Starting afresh" in caplog.text
     assert resumed(out).updater.iteration == 10
 
@@ -76,7 +69,7 @@ def test_a_fresh_start_warns_and_its_snapshots_are_then_the_newest(out, caplog):
 def test_a_damaged_snapshot_is_reported_and_never_replaces_the_whole_one(out, caplog, damage):
     damage(out / NEWEST)
     whole = (out / PREVIOUS).read_bytes()
-    run(job.build(out, epochs=2))
+    rig.launch(job.build(out, epochs=2))
     assert f"{out / NEWEST} is " in caplog.text
     assert f"{out / PREVIOUS}, at iteration 15" in caplog.text
     assert (out / PREVIOUS).read_bytes() == whole
@@ -184,7 +177,7 @@ def test_a_new_extension_starts_fresh(out, caplog):
     trainer, calls = job.build(out), []
     trainer.extend(extensions.LogReport(filename="second"), name="second")
     trainer.extend(lambda t: calls.append(t.updater.iteration), name="c", trigger=(15, "iteration"))
-    run(trainer)
+    rig.launch(trainer)
     assert "Extension second is not in the snapshot" in caplog.text
     assert calls == [30]
 
@@ -193,7 +186,7 @@ def test_an_edited_hyperparameter_wins_unless_the_run_had_changed_it(out, caplog
     trainer = job.build(out, epochs=2)
     main, side = map(trainer.updater.get_optimizer, ["main", "side"])
     side.momentum, main.alpha = 0.5, 0.3
-    run(trainer)
+    rig.launch(trainer)
     assert (side.momentum, main.alpha) == (0.5, 0.01 * 0.9**2)
     assert "side.momentum is now 0.5, as the script says; it was 0.9" in caplog.text
     assert "main.alpha stays" in caplog.text
@@ -213,21 +206,21 @@ def test_layers_may_be_frozen_or_unfrozen_between_runs(tmp_path, frozen_first):
     def weights(trainer):
         return trainer.updater.get_optimizer("main").target.predictor.l1.W.array
 
-    first = run(job.build(tmp_path, epochs=1, frozen=frozen_first))
-    second = run(job.build(tmp_path, epochs=2, frozen=not frozen_first))
+    first = rig.launch(job.build(tmp_path, epochs=1, frozen=frozen_first))
+    second = rig.launch(job.build(tmp_path, epochs=2, frozen=not frozen_first))
     assert (weights(first) != weights(second)).any() == frozen_first
 
 
 def test_a_shorter_stop_trigger_ends_the_run_at_once(out):
     trainer = job.build(out)
     trainer.stop_trigger = triggers.IntervalTrigger(13, "iteration")
-    assert run(trainer).updater.iteration == 20
+    assert rig.launch(trainer).updater.iteration == 20
 
 
 def test_a_longer_time_trigger_goes_on(tmp_path):
     trainer = job.build(tmp_path)
     trainer.stop_trigger = triggers.TimeTrigger(1e-9)
-    run(trainer)
+    rig.launch(trainer)
     trainer = job.build(tmp_path)
     trainer.stop_trigger = triggers.TimeTrigger(3600)
     Manager("test", trainer).resume()
@@ -249,7 +242,7 @@ def test_an_object_that_an_extension_stores_needs_allow_pickle(tmp_path):
         trainer.extend(Keeps())
         return trainer
 
-    run(make())
+    rig.launch(make())
     trainer = make()
     with pytest.raises(SnapshotError, match=r"Keeps/table.*allow_pickle"):
         Manager("test", trainer).resume()
@@ -260,7 +253,7 @@ def test_an_object_that_an_extension_stores_needs_allow_pickle(tmp_path):
 
 def test_resuming_a_trainer_that_has_run_is_refused(out):
     with pytest.raises(RuntimeError, match="before its run"):
-        Manager("test", run(job.build(out))).resume()
+        Manager("test", rig.launch(job.build(out))).resume()
 
 
 def test_the_order_sampler_is_a_fixed_function_of_seed_and_order():
@@ -341,17 +334,17 @@ def test_a_shift_goes_on_from_the_rate_that_won(tmp_path, first_shift, after_res
     ],
 )
 def test_the_managers_trigger_does_not_fire_for_the_time_before_the_resume(tmp_path, trigger):
-    run(job.build(tmp_path, epochs=1))
+    rig.launch(job.build(tmp_path, epochs=1))
     trainer = job.build(tmp_path, epochs=4)
     trainer.stop_trigger = triggers.IntervalTrigger(29, "iteration")
-    run(trainer, trigger=trigger())
+    rig.launch(trainer, trigger=trigger())
     assert resumed(tmp_path, tmp_path / PREVIOUS).updater.iteration == 10
 
 
 def test_a_persistent_value_that_has_no_place_is_named(tmp_path, caplog):
     trainer = job.build(tmp_path, epochs=1)
     trainer.updater.get_optimizer("side").target.add_persistent("late", numpy.ones(2))
-    run(trainer)
+    rig.launch(trainer)
     resumed(tmp_path)
     assert "updater/model:side/late is not restored" in caplog.text
 
@@ -359,5 +352,5 @@ def test_a_persistent_value_that_has_no_place_is_named(tmp_path, caplog):
 def test_a_trainer_loaded_by_other_means_is_told_that_it_is_not_exact(out, caplog):
     trainer = job.build(out)
     chainer.serializers.load_npz(out / NEWEST, trainer)
-    run(trainer, resume=False)
+    rig.launch(trainer, prepare=rig.afresh)
     assert "loaded without its random state" in caplog.text

@@ -4,18 +4,18 @@ import contextlib
 import json
 import math
 import shutil
-import signal
 import sys
 import threading
 import traceback
 
 import fsspec
 import pytest
-from commands import rig
+from commands.rig import Run
 from fsspec.implementations.local import LocalFileSystem
 
 import harness
 import job
+import rig
 from chainer_ext import CommandsExtension, Manager, SnapshotError
 from chainer_ext._npz import background
 
@@ -44,8 +44,8 @@ def train(tmp_path):
         if lose_disk:
             shutil.rmtree(tmp_path / "out")
         trainer = job.build(tmp_path / "out", epochs=2)
-        actions = {stop: lambda: signal.raise_signal(signal.SIGTERM), **(at or {})}
-        trainer.extend(lambda _: actions.get(trainer.updater.iteration, int)(), name="act")
+        for iteration, action in {stop: rig.interrupt, **(at or {})}.items():
+            rig.at(trainer, iteration, action)
         trainer.extend(CommandsExtension())
         mirror = mirror or f"flaky://me:hunter2@host{tmp_path}/mirror"
         manager = Manager("job", trainer, trigger=(3, "iteration"), mirror=mirror)
@@ -192,10 +192,10 @@ def test_an_empty_disk_can_roll_back_to_the_mirrors_last_finite_snapshot(tmp_pat
         return run
 
     for stop in (5, 8, 9, 10):
-        run = rig.Run(tmp_path / "out").at(stop, signal.raise_signal, signal.SIGTERM)
+        run = Run(tmp_path / "out").at(stop, rig.interrupt)
         launch(run.at(7, run.optimizers["main"].target.w.array.fill, math.nan))
-    run = rig.Run(tmp_path / "out")
-    assert launch(run.once(11, run.append, "rollback\n")).weights == rig.Run(run.out).go().weights
+    run = Run(tmp_path / "out")
+    assert launch(run.once(11, run.append, "rollback\n")).weights == Run(run.out).go().weights
 
 
 def test_a_file_system_without_real_folders_needs_no_parent(train):

@@ -12,9 +12,10 @@ import numpy
 import pandas
 import pytest
 from chainer import link_hooks
-from persist import rig
+from persist import records
 
 import harness
+import rig
 from chainer_ext import Checker, Persist, SnapshotError
 
 TRAIN = """
@@ -37,7 +38,7 @@ numpy.save("y.npy", y.array)
 @pytest.fixture
 def folder(tmp_path):
     persist = Persist(tmp_path / "m", model_class=L.Linear, model_params={"in_size": 3})
-    rig.build(tmp_path / "out", persist, at={1: persist.set_checkpoint}).run()
+    records.build(tmp_path / "out", persist, at={1: persist.set_checkpoint}).run()
     return tmp_path / "m"
 
 
@@ -101,12 +102,12 @@ def test_reading_changes_nothing(folder):
     shutil.rmtree(folder / "checkpoints")
     with open(folder / "training_info.jsonl", "a") as file:
         file.write('{"total_iters": 7, "i_ep')
-    before = rig.stamps(folder.parent)
+    before = records.stamps(folder.parent)
     checker = Checker(folder, allow_pickle=True)
     assert all(getattr(checker, name) is not None for name in checker.files)
     assert len(checker.training_info) == 6 and checker.checkpoints.files == []
     assert Checker(folder.parent / "absent").describe is None
-    assert rig.stamps(folder.parent) == before
+    assert records.stamps(folder.parent) == before
 
 
 def test_a_missing_name_is_none_and_is_not_added_to_files(tmp_path):
@@ -171,7 +172,7 @@ def test_a_handle_writes_a_file_of_its_own_kind(tmp_path):
         checker((joblib, "./../../x"), x=1)
     with pytest.raises(TypeError, match="name=value"):
         checker({"x": 1})
-    assert rig.listing(tmp_path) == ["m", "m/scaler.npz", "m/scaler.pkl.z"]
+    assert records.listing(tmp_path) == ["m", "m/scaler.npz", "m/scaler.pkl.z"]
 
 
 def test_damage_is_named(folder, caplog):
@@ -201,9 +202,9 @@ def test_the_frozen_sample_opens():
 
 def test_a_newer_format_is_refused(folder):
     (folder / ".chainer_ext.persist").write_text(json.dumps({"format": 2}))
-    before = rig.stamps(folder)
+    before = records.stamps(folder)
     with pytest.raises(SnapshotError, match=r"format 2.*Upgrade"):
         Checker(folder)
     with pytest.raises(SnapshotError, match=r"format 2.*Upgrade"):
-        rig.build(folder.parent / "out", Persist(folder)).run(show_loop_exception_msg=False)
-    assert rig.stamps(folder) == before
+        records.build(folder.parent / "out", Persist(folder)).run(show_loop_exception_msg=False)
+    assert records.stamps(folder) == before

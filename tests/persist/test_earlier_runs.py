@@ -9,7 +9,7 @@ import chainer
 import joblib
 import pytest
 from chainer.training import extensions
-from persist import rig
+from persist import records
 
 from chainer_ext import Checker, Persist
 
@@ -24,7 +24,7 @@ def train(path, scores, resume=None, **options):
     """Take an iteration for each score, with a checkpoint and a snapshot at the second."""
     persist = Persist(path, **options)
     persist.track_best("val/score", keep=2)
-    trainer = rig.build("out", persist, scores=scores, at={2: persist.set_checkpoint})
+    trainer = records.build("out", persist, scores=scores, at={2: persist.set_checkpoint})
     trainer.stop_trigger = chainer.training.get_trigger((len(scores), "iteration"))
     trainer.extend(extensions.snapshot(filename=f"of_{scores[0]}"), trigger=second)
     if resume:
@@ -47,7 +47,7 @@ def loop(steps, finish=False):
 
 
 def but_lock(path):
-    contents = rig.contents(path)
+    contents = records.contents(path)
     return {**contents, "files": [name for name in contents["files"] if "lock" not in name]}
 
 
@@ -63,7 +63,7 @@ def test_a_fresh_run_moves_the_one_in_its_folder_aside(monkeypatch, caplog, has_
     first = but_lock("m")
     train("m", [7, 8])
     assert but_lock("m/earlier_runs/1") == first
-    assert rig.ranked("m") == {"cp_2": 2, "score_1": 1, "score_2": 2}
+    assert records.ranked("m") == {"cp_2": 2, "score_1": 1, "score_2": 2}
     assert len(Checker("m").training_info) == 2 and Checker("m").model_params is None
     assert Checker("m", allow_pickle=True)["scaler"] == 1
     Checker("m")((joblib, ".z"), scaler=2)
@@ -87,13 +87,13 @@ def test_a_resume_brings_its_run_back_wherever_the_moves_were_cut_off(monkeypatc
         train("m", [0, 0])
         mistake = but_lock("m")
         train("m", [3, 2, 4], resume=3)
-    assert rig.contents("m") == rig.contents("whole") and len(kills) == 30
+    assert records.contents("m") == records.contents("whole") and len(kills) == 30
     assert os.listdir("m/earlier_runs") == ["2"] and but_lock("m/earlier_runs/2") == mistake
     for path in kills[1::4]:
         train(path, [3, 2, 4], resume=3)
-        assert rig.contents(path) == rig.contents("whole"), path
+        assert records.contents(path) == records.contents("whole"), path
     train(kills[4], [5])
-    assert rig.ranked(f"{kills[4]}/earlier_runs/1") == {"cp_2": 2, "score_1": 2, "score_2": 1}
+    assert records.ranked(f"{kills[4]}/earlier_runs/1") == {"cp_2": 2, "score_1": 2, "score_2": 1}
     assert len(Checker(f"{kills[4]}/earlier_runs/1").training_info) == 2
 
 
@@ -102,7 +102,7 @@ def test_a_finished_run_that_goes_back_is_kept_as_it_was(caplog):
     finished = but_lock("m")
     train("m", [3, 2, 9], resume=3)
     assert but_lock("m/earlier_runs/2") == finished
-    assert rig.ranked("m")["score_1"] == 2 and "goes back to iteration 2" in caplog.text
+    assert records.ranked("m")["score_1"] == 2 and "goes back to iteration 2" in caplog.text
 
 
 def test_of_unfinished_runs_only_the_longest_and_the_newest_stay():

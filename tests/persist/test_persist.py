@@ -15,24 +15,23 @@ import numpy
 import pandas
 import pytest
 from chainer import training
-from persist import rig
+from persist import records
 
 import chainer_ext
 import harness
 import job
+import rig
 from chainer_ext import Checker, Persist, SnapshotError
 
 Checkpoint = collections.namedtuple("Checkpoint", "id iterations model_state")
 BAD_NAMES = ["../escaped", "a/b", "..", ".", "", ".hidden", "a\0", "a\\b", "x" * 300]
 
 
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def run(persist, **options):
-    trainer = rig.build("out", persist, **options)
+    trainer = records.build("out", persist, **options)
     trainer.run(show_loop_exception_msg=False)
     return trainer
 
@@ -89,11 +88,11 @@ def test_eight_processes_starting_together_get_eight_folders(tmp_path):
     source = """
 import multiprocessing
 from chainer_ext import Persist
-from persist import rig
+from persist import records
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(8)
 def train(number):
-    trainer = rig.build("out", Persist("m", increment=True, number=number), epochs=1)
+    trainer = records.build("out", Persist("m", increment=True, number=number), epochs=1)
     barrier.wait()
     trainer.run()
 processes = [context.Process(target=train, args=(number,)) for number in range(8)]
@@ -109,9 +108,11 @@ assert [process.exitcode for process in processes] == [0] * 8
 @pytest.mark.slow
 def test_a_second_job_is_kept_out_of_a_folder_in_use(tmp_path):
     persist, trainer = begun("m")
-    source = (
-        "from chainer_ext import *\nfrom persist import rig\nrig.build('o', Persist('m')).run()"
-    )
+    source = """
+from chainer_ext import *
+from persist import records
+records.build("o", Persist("m")).run()
+"""
     process = harness.start_script(tmp_path, source)
     process.wait(1)
     assert f"is in use by process {os.getpid()}" in process.output
@@ -142,9 +143,9 @@ def test_stock_chainer_reads_every_state():
         persist.set_checkpoint()
         then.update(rig.arrays_of(rig.model_of(trainer)))
 
-    trainer = rig.build("out", persist, scores=[3, 1, 2], at={2: checkpoint})
+    trainer = records.build("out", persist, scores=[3, 1, 2], at={2: checkpoint})
     trainer.run()
-    untrained = rig.build("out")
+    untrained = records.build("out")
     next(untrained.updater.get_iterator("main"))
     rig.model_of(untrained).predictor(numpy.zeros((1, 6), "f"))  # Which draws its weights.
     for name, expected in [
@@ -156,7 +157,7 @@ def test_stock_chainer_reads_every_state():
         model = L.Classifier(L.Linear(None, 3))
         chainer.serializers.load_npz(f"m/{name}.npz", model)
         harness.assert_identical(rig.arrays_of(model), expected)
-    assert persist.model_structure == str(rig.model_of(rig.build("out")))
+    assert persist.model_structure == str(rig.model_of(records.build("out")))
 
 
 def test_it_changes_nothing_in_the_training():
@@ -185,7 +186,7 @@ def test_training_info_is_a_row_for_each_iteration_that_pandas_takes():
 
 
 def test_a_trigger_thins_out_the_rows():
-    trainer = rig.build("out")
+    trainer = records.build("out")
     trainer.extend(Persist("m"), trigger=(2, "iteration"), call_before_training=True)
     trainer.run()
     rows = [(row["i_epoch"], row["i_batch"]) for row in Checker("m").training_info]
@@ -199,7 +200,7 @@ def test_rows_are_appended_each_epoch_or_each_iteration(sync, rows):
     def look(trainer):
         seen.append((file.stat().st_ino, len(file.read_bytes().splitlines())))
 
-    trainer = rig.build("out", Persist("m", sync_training_step=sync))
+    trainer = records.build("out", Persist("m", sync_training_step=sync))
     trainer.extend(look, priority=-99)
     trainer.run()
     assert seen == [(seen[0][0], count) for count in rows]
@@ -228,7 +229,7 @@ def test_set_checkpoint_takes_one_now():
 
 def test_an_extension_that_runs_before_the_training_can_store():
     persist = Persist("m")
-    trainer = rig.build("out", persist)
+    trainer = records.build("out", persist)
     trainer.extend(
         lambda _: persist.set_checkpoint(), "first", (2, "epoch"), call_before_training=True
     )
@@ -247,7 +248,7 @@ def test_track_best_keeps_ranked_checkpoints(monkeypatch, has_links):
     persist.track_best("val/score", "min", keep=3)
     persist.track_best("val/score", "max", 2, name="top")
     run(persist, epochs=3, scores=[math.nan, 5, 3, None, 4, 1, 3, 9, math.nan])
-    assert rig.ranked("m") == {"score_1": 6, "score_2": 3, "score_3": 7, "top_1": 8, "top_2": 2}
+    assert records.ranked("m") == {"score_1": 6, "score_2": 3, "score_3": 7, "top_1": 8, "top_2": 2}
     assert all(persist.get_checkpoint(id)["id"] == id for id in persist.get_checkpoint())
     assert len(os.listdir("m/checkpoints")) == 5
 
@@ -258,7 +259,7 @@ def test_only_best_states_keeps_the_first_without_its_suffix():
     run(persist, scores=[3, 1, 2], at={1: persist.set_checkpoint})
     for id in "mae_1", "mae_2", "mae_11", "plain":
         persist.on_checkpoint(Checkpoint(id, 9, {}))
-    assert rig.ranked("m") == {"mae": 9, "score": 2}
+    assert records.ranked("m") == {"mae": 9, "score": 2}
     assert [persist.get_checkpoint(id)["id"] for id in ("mae", "score")] == ["mae_1", "score_1"]
 
 
@@ -312,7 +313,7 @@ def test_anything_is_stored_by_name_and_its_own_pickles_are_trusted():
 @pytest.mark.parametrize("name", BAD_NAMES)
 def test_no_name_or_id_writes_outside_the_folder(tmp_path, name):
     persist, trainer = begun("deep/m")
-    before = rig.listing(tmp_path)
+    before = records.listing(tmp_path)
     for store in [
         lambda: persist(good=1, **{name: 1}),
         lambda: persist.set_checkpoint(name),
@@ -323,7 +324,7 @@ def test_no_name_or_id_writes_outside_the_folder(tmp_path, name):
     ]:
         with pytest.raises(ValueError, match="cannot name a file"):
             store()
-    assert persist[name] is None and rig.listing(tmp_path) == before
+    assert persist[name] is None and records.listing(tmp_path) == before
     persist.after_proc(trainer)
 
 
@@ -400,7 +401,7 @@ def test_a_subclass_gets_the_four_callbacks_from_the_trainer():
 
 def test_the_extension_can_be_driven_by_hand():
     persist = Persist("m")
-    trainer = rig.build("out")
+    trainer = records.build("out")
     persist.initialize(trainer)
     for _ in range(4):
         trainer.updater.update()
@@ -410,7 +411,7 @@ def test_the_extension_can_be_driven_by_hand():
 
 
 def test_trainer_model_chooses_what_is_kept():
-    trainer = rig.build("out", Persist("m"))
+    trainer = records.build("out", Persist("m"))
     trainer.model = rig.model_of(trainer).predictor
     trainer.run()
     assert sorted(Checker("m").final_state) == ["W", "b"]
@@ -431,7 +432,7 @@ def test_with_no_main_optimizer_every_model_is_kept():
 
 @pytest.mark.parametrize("head", [{}, {"model_class": L.Linear, "model_params": {"in_size": 3}}])
 def test_a_model_that_cannot_be_pickled_is_rebuilt_from_its_class(caplog, head):
-    trainer = rig.build("out", Persist("m", **head))
+    trainer = records.build("out", Persist("m", **head))
     rig.model_of(trainer).lock = threading.Lock()
     trainer.run()
     model = Checker("m", allow_pickle=True).model
@@ -452,4 +453,4 @@ def test_a_model_trained_on_a_gpu_comes_back_on_the_cpu():
     assert checker.describe["device"] == "@cupy:0" and checker.model.xp is numpy
     assert type(checker.training_info[0]["main/loss"]) is float
     harness.assert_identical(rig.arrays_of(checker.model), rig.arrays_of(rig.model_of(trainer)))
-    assert rig.ranked("m") == {"loss_1": 10}
+    assert records.ranked("m") == {"loss_1": 10}

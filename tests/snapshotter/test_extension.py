@@ -10,21 +10,18 @@ import pytest
 
 import harness
 import job
+import rig
 from chainer_ext import Manager, SnapshotError, Snapshotter
 
 BEST = ("validation/main/loss", "max", 1)
 
 
 def build(tmp_path, *arguments, epochs=4, crash_at=None, **options):
-    def crash(trainer):
-        if trainer.updater.iteration == crash_at:
-            raise ZeroDivisionError
-
     trainer = job.build(tmp_path / "out", epochs=epochs)
     snapshotter = Snapshotter(tmp_path / "history", *arguments, **options)
     # Before the evaluator and the shifts, which the snapshot must hold all the same.
     trainer.extend(snapshotter, priority=500)
-    trainer.extend(crash)
+    rig.at(trainer, crash_at, rig.crash)
     return trainer, snapshotter
 
 

@@ -16,6 +16,7 @@ from hypothesis.extra import numpy as st_numpy
 
 import harness
 import job
+import rig
 from chainer_ext import SnapshotError, Snapshotter
 from chainer_ext._store import record
 
@@ -76,12 +77,6 @@ def trained(seed):
     return model, optimizer
 
 
-def arrays_of(obj):
-    serializer = chainer.serializers.DictionarySerializer()
-    serializer.save(obj)
-    return {key: numpy.array(value) for key, value in serializer.target.items()}
-
-
 @settings(max_examples=100)
 @given(params=PARAMS)
 def test_nested_params_come_back_equal_and_of_the_same_types(tmp_path, params):
@@ -110,15 +105,15 @@ def test_stock_chainer_reads_a_link_an_optimizer_and_a_trainer_by_path(tmp_path)
     (other, others), fresh = trained(0), job.build(tmp_path / "out", epochs=1)
     for obj, path in (other, "model/"), (others, "o/0/"), (fresh, "t/"):
         chainer.serializers.load_npz(tmp_path / "params.npz", obj, path=path)
-    harness.assert_identical(arrays_of(other), arrays_of(model))
-    harness.assert_identical(arrays_of(others), arrays_of(optimizer))
+    harness.assert_identical(rig.arrays_of(other), rig.arrays_of(model))
+    harness.assert_identical(rig.arrays_of(others), rig.arrays_of(optimizer))
     assert fresh.updater.iteration == 10
 
 
 def test_load_gives_a_links_arrays_even_where_a_key_of_the_user_collides(tmp_path):
     model, _ = trained(1)
     loaded = round_trip(tmp_path, {"model/predictor/l1/W": numpy.ones(1), "model": model})
-    harness.assert_identical(loaded["model"], arrays_of(model))
+    harness.assert_identical(loaded["model"], rig.arrays_of(model))
     assert loaded["model/predictor/l1/W"].tolist() == [1]
     assert numpy.load(tmp_path / "params.npz")["model/predictor/l1/W"].shape == (12, 6)
 
@@ -132,8 +127,8 @@ def test_into_restores_in_place(tmp_path):
     params = {"algo": {"optimizer": optimizer}, "model": model, "itr": 7}
     loaded = round_trip(tmp_path, params, into={"algo": {"optimizer": others}, "model": other})
     assert loaded == {"algo": {"optimizer": others}, "model": other, "itr": 7}
-    harness.assert_identical(arrays_of(other), arrays_of(model))
-    harness.assert_identical(arrays_of(others), arrays_of(optimizer))
+    harness.assert_identical(rig.arrays_of(other), rig.arrays_of(model))
+    harness.assert_identical(rig.arrays_of(others), rig.arrays_of(optimizer))
 
 
 def test_into_restores_a_trainer(tmp_path):
@@ -146,14 +141,14 @@ def test_into_restores_a_trainer(tmp_path):
 def test_into_changes_nothing_unless_all_of_it_fits(tmp_path):
     params = {"a": L.Linear(2, 2), "b": L.Linear(2, 2), "n": 1}
     fits = L.Linear(2, 2)
-    before = arrays_of(fits)
+    before = rig.arrays_of(fits)
     with pytest.raises(SnapshotError, match="b/W has shape"):
         round_trip(tmp_path, params, into={"a": fits, "b": L.Linear(3, 2)})
     with pytest.raises(SnapshotError, match=r"under 'n'. It has \['a', 'b'\]"):
         round_trip(tmp_path, params, into={"a": fits, "n": fits})
     with pytest.raises(TypeError, match="n is a int"):
         round_trip(tmp_path, params, into={"a": fits, "n": 1})
-    harness.assert_identical(arrays_of(fits), before)
+    harness.assert_identical(rig.arrays_of(fits), before)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """No mistake overwrites a good snapshot: NaN, a forgotten resume, going back, a full disk."""
 
-import contextlib
 import errno
 import json
 import os
@@ -11,10 +10,10 @@ import numpy
 import pytest
 from chainer.serializers import save_npz
 from hooked.rig import Training, lists
-from manager.test_interface import at, saved, signalled
 
 import harness
 import job
+import rig
 from chainer_ext import Manager, Persist, Run, Snapshotter
 from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._npz import background
@@ -26,18 +25,12 @@ from chainer_ext.cli import main
 EVERY_5 = 5, "iteration"
 
 
-def launch(trainer, until=None, resume=lambda manager: manager.resume(), every=5, **options):
-    if until is not None:
-        signalled(trainer, until)
-    manager = Manager("test", trainer, trigger=(every, "iteration"), **options)
-    with contextlib.suppress(InterruptedError), manager:
-        resume(manager)
-        trainer.run()
-    return trainer
+def launch(trainer, until=None, prepare=None, every=5, **options):
+    return rig.launch(trainer, until, prepare, trigger=(every, "iteration"), **options)
 
 
-def afresh(manager):
-    pass
+def saved(folder):
+    return [(file.record.iteration, file.record.reason) for file in catalog.scan(folder)]
 
 
 def iterations(folder):
@@ -45,8 +38,8 @@ def iterations(folder):
 
 
 def poisoned(trainer, iteration, value=numpy.nan):
-    weights = trainer.updater.get_optimizer("main").target.predictor.l1
-    return at(trainer, iteration, lambda: weights.W.array.fill(value))
+    weights = rig.model_of(trainer).predictor.l1
+    return rig.at(trainer, iteration, lambda: weights.W.array.fill(value))
 
 
 def assert_unbroken(trainer, tmp_path):
@@ -71,7 +64,7 @@ def test_the_last_finite_snapshot_stays_and_the_first_bad_one_warns(
     caplog.clear()
     Manager("test", job.build(out)).resume()
     assert str(kept) in caplog.messages[-1]
-    assert_unbroken(launch(job.build(out), resume=lambda manager: manager.resume(kept)), tmp_path)
+    assert_unbroken(launch(job.build(out), prepare=lambda manager: manager.resume(kept)), tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -90,7 +83,7 @@ def test_a_snapshotter_and_a_hook_keep_their_last_finite_snapshot_too(tmp_path):
 
 def test_a_mask_of_infinities_is_not_a_weight(tmp_path):
     trainer = job.build(tmp_path, epochs=1)
-    model = trainer.updater.get_optimizer("main").target
+    model = rig.model_of(trainer)
     model.add_persistent("mask", numpy.full(3, -numpy.inf))
     model.predictor.l1.add_persistent("mask", numpy.full(3, -numpy.inf))
     launch(trainer)
@@ -143,11 +136,11 @@ def test_older_snapshots_make_room_on_a_full_disk(tmp_path, monkeypatch):
 def test_a_forgotten_resume_sets_the_old_run_aside_and_says_how_to_get_it_back(tmp_path, caplog):
     out, aside = tmp_path / "out", tmp_path / "out/earlier_runs/1"
     launch(job.build(out), until=23)
-    launch(job.build(out), until=2, resume=afresh)
+    launch(job.build(out), until=2, prepare=rig.afresh)
     assert f"call manager.resume('{aside}')" in caplog.text
     assert (iterations(out), iterations(out / "older")) == ([2], [])
     assert (iterations(aside), iterations(aside / "older")) == ([20, 23], [5, 10, 15])
-    assert_unbroken(launch(job.build(out), resume=lambda manager: manager.resume(aside)), tmp_path)
+    assert_unbroken(launch(job.build(out), prepare=lambda manager: manager.resume(aside)), tmp_path)
     assert iterations(out / "earlier_runs/2") == [2]
 
 
@@ -156,7 +149,7 @@ def test_until_the_new_run_has_saved_a_resume_finds_the_old_one(tmp_path):
     launch(job.build(out), until=23)
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
-            launch(at(job.build(out), 2, lambda: 1 / 0), resume=afresh)
+            launch(rig.at(job.build(out), 2, lambda: 1 / 0), prepare=rig.afresh)
     assert os.listdir(out / "earlier_runs") == ["1"]
     trainer = job.build(out)
     assert Manager("test", trainer).resume() and trainer.updater.iteration == 23
@@ -167,13 +160,13 @@ def test_a_fresh_start_keeps_the_snapshots_of_a_later_release(tmp_path, monkeypa
         patch.setattr("chainer_ext._store.record.FORMAT", 2)
         launch(job.build(tmp_path), until=7)
     content = (tmp_path / "trainer_snapshot.npz").read_bytes()
-    launch(job.build(tmp_path), until=12, resume=afresh)
+    launch(job.build(tmp_path), until=12, prepare=rig.afresh)
     assert (tmp_path / "earlier_runs/1/trainer_snapshot.npz").read_bytes() == content
 
 
 def test_earlier_runs_are_bounded_and_the_furthest_stays(tmp_path):
     for length in [9, 1, 2, 4, 3, 1, 1, 2]:
-        launch(job.build(tmp_path), until=length, resume=afresh)
+        launch(job.build(tmp_path), until=length, prepare=rig.afresh)
     kept = {run.name: iterations(run)[-1] for run in (tmp_path / "earlier_runs").iterdir()}
     assert kept == {"1": 9, "4": 4, "5": 3, "7": 1}
 
@@ -181,7 +174,7 @@ def test_earlier_runs_are_bounded_and_the_furthest_stays(tmp_path):
 def test_going_back_sets_aside_only_what_lies_ahead(tmp_path):
     launch(job.build(tmp_path), until=23)
     back = tmp_path / "older/snapshot_iter_10.npz"
-    launch(job.build(tmp_path), until=12, resume=lambda manager: manager.resume(back))
+    launch(job.build(tmp_path), until=12, prepare=lambda manager: manager.resume(back))
     assert (iterations(tmp_path), iterations(tmp_path / "older")) == ([12], [5, 10])
     aside = tmp_path / "earlier_runs/1"
     assert (iterations(aside), iterations(aside / "older")) == ([20, 23], [15])
@@ -194,7 +187,7 @@ def test_an_ordinary_resume_sets_nothing_aside(tmp_path):
         return trainer
 
     with pytest.raises(ZeroDivisionError):  # The Snapshotter's folder ends up ahead.
-        launch(at(build(), 11, lambda: 1 / 0), every=7)
+        launch(rig.at(build(), 11, lambda: 1 / 0), every=7)
     launch(build(), until=25)
     os.truncate(tmp_path / "out/trainer_snapshot.npz", 100)
     launch(build())
@@ -218,7 +211,7 @@ def test_a_persist_in_the_same_folder_leaves_the_snapshots_that_were_set_aside(t
         return trainer
 
     launch(build(), until=13)
-    launch(build(), until=2, resume=afresh)
+    launch(build(), until=2, prepare=rig.afresh)
     launch(build(), until=4)
     assert iterations(tmp_path) == [2, 4]
     assert [10, 13] in [iterations(run) for run in (tmp_path / "earlier_runs").iterdir()]
@@ -248,7 +241,7 @@ def series(folder, resume_tag=None, interrupt=None, shared=False):
     for tag in "abc":
         trainer = job.build(folder if shared else folder / tag, epochs=1)
         if tag == interrupt:
-            signalled(trainer, 4, signal.SIGUSR1)
+            rig.signalled(trainer, 4, signal.SIGUSR1)
         manager = Manager(tag, trainer, result)
         if resume_tag is not None:
             manager.check_to_resume(resume_tag)
@@ -284,7 +277,7 @@ def test_after_a_stock_snapshot_no_later_training_is_taken_as_finished(tmp_path)
     series(tmp_path)
     shutil.rmtree(tmp_path / "b")
     stock = job.build(tmp_path / "b", epochs=1)
-    at(stock, 4, lambda: save_npz(tmp_path / "b/trainer_snapshot.npz", stock)).run()
+    rig.at(stock, 4, lambda: save_npz(tmp_path / "b/trainer_snapshot.npz", stock)).run()
     assert series(tmp_path, "b")[0] == {"b": 4, "c": 0}
 
 
@@ -310,7 +303,7 @@ def test_a_second_run_of_a_trainer_is_exact_and_spares_the_run_in_its_new_folder
     launch(job.build(tmp_path / "other"), until=23)
     trainer = launch(job.build(tmp_path / "out"), until=7)
     trainer.out = str(tmp_path / "other")
-    launch(trainer, resume=afresh)
+    launch(trainer, prepare=rig.afresh)
     assert "not exact" not in caplog.text
     assert iterations(tmp_path / "other/earlier_runs/1") == [20, 23]
     assert_unbroken(trainer, tmp_path)
@@ -350,9 +343,9 @@ def test_a_run_that_is_brought_back_gets_its_numbered_files_back(tmp_path, other
 
     launch(start(), until=23)
     own = series()
-    launch(start(rate=0.5), until=other_run_ends_at, resume=afresh)
+    launch(start(rate=0.5), until=other_run_ends_at, prepare=rig.afresh)
     assert series() != own
-    launch(start(), until=24, resume=lambda manager: manager.resume(tmp_path / "earlier_runs/1"))
+    launch(start(), until=24, prepare=lambda manager: manager.resume(tmp_path / "earlier_runs/1"))
     assert series() == own
     assert (tmp_path / "series/earlier_runs/2/itr_5.npz").exists()
 

@@ -31,16 +31,6 @@ def build(out, *extensions, epochs=2, scores=(), at=None):
     return trainer
 
 
-def model_of(trainer):
-    return trainer.updater.get_optimizer("main").target
-
-
-def arrays_of(obj):
-    serializer = chainer.serializers.DictionarySerializer()
-    serializer.save(obj)
-    return {key: numpy.array(value) for key, value in serializer.target.items()}
-
-
 def ranked(path):
     checkpoints = Checker(path).checkpoints
     return {name: checkpoints[name]["iterations"] for name in checkpoints.files}
