@@ -101,6 +101,19 @@ def saved_by_release_0_1(run):
     return 3
 
 
+def cost(loop, promise, ranks):
+    """Return the marks that say how often a case runs, as each launch is a process."""
+    if promise is signalled:
+        return []
+    if promise is saved_by_release_0_1:  # These matter most on the oldest Python and NumPy.
+        return [pytest.mark.slow] if ranks else []
+    if promise is killed:  # The matrix kills each loop, and so do the other promises.
+        return [pytest.mark.long]
+    if ranks and (loop, promise) != ("manager", steered_then_killed):
+        return [pytest.mark.long]
+    return [pytest.mark.slow]
+
+
 def cases():
     for loop, traits in LOOPS.items():
         promises = [killed, steered_then_killed, damaged]
@@ -110,17 +123,8 @@ def cases():
             promises.append(saved_by_release_0_1)
         for promise in promises:
             name = f"{loop}-{promise.__name__}"
-            # Each launch is a process. The frozen runs matter most on the oldest Python and NumPy.
-            slow = [] if promise in (saved_by_release_0_1, signalled) else [pytest.mark.slow]
-            yield pytest.param(loop, promise, None, id=name, marks=slow)
-            marks = [pytest.mark.mpi]
-            if (loop, promise) == (
-                "manager",
-                steered_then_killed,
-            ) or promise is saved_by_release_0_1:
-                marks.append(pytest.mark.slow)
-            elif slow:
-                marks.append(pytest.mark.long)
+            yield pytest.param(loop, promise, None, id=name, marks=cost(loop, promise, None))
+            marks = [pytest.mark.mpi, *cost(loop, promise, 2)]
             yield pytest.param(loop, promise, 2, id=f"{name}-n2", marks=marks)
 
 

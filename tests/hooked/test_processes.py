@@ -52,7 +52,9 @@ def unbroken(tmp_path_factory):
     return get
 
 
-@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.mpi)])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(None, marks=pytest.mark.long), pytest.param(2, marks=pytest.mark.mpi)]
+)
 @pytest.mark.slow
 def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks):
     chance = random.Random(3)

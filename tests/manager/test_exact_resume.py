@@ -329,7 +329,10 @@ def test_snapshots_do_not_disturb_a_prefetching_iterator_with_the_stock_sampler(
 
 @pytest.mark.parametrize(
     ("ranks", "styles"),
-    [(None, ["alone"]), pytest.param(2, ["chainermn", "mpi4py"], marks=pytest.mark.mpi)],
+    [
+        pytest.param(None, ["alone"], marks=pytest.mark.long),
+        pytest.param(2, ["chainermn", "mpi4py"], marks=pytest.mark.mpi),
+    ],
 )
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, max(RUNS, 2)))]
