@@ -7,13 +7,13 @@ import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
-from chainer_ext._state import search
+from chainer_ext._state import walk
 from chainer_ext.cli import main
 
 require_chainer()
 
 # An extension that uses a fixture would lead each save through all the objects of the session.
-search.OPAQUE += (pytest.Config, pytest.FixtureRequest, pytest.Item, pytest.MonkeyPatch)
+walk.OPAQUE += (pytest.Config, pytest.FixtureRequest, pytest.Item, pytest.MonkeyPatch)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -9,34 +9,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import sys
 from typing import Any, Callable, ContextManager, Mapping
 
 from chainer.training import Trainer
 
-from chainer_ext._chainer import layout, reports
-from chainer_ext._chainer.cuda_random import CudaRandom
-from chainer_ext._chainer.resharding import TrainerResharder
-from chainer_ext._chainer.state.data import warn_of_prefetching
+from chainer_ext._chainer import layout, reports, stop_triggers
+from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
-from chainer_ext._engine import probe
-from chainer_ext._engine.engine import FINISHED, INTERRUPTED, STOPPED, Engine, Restored
-from chainer_ext._engine.rewinder import Rewinder
-from chainer_ext._engine.safe_point import require_same
+from chainer_ext._engine.checkpointer import INTERRUPTED, Save
+from chainer_ext._engine.clocks import Deadline
+from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.loop import Loop, Progress, Restored
+from chainer_ext._engine.member import Member
+from chainer_ext._engine.resuming import Request
 from chainer_ext._fs import scratch
 from chainer_ext._mpi import snapshots
-from chainer_ext._mpi.ranks import (
-    CommArgument,
-    Ranks,
-    aborting_if_other_groups_wait,
-    find_ranks,
-    mark_collective,
-)
-from chainer_ext._npz import background
+from chainer_ext._mpi.ranks import CommArgument, Ranks, aborting_if_other_groups_wait, find_ranks
 from chainer_ext._state.stateful import Notes
+from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 BUILD_A_NEW_TRAINER = (
     "A trainer runs only once. Build a new one, and resume that. In a notebook, put the code that "
@@ -48,17 +44,17 @@ class _Escape(BaseException):
     """Carries an error out of Chainer's loop, which prints a traceback for any ``Exception``."""
 
 
-class TrainerAdapter:
+class TrainerAdapter(Loop, Member):
     """Drives the engine from ``trainer.run()``. Get it with `of`.
 
     Attributes:
         engine: The engine that the front ends join.
-        state: What its snapshots hold.
         stop_condition: Decides when the training is finished.
         has_run: Whether ``trainer.run()`` has ever reached a safe point.
-        interrupted_error: Set by a Manager inside its block. It returns the error that
-            ``trainer.run()`` raises after an interruption.
+        prepare: Set by a Manager inside its block. It joins the engine, and returns its deadline.
     """
+
+    kind = "trainer"
 
     @classmethod
     def of(cls, trainer: Trainer, comm: CommArgument = None) -> TrainerAdapter:
@@ -75,23 +71,25 @@ class TrainerAdapter:
         return adapter
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.engine = Engine(self._find_ranks)
+        self.trainer = self.subject = trainer
+        self.engine = Engine(self, self._find_ranks)
         self.stop_condition = StopCondition(trainer)
-        is_real = layout.is_real(trainer)
-        self.state = (
-            TrainerState(trainer, self.stop_condition) if is_real else StandInState(trainer)
+        self.prepare: Callable[[], Deadline | None] | None = None
+        self._is_real = layout.is_real(trainer)
+        self._state: RunState = (
+            TrainerState(trainer, self.stop_condition) if self._is_real else StandInState(trainer)
         )
-        self.interrupted_error: Callable[[], BaseException] | None = None
         self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
         self._earlier_run: Callable[..., None] | None = None
-        self._cuda: CudaRandom | None = None
         self._extensions: set[int] = set()
-        self.has_run = self._has_begun = self._is_finalizing = self._is_in_our_run = False
-        self.engine.on_rollback.append(self._rewind_reports)
+        self.has_run = self._is_finalizing = self._is_in_our_run = self._just_resumed = False
         trainer._chainer_ext_adapter = self
+
+    @property
+    def state(self) -> RunState:
+        return self._state
 
     @property
     def ranks(self) -> Ranks:
@@ -110,7 +108,7 @@ class TrainerAdapter:
                 self.engine.hold(extension, folder)
 
     def taking_folder(self) -> ContextManager[None]:
-        """Guard the locking of a folder, for which several groups of ranks may compete."""
+        """Abort the MPI job if the block finds that another group of ranks has the folder."""
         comm = layout.communicator(self.trainer)
         if comm is None or self._given_comm() is not None:
             return contextlib.nullcontext()
@@ -124,47 +122,95 @@ class TrainerAdapter:
         if not self._extensions and not self._is_in_our_run:
             self._close()
 
-    def resume(
-        self, find: snapshots.Find, *, allow_pickle: bool = False, reshard: bool = False
-    ) -> Restored | None:
+    def resume(self, find: snapshots.Find, request: Request) -> Restored | None:
         """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
-        if not isinstance(self.state, TrainerState) or self.has_run:
+        if not self._is_real or self.has_run:
             raise RuntimeError(
                 f"Resume a Trainer before its run(), not during or after it. {BUILD_A_NEW_TRAINER}"
             )
         self.install()
-        self.state.note_script()
-        self.state.tracker.values.pickle_is_allowed = allow_pickle
-        resharder = TrainerResharder(self.trainer, self.state, self.ranks) if reshard else None
-        restored = self.engine.resume(self.state, find, allow_pickle, resharder)
-        if restored is not None and not restored.document:
-            self.engine.say(
-                "It is stock Chainer's, without random state, so this resume is not exact."
-            )
-        return restored
+        return self.engine.resume(find, request)
 
     def track(self, objects: Mapping[str, object]) -> None:
         """Add the script's own objects to the state."""
-        if not isinstance(self.state, TrainerState) or self.has_run or self.engine.resume_asked:
+        if not self._is_real or self.has_run or self.engine.request:
             raise RuntimeError("Call track() before resume() and before trainer.run().")
-        self.state.tracker.track(objects)
+        self.state.track(objects)
 
-    def rewinder(self, save_present: Callable[[], object]) -> Rewinder | None:
-        """Return what takes the trainer back to a snapshot, or ``None`` if it is not running."""
-        if not self.in_loop:
-            return None
+    def progress(self) -> Progress:
+        trainer, updater = self.trainer, self.trainer.updater
+        # An updater of the user's own need not count epochs.
+        epoch = int(getattr(updater, "epoch", None) or 0)
+        detail = float(getattr(updater, "epoch_detail", None) or epoch)
+        elapsed = layout.elapsed_time(trainer) if self._is_real else trainer.elapsed_time
+        return Progress(int(updater.iteration), epoch, detail, float(elapsed))
 
-        def restore(find: snapshots.Find) -> None:
-            layout.restart_clock(self.trainer)
-            self.engine.resume(self.state, find, self.engine.allows_pickle, live=True)
+    def has_epochs(self) -> bool:
+        return getattr(self.trainer.updater, "epoch", None) is not None
 
-        folders = [self.trainer.out, *(folder.directory for folder in self.engine.folders)]
-        folders = list(dict.fromkeys(map(os.path.abspath, folders)))
-        return Rewinder(self.engine, self.state.kind, folders, save_present, restore)
+    def ends_epoch(self) -> bool:
+        updater = self.trainer.updater
+        return updater.iteration == 0 or bool(getattr(updater, "is_new_epoch", False))
+
+    def may_finish(self) -> bool:
+        return self.stop_condition.may_be_reached()
+
+    def is_finished(self, is_eventful: bool) -> bool:
+        just_resumed, self._just_resumed = self._just_resumed, False
+        return self.stop_condition.is_reached(self.engine.ranks, just_resumed, is_eventful)
+
+    def ends_at(self, record: Record) -> bool:
+        length, unit = stop_triggers.length_of(self.stop_condition.trigger) or (math.inf, "")
+        return length <= ((record.epoch or 0) if unit == "epoch" else record.iteration)
+
+    def length(self) -> tuple[float, str] | None:
+        return stop_triggers.length_of(self.trainer.stop_trigger) or self.stop_condition.length
+
+    def set_length(self, length: int, unit: str) -> str | None:
+        return self.stop_condition.set_length(length, unit)
+
+    def optimizers(self) -> Mapping[str, Any]:
+        updater = self.trainer.updater
+        found = getattr(updater, "get_all_optimizers", lambda: None)()
+        if not isinstance(found, Mapping):
+            found = {"main": updater.get_optimizer("main")}
+        return {name: layout.unwrap(optimizer) for name, optimizer in found.items()}
+
+    def shifters(self, optimizer: Any) -> Mapping[str, str]:
+        return layout.shifters(self.trainer, optimizer)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return getattr(self.trainer, "observation", {})
+
+    def directories(self) -> list[str]:
+        return [self.trainer.out]
+
+    def snapshot(self, reason: str) -> str:
+        options = SaveOptions(f"snapshot_iter_{self.progress().iteration}")
+        return self.engine.save(Save(SnapshotStore(self.trainer.out), options, reason))
+
+    def obstacle_to_rollback(self) -> str | None:
+        return None if self.in_loop else "a rollback works only inside trainer.run()"
+
+    def after_restore(self, restored: Restored, is_live: bool) -> None:
+        self._just_resumed = True
+        if is_live and isinstance(self._state, TrainerState):
+            layout.set_clock(self.trainer, restored.record.notes["elapsed_time"])
+            self.ranks.run_on_all(
+                functools.partial(self._state.initialize_new_extensions, restored.document)
+            )
+
+    def begin(self) -> None:
+        if self.engine.restored is not None and self.ranks.rank == 0:
+            reports.rewrite_logs(self.trainer)
+
+    def after_rollback(self) -> None:
+        reports.rewind_printers(self.trainer)
+        self.begin()
 
     def install(self) -> None:
         """Wrap the trainer's ``stop_trigger`` and ``run``, unless it is past running."""
-        trainer, is_real = self.trainer, isinstance(self.state, TrainerState)
+        trainer, is_real = self.trainer, self._is_real
         if is_real and layout.has_finished(trainer):
             return
         if is_real and scratch.is_in_use():
@@ -200,15 +246,8 @@ class TrainerAdapter:
         return find_ranks(layout.communicator(self.trainer) if comm is None else comm)
 
     def _our_extensions(self) -> list[object]:
-        extensions = [entry.extension for entry in layout.extension_entries(self.trainer).values()]
-        return [
-            extension
-            for extension in extensions
-            if any(kind.__module__.startswith("chainer_ext.") for kind in type(extension).__mro__)
-        ]
-
-    def _restored_document(self) -> dict[str, Any]:
-        return self.engine.restored.document if self.engine.restored else {}
+        entries = layout.extension_entries(self.trainer).values()
+        return [entry.extension for entry in entries if layout.is_ours(entry.extension)]
 
     def _run(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Stand in for ``trainer.run``."""
@@ -217,8 +256,8 @@ class TrainerAdapter:
         self.install()
         self._is_finalizing, self._is_in_our_run = False, True
         try:
-            require_same(self.ranks, sorted(type(e).__name__ for e in self._our_extensions()))
-            document = self._restored_document()
+            self.ranks.require_same(sorted(type(e).__name__ for e in self._our_extensions()))
+            document = self.engine.restored.document if self.engine.restored else {}
             notes = Notes()
             self.ranks.run_on_all(lambda: state.before_initializers(document, notes))
             self.engine.report(notes)
@@ -231,77 +270,37 @@ class TrainerAdapter:
             self._close()
         raise error
 
-    def _begin(self) -> None:
-        self.has_run = self._has_begun = True
-        if isinstance(self.state, TrainerState):
-            state, notes = self.state, Notes()
-            self.ranks.run_on_all(lambda: state.after_initializers(self.engine.restored, notes))
-            if layout.has_worker_processes(self.trainer.updater):
-                notes.warnings.append(
-                    "MultiprocessParallelUpdater's workers keep iterators and generators that no "
-                    "snapshot can reach, so a resume will not be exact. ParallelUpdater and "
-                    "ChainerMN resume exactly."
-                )
-            cuda = CudaRandom(state.parameters(), state.cuda_seeds)
-            notes.warnings.extend(cuda.warnings())
-            self._cuda = cuda if cuda.is_active else None
-            self.engine.report(notes)
-            if self.ranks.rank == 0:
-                warn_of_prefetching(layout.iterators(self.trainer))
-                if self.engine.restored is not None:
-                    reports.rewrite_logs(self.trainer)
-            self.engine.begin(self.trainer.updater.iteration)
-            probe.attach(self.engine, state, self.engine.resume_asked)
-
-    def _rewind_reports(self) -> None:
-        reports.rewind_printers(self.trainer)
-        if self.ranks.rank == 0:
-            reports.rewrite_logs(self.trainer)
-
     def _sync(self, trainer: Trainer) -> bool:
         """Stand in for the stop trigger: pass the safe point, and say whether the loop is over."""
-        engine, stop = self.engine, self.stop_condition
-        just_resumed = False
-        if not self._has_begun:
-            just_resumed = engine.restored is not None
-            self._begin()
-        elif isinstance(self.state, TrainerState):
-            self.state.observe_step()
-        cuda = None if self._cuda is None or layout.is_yet_to_fork(trainer.updater) else self._cuda
-        if cuda is not None:
-            cuda.observe()
-        ranks = engine.ranks
-        # While the end is out of reach and nobody has a request, one reduction is enough.
-        eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
-        while engine.rolled_back:
-            just_resumed = True
-            eventful = engine.sync(ranks.size > 1 and stop.may_be_reached())
-        if engine.interruption is not None and self.interrupted_error is not None:
-            engine.end(INTERRUPTED)
-            error = mark_collective(self.interrupted_error())
+        engine = self.engine
+        if not engine.is_running:
+            self.has_run = True
+            engine.join(self)
+            engine.begin([self.prepare() if self.prepare else None])
+        outcome = engine.step()
+        if engine.seeds_cuda and outcome is None:
+            engine.reseed()
+        if outcome == INTERRUPTED:
+            error = engine.interrupted()
             raise _Escape(error) if self._is_in_our_run else error
-        if engine.stopping or stop.is_reached(ranks, just_resumed, eventful):
-            if engine.outcome is None:
-                engine.end(STOPPED if engine.stopping else FINISHED)
-            return True
-        if cuda is not None:
-            cuda.reseed(trainer.updater.iteration)
-        return False
+        return outcome is not None
 
     def _leave_loop(self) -> None:
         error = sys.exc_info()[1]
         if error is not None and self.engine.outcome is None and self.in_loop:
             self.ranks.fail(error)
         self._is_finalizing = True
-        background.wait()
+        wait_for_writer()
 
     def _close(self) -> None:
-        if self._has_begun and isinstance(self.state, TrainerState):
-            self.state.after_run()
-        self._has_begun = False
         self._extensions.clear()
-        if self._cuda is not None:
-            self._cuda.close()
-        self.engine.close()
-        if self.interrupted_error is None:  # Otherwise a Manager's block is still open.
+        self.engine.leave(self.ending_error())
+        if not self.engine.is_open:  # Otherwise a Manager's block is still open.
             self.uninstall()
+
+    def ending_error(self) -> BaseException | None:
+        """Return what is ending the loop, if it is not ending normally."""
+        if self.engine.outcome == INTERRUPTED:
+            return InterruptedError()
+        # A run inside an `except` block sees that block's exception here.
+        return None if self.engine.outcome is not None or not self._is_real else sys.exc_info()[1]

@@ -10,7 +10,7 @@ import numpy
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._mpi.ranks import Ranks
-from chainer_ext._npz.arrays import is_array
+from chainer_ext._npz.arrays import is_array, is_finite
 from chainer_ext._npz.reader import Archive
 from chainer_ext._state import stateful
 from chainer_ext._state.stateful import Loading
@@ -28,6 +28,30 @@ def hooks_of(optimizer: object) -> dict[str, object]:
     from chainer_ext._chainer import layout
 
     return {name: h for name, h in layout.hooks(optimizer).items() if hasattr(h, "__dict__")}
+
+
+def weights_of(links: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters and batch statistics of some links, given by the start of their keys.
+
+    Other persistent values, such as masks, may well hold infinities.
+    """
+    weights: dict[str, Any] = {}
+    for prefix, link in links.items():
+        weights.update((prefix + name[1:], param.array) for name, param in link.namedparams())
+        for path, part in link.namedlinks():
+            for name in part._persistent.intersection(("avg_mean", "avg_var", "avg_projection")):
+                weights[prefix + f"{path}/{name}".lstrip("/")] = getattr(part, name)
+    return {key: array for key, array in weights.items() if hasattr(array, "nbytes")}
+
+
+def is_finite_on_device(array: Any) -> bool:
+    """Say whether an array is free of NaN and infinities, without copying it off a GPU."""
+    if isinstance(array, numpy.ndarray) or sys.modules.get("chainer") is None:
+        return is_finite(array)
+    chainer = sys.modules["chainer"]
+    device = chainer.backend.get_device_from_array(array)
+    with chainer.using_device(device):
+        return bool(device.xp.isfinite(array).all())
 
 
 def state_of(value: Any) -> State | None:

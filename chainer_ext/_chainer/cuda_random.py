@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import chainer
 from chainer.backends import cuda
@@ -23,7 +23,10 @@ class CudaRandom:
         is_active: Whether CuPy is installed, and the user has not switched reseeding off.
     """
 
-    def __init__(self, params: Iterable[Any], seeds: CudaSeeds) -> None:
+    def __init__(
+        self, params: Iterable[Any], seeds: CudaSeeds, is_yet_to_fork: Callable[[], bool] = bool
+    ) -> None:
+        self._is_yet_to_fork = is_yet_to_fork
         self.is_active = cuda.available and os.environ.get(SWITCH, "") in ("", "0")
         self._params = list(params) if cuda.available else []
         self._seeds = seeds
@@ -38,6 +41,8 @@ class CudaRandom:
 
     def observe(self) -> None:
         """Before the safe point, note the devices that the last step began to use."""
+        if self._is_yet_to_fork():  # Workers cannot use CUDA once their parent has.
+            return
         generators = cuda.cupy.random._generator._random_states  # CuPy has no public list of them.
         ends = self._params[:1] + self._params[-1:]
         situation = [param.device for param in ends], len(generators), self._seeds.base
@@ -57,7 +62,7 @@ class CudaRandom:
     def reseed(self, step: int) -> None:
         """Seed the devices for the step that follows."""
         devices = self._seeds.devices
-        if not devices:
+        if not devices or self._is_yet_to_fork():
             return
         seed = self._seeds.reseed(step)
         if cuda.cudnn_enabled:

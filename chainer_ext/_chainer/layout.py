@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
 
 import chainer
 
@@ -16,6 +16,10 @@ def extension_entries(trainer: Any) -> dict[str, Any]:
 def is_real(trainer: object) -> bool:
     """Tell a ``Trainer`` from a test's stand-in, even a subclass that skips ``__init__``."""
     return isinstance(trainer, chainer.training.Trainer) and "_extensions" in vars(trainer)
+
+
+def is_ours(extension: object) -> bool:
+    return any(kind.__module__.startswith("chainer_ext.") for kind in type(extension).__mro__)
 
 
 def is_running(trainer: Any) -> bool:
@@ -33,11 +37,9 @@ def elapsed_time(trainer: Any) -> float:
     return float(trainer.elapsed_time if started else trainer._snapshot_elapsed_time)
 
 
-def restart_clock(trainer: Any) -> None:
-    """Move the time run so far to where a load sets it, so that a running trainer can be loaded."""
-    now = time.perf_counter()
-    trainer._snapshot_elapsed_time += now - trainer._start_at
-    trainer._start_at = now
+def set_clock(trainer: Any, seconds: float) -> None:
+    """Have a running trainer count its time on from this."""
+    trainer._snapshot_elapsed_time, trainer._start_at = seconds, time.perf_counter()
 
 
 def optimizers(obj: Any) -> dict[str, Any]:
@@ -70,15 +72,6 @@ def stored_parameters(obj: Any) -> Iterator[tuple[str, Any]]:
             links[prefix.replace("optimizer:", "model:", 1)] = optimizer.target
     for prefix, link in links.items():
         yield from ((prefix + name[1:], param) for name, param in link.namedparams())
-
-
-def persistent_keys(link: chainer.Link, prefix: str) -> set[str]:
-    """Return the keys of a link's persistent values, such as masks, which are not weights."""
-    return {
-        f"{prefix}{path[1:]}/{name}" if path != "/" else prefix + name
-        for path, part in link.namedlinks()
-        for name in part._persistent
-    }
 
 
 def update_rules(obj: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -145,15 +138,6 @@ def hooks(optimizer: Any) -> dict[str, Any]:
         ):
             found.setdefault(id(hook), (f"{prefix}{name}", hook))
     return dict(found.values())
-
-
-def dataset_sizes(iterators: Mapping[str, Any]) -> dict[str, int]:
-    """Return, by name, the size of each iterator's dataset, if it has one."""
-    return {
-        name: len(iterator.dataset)
-        for name, iterator in iterators.items()
-        if hasattr(getattr(iterator, "dataset", None), "__len__")
-    }
 
 
 def has_worker_processes(updater: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Resumes a trainer on another number of ranks than its snapshot was taken on.
+"""Resumes a run on another number of ranks than its snapshot was taken on.
 
 New rank ``r`` restores the state of old rank ``r``, or of the last old rank if there was none. Two
 things are changed on the way: each iterator's place in its data, and an added rank's generators.
@@ -11,23 +11,24 @@ followed by unseen ones, and its iterator is put at the first unseen one.
 from __future__ import annotations
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
-from chainer.datasets import SubDataset
-from chainer.training import Trainer
 
-from chainer_ext._chainer import layout
-from chainer_ext._chainer.loaders import seeded_iterator
-from chainer_ext._chainer.state.trainer import TrainerState
 from chainer_ext._mpi import shards
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._mpi.shards import Shard
 from chainer_ext._mpi.snapshots import OpenSnapshot
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
-from chainer_ext._state import stateful
+from chainer_ext._state import generators, stateful, walk
+from chainer_ext._state.holders import Role
 from chainer_ext._state.stateful import Loading
+
+if TYPE_CHECKING:
+    from chainer.datasets import SubDataset
+
+    from chainer_ext._chainer.state.run_state import RunState
 
 
 class _Epoch(NamedTuple):
@@ -44,15 +45,17 @@ class _Epoch(NamedTuple):
     seen: numpy.ndarray
 
 
-class TrainerResharder:
-    """The engine's ``Resharder`` for a trainer."""
+class StateResharder:
+    """The engine's ``Resharder``."""
 
-    def __init__(self, trainer: Trainer, state: TrainerState, ranks: Ranks) -> None:
-        self._trainer, self._state, self._ranks = trainer, state, ranks
+    def __init__(self, state: RunState, ranks: Ranks) -> None:
+        self._state, self._ranks = state, ranks
+        keyed = state.keyed_iterators()
+        self._prefixes = {name: prefix for name, (prefix, _) in keyed.items()}
         self._iterators = {
-            name: layout.unwrap_iterator(iterator)
-            for name, iterator in layout.iterators(trainer.updater).items()
+            name: vars(it).get("actual_iterator", it) for name, (_, it) in keyed.items()
         }
+        self._iteration = 0
         self._new_orders: list[tuple[SubDataset, numpy.ndarray]] = []
         self._warnings: list[str] = []
         self._is_added_rank = False
@@ -60,7 +63,7 @@ class TrainerResharder:
     def prepare(self, snapshot: OpenSnapshot, document: dict[str, Any]) -> Shard:
         """Return this rank's arrays as they must be for the new shards, and adjust ``document``."""
         ranks, source, old_size = self._ranks, snapshot.source, snapshot.record.world_size
-        self._is_added_rank = ranks.rank >= old_size
+        self._is_added_rank, self._iteration = ranks.rank >= old_size, snapshot.record.iteration
         ranks.on_root(lambda: self._require_equal_weights(source, old_size))
         shard = ranks.run_on_all(lambda: shards.in_memory(source))
         self._warnings.append(
@@ -72,9 +75,10 @@ class TrainerResharder:
             if name in document["data"]["sizes"]:
                 self._move(name, iterator, snapshot, shard, document)
         # The other shards are no sign of other data.
-        for name, now in self._state.parts()["inputs"].capture({}).items():
-            document.get("inputs", {}).get(name, {})["examples"] = now["examples"]
-        document["data"]["sizes"] = layout.dataset_sizes(self._iterators)
+        for state in document.get("inputs", {}).values():
+            state["examples"] = None
+        document["data"]["sizes"] = self._state.data.sizes()
+        document["is_resharded"] = None
         return shard
 
     def finish(self, document: dict[str, Any], loading: Loading) -> None:
@@ -83,10 +87,10 @@ class TrainerResharder:
             split._order = order
         if self._is_added_rank:
             # A copy of another rank's generators would give both the same dropout and augmentation.
-            origin = self._ranks.rank, self._ranks.size, self._trainer.updater.iteration
-            self._state.data.reseed(repr(origin).encode())
-            seeds = self._state.cuda_seeds
-            if seeds.base is not None:
+            origin = self._ranks.rank, self._ranks.size, self._iteration
+            generators.reseed(self._state.data.generators(*Role).values(), repr(origin).encode())
+            seeds = self._state.chainer.seeds if self._state.chainer else None
+            if seeds is not None and seeds.base is not None:
                 digest = hashlib.blake2b(repr((seeds.base, origin)).encode(), digest_size=4)
                 seeds.base = int.from_bytes(digest.digest(), "little")
         # This part of the document is applied once more when the run begins.
@@ -97,7 +101,7 @@ class TrainerResharder:
         assert isinstance(source, Archive)
         for rank in range(1, old_size):
             stored_as = shards.keys_of(source, rank)
-            for key, _ in layout.stored_parameters(self._trainer):
+            for key in self._state.shared_keys():
                 if stored_as.get(key, key) != key:
                     raise SnapshotError(
                         f"{source.name} cannot go on with another number of ranks: {key} differs "
@@ -127,7 +131,7 @@ class TrainerResharder:
         document: dict[str, Any],
     ) -> None:
         """Give an iterator's keys in ``shard`` their values for the new data."""
-        ranks, prefix = self._ranks, f"updater/iterator:{name}/"
+        ranks, prefix = self._ranks, self._prefixes[name]
         split = _scattered(iterator.dataset, ranks)
         has_position = prefix + "current_position" in shard.members
         epoch = None
@@ -163,7 +167,7 @@ class TrainerResharder:
         """On rank 0, pool the old ranks' places. Returns ``None`` if they were not scattered."""
         archive, old_size, total = snapshot.source, snapshot.record.world_size, len(split._dataset)
         assert isinstance(archive, Archive)
-        path, prefix = self._state.data.path_of(split), f"updater/iterator:{name}/"
+        path, prefix = self._state.baseline.by_id[id(split)].path, self._prefixes[name]
         olds = [shards.in_memory(archive, r, (prefix, stateful.DOCUMENT)) for r in range(old_size)]
         documents = [stateful.read_document(old) for old in olds]
         sizes = [document["data"]["sizes"][name] for document in documents]
@@ -207,7 +211,7 @@ class TrainerResharder:
         examples[slots] = numpy.resize(numpy.concatenate([epoch.unseen, epoch.seen]), len(slots))
         size, order = len(split), numpy.arange(total)
         visits = numpy.arange(size)
-        if isinstance(iterator, seeded_iterator.SeededIterator):
+        if walk.is_a(iterator, "chainer_ext", "SeededIterator"):
             visits = _order_of_visits(iterator, shard, prefix, size, epoch.number, iterator.seed)
         order[split._start + visits] = examples[owners == ranks.rank]
         self._new_orders.append((split, order))
@@ -217,7 +221,7 @@ class TrainerResharder:
 def _scattered(dataset: Any, ranks: Ranks) -> SubDataset | None:
     """Return the ``SubDataset`` that ``scatter_dataset`` made for this rank, if there is one."""
     size = len(dataset)
-    while not isinstance(dataset, SubDataset):
+    while not walk.is_a(dataset, "chainer", "SubDataset"):
         dataset = getattr(dataset, "_dataset", None)  # As in a TransformDataset.
         if not hasattr(dataset, "__len__") or len(dataset) != size:
             return None
@@ -238,7 +242,9 @@ def _order_of_visits(
     iterator: Any, shard: Shard, prefix: str, size: int, epoch: int, seed: int | None
 ) -> numpy.ndarray:
     """Return the indices into its shard that an iterator visits in this epoch, in order."""
-    if isinstance(iterator, seeded_iterator.SeededIterator) and iterator.shuffle:
+    if walk.is_a(iterator, "chainer_ext", "SeededIterator") and iterator.shuffle:
+        from chainer_ext._chainer.loaders import seeded_iterator
+
         epoch += int(shard.read(prefix + "earlier_epochs"))
         return seeded_iterator.epoch_order(iterator.seed if seed is None else seed, epoch, size)
     member = shard.members.get(prefix + "order")

@@ -8,36 +8,33 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Callable
 
 from chainer.training import IntervalTrigger, Trainer, extensions
 
 from chainer_ext._chainer import layout
-from chainer_ext._engine import safe_point
-from chainer_ext._engine.engine import Engine
+from chainer_ext._engine import member
+from chainer_ext._engine.checkpointer import Checkpointer
 
 _SLOW_SECONDS = 1.0
 # Requests. How long an extension takes is not known before its first call in this launch.
 _IF_SLOW, _ALWAYS = 1, 2
 
 
-class SlowExtensionGuard:
+class SlowExtensionGuard(member.Member):
     """Watches the evaluators, and the user's own extensions that do not run every iteration.
 
     Before an extension's first call the state is only copied, and is written if the iteration has
     not ended a second later. An extension that turns out to be quick is no longer watched.
-
-    Args:
-        save: Saves in the background. The writer thread first calls its argument, if there is
-            one, and skips the save if that returns ``False``.
     """
 
-    order = safe_point.SNAPSHOTS + 1
+    order = member.AFTER_SNAPSHOTS
 
-    def __init__(
-        self, engine: Engine, trainer: Trainer, save: Callable[[Callable[[], bool] | None], object]
-    ) -> None:
-        self._engine, self._updater, self._save = engine, trainer.updater, save
+    def __init__(self, checkpointer: Checkpointer, trainer: Trainer) -> None:
+        self._checkpointer, self._engine, self._updater = (
+            checkpointer,
+            checkpointer.engine,
+            trainer.updater,
+        )
         self._requests = {
             entry.trigger: _IF_SLOW
             for entry in layout.extension_entries(trainer).values()
@@ -58,7 +55,7 @@ class SlowExtensionGuard:
                     self._requests[trigger] = _ALWAYS
                 else:
                     del self._requests[trigger]
-        self.cancel()
+        self.before_end()
         if not self._requests:
             self._due.clear()
             return 0
@@ -66,12 +63,15 @@ class SlowExtensionGuard:
         return max(map(self._requests.__getitem__, self._due)) if self._due else 0
 
     def handle(self, request: int) -> None:
-        if not self._engine.is_ending():
+        engine, checkpointer = self._engine, self._checkpointer
+        is_saved = checkpointer.saved_at == self._updater.iteration
+        if checkpointer.is_on and not (is_saved or engine.is_ending() or engine.has_graph):
             ended = self._iteration_ended = threading.Event()
-            self._save(None if request == _ALWAYS else lambda: not ended.wait(_SLOW_SECONDS))
+            only_if = None if request == _ALWAYS else lambda: not ended.wait(_SLOW_SECONDS)
+            checkpointer.save("before evaluation", in_background=True, only_if=only_if)
         self._started = time.monotonic()
 
-    def cancel(self, reason: str = "") -> None:
+    def before_end(self) -> None:
         """Drop the copy that waits to be written, as the iteration is over or will not come."""
         if not self._iteration_ended.is_set():
             self._iteration_ended.set()

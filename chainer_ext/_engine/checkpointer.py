@@ -1,74 +1,112 @@
-"""Takes snapshots at the safe point, for every front end. A front end supplies only its policy."""
+"""Takes snapshots at the safe point, for every loop. A front end supplies only the files' names."""
 
 from __future__ import annotations
 
-from typing import Callable
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional
 
-from chainer_ext._engine import safe_point
+from chainer_ext._engine import member
 from chainer_ext._engine.clocks import AutoTimer, Timer
-from chainer_ext._engine.engine import FINISHED, Engine, LoopState, PlannedSave
+from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine.loop import LoopState
+from chainer_ext._fs import scratch
+from chainer_ext._mirror.download import fetch_newest
+from chainer_ext._mirror.remote import RemoteFolder
+from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
-PERIODIC, ROLLBACK = "periodic", "rollback"
+if TYPE_CHECKING:
+    from chainer_ext._engine.engine import Engine
+
+# How a run ends, and the other reasons in a snapshot's record.
+FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
+PERIODIC, ROLLBACK, ABANDONED, COMMAND = "periodic", "rollback", "abandoned", "command"
+
+Trigger = Optional[Callable[[], bool]]
 
 
-class Checkpointer:
-    """Saves one loop's state whenever its trigger fires on any rank, and at the end of the run.
+class Save(NamedTuple):
+    """One snapshot to take. ``reason`` and ``notes`` go into its record."""
+
+    store: SnapshotStore
+    options: SaveOptions
+    reason: str
+    notes: Mapping[str, Any] = {}
+
+
+class Checkpointer(member.Member):
+    """Saves whenever its trigger fires on any rank, and at the end of the run.
 
     Args:
-        trigger: When to save. It is asked on each rank at each safe point. ``None`` is never.
-        plan: Where to save, given the reason. It is called on every rank, and may return ``None``
-            on all of them to skip the save.
-        in_background: Whether the saves of the trigger are written in the background.
-        saves_last: Whether to save when the run ends, in place of a periodic save due then.
-        resumed_from: The record of the snapshot that this state was restored from.
+        directory: Returns the folder, which a script may change until its run begins.
+        make_trigger: Called when the run begins and after each rollback. The trigger that it
+            returns is asked on each rank at each safe point. ``None`` is never.
+        mirror: The URL that the snapshots are copied to.
 
     Attributes:
-        state: What it saves.
-        last_path: The snapshot that the end of the run left, if it had to write one.
+        is_on: Whether it saves. Rank 0's value counts.
+        is_main: Whether the run would normally resume from its folder.
+        saves_last: Whether it saves when the run ends, in place of a periodic save due then.
+        way_back: The call that resumes from another folder, with ``{!r}`` for that folder.
+        saved_at: The iteration of its last save, or of the resume.
+        resume_call: The call that a fresh start has left out.
     """
+
+    order = member.SNAPSHOTS
+    waits_for_cut = is_on = is_main = saves_last = in_background = True
+    way_back = resume_call = ""
 
     def __init__(
         self,
         engine: Engine,
         state: LoopState,
-        trigger: Callable[[], bool] | None,
-        plan: Callable[[str], PlannedSave | None],
-        *,
-        in_background: bool = True,
-        saves_last: bool = True,
-        resumed_from: Record | None = None,
+        directory: Callable[[], str],
+        make_trigger: Callable[[], Trigger],
+        mirror: RemoteFolder | None = None,
     ) -> None:
-        # Of two snapshots of one iteration, the one that a resume looks for first is written last.
-        self.order = safe_point.SNAPSHOTS if saves_last else safe_point.NUMBERED_SNAPSHOTS
-        self.last_path: str | None = None
-        self._engine = engine
-        self.state = state
-        # A bound method is quicker to call than an object, and this is called at every step.
-        self._trigger = trigger.__call__ if isinstance(trigger, Timer) else trigger
-        self._timer = trigger if isinstance(trigger, Timer) else None
-        self._plan = plan
-        self._in_background = in_background
-        self._saves_last = saves_last
-        self._resumed_from = resumed_from
+        self.engine, self.state, self.mirror = engine, state, mirror
+        self._directory = directory
+        self._make_trigger = make_trigger
+        self._trigger: Trigger = None
+        self.saved_at: int | None = None
+        self._timer: Timer | None = None
 
-    def attach(self) -> None:
-        """Start saving. A time between saves counts from now."""
-        if self._timer is not None:
-            self._timer.begin()
-        self._engine.join(self)
-        self._engine.rollback_saves.append(self._save_restored)
-        self._engine.on_rollback.append(self._forget_resume)
-        if self._saves_last:
-            self._engine.last_saves.append(self._save_last)
+    @property
+    def store(self) -> SnapshotStore:
+        return SnapshotStore(self._directory())
 
-    def detach(self) -> None:
-        """Undo `attach`."""
-        self._engine.leave(self)
-        self._engine.rollback_saves.remove(self._save_restored)
-        self._engine.on_rollback.remove(self._forget_resume)
-        if self._saves_last:
-            self._engine.last_saves.remove(self._save_last)
+    def plan(self, reason: str) -> Save | None:
+        """Say where to save. It is called on every rank, and ``None`` on all skips the save."""
+        raise NotImplementedError
+
+    def names_for(self, record: Record) -> tuple[str, str | None]:
+        """Return the name for a snapshot from the mirror, and one for the file that it replaces."""
+        raise NotImplementedError
+
+    def folder(self) -> RunFolder:
+        return RunFolder(self.store.directory, self.engine.loop.kind, self.way_back, self.is_main)
+
+    def candidates(
+        self, path: str | os.PathLike[str] | None, fallback: str | os.PathLike[str] | None
+    ) -> str | list[SnapshotFile]:
+        """On rank 0, return what a resume with these arguments is to try."""
+        if not path and self.mirror is not None:
+            with self.store.locked():
+                fetch_newest(self.mirror, self.store, self.engine.loop.kind, self.names_for)
+        return self.store.resume_candidates(path, fallback)
+
+    def begin(self) -> None:
+        engine = self.engine
+        # Scripts pass is_snapshot=(rank == 0), but a save takes every rank.
+        self.is_on = engine.ranks.broadcast(bool(self.is_on))
+        self.saved_at = engine.restored.record.iteration if engine.restored else None
+        if self.is_on:
+            self._start_trigger()
+        is_fresh = engine.lineage is None and engine.loop.progress().iteration == 0
+        if is_fresh and self.is_on and self.resume_call and engine.ranks.rank == 0:
+            self._warn_of_fresh_start()
 
     def poll(self) -> int:
         return 1 if self._trigger is not None and self._trigger() else 0
@@ -76,50 +114,87 @@ class Checkpointer:
     def handle(self, request: int) -> None:
         if self._timer is not None:
             self._timer.start()
-        if not (self._saves_last and self._engine.is_ending()):
-            self.save(PERIODIC, in_background=self._in_background)
+        if not (self.saves_last and self.engine.is_ending()):
+            self.save(PERIODIC, in_background=self.in_background)
 
-    def save(self, reason: str, *, in_background: bool = False) -> str | None:
+    def after_rollback(self) -> None:
+        if self.is_on:
+            self._start_trigger()
+
+    def save(
+        self, reason: str, *, in_background: bool = False, only_if: Callable[[], bool] | None = None
+    ) -> str | None:
         """Save now, on every rank. Returns the file's path, or ``None`` if the policy skips it.
 
         If a background save fails, a warning is logged and training continues. A time-based
         trigger then retries within a minute.
         """
-        plan = self._plan(reason)
-        if plan is None:
+        save, timer = self.plan(reason), self._timer
+        if save is None:
             return None
-        retry = None if self._timer is None else self._timer.retry
-        options = plan.options._replace(in_background=in_background, on_failure=retry)
-        plan, path = plan._replace(options=options), plan.store.path(options.name)
-        if isinstance(self._timer, AutoTimer):
-            plan = plan._replace(notes={**plan.notes, **self._timer.notes()})
-        if isinstance(self._timer, AutoTimer) and reason == PERIODIC:
-            with self._timer.measuring(path) as on_saved:
-                self._engine.save(self.state, _also_calling(on_saved, plan))
-        else:
-            self._engine.save(self.state, plan)
-        return path
+        retry = None if timer is None else timer.retry
+        options = save.options._replace(
+            in_background=in_background, on_failure=retry, only_if=only_if
+        )
+        self.saved_at = self.engine.loop.progress().iteration
+        if not isinstance(timer, AutoTimer):
+            return self.engine.save(save._replace(options=options), self.state)
+        save = save._replace(notes={**save.notes, **timer.notes()})
+        if reason != PERIODIC:
+            return self.engine.save(save._replace(options=options), self.state)
+        with timer.measuring(save.store.path(options.name), options.on_saved) as on_saved:
+            options = options._replace(on_saved=on_saved)
+            return self.engine.save(save._replace(options=options), self.state)
 
-    def _save_restored(self) -> None:
-        self.save(ROLLBACK)
-
-    def _forget_resume(self) -> None:
-        self._resumed_from = None
-
-    def _save_last(self, reason: str) -> None:
-        resumed = self._resumed_from
+    def save_last(self, reason: str) -> str | None:
+        """Take the snapshot that ends the run, if one is needed."""
+        restored, iteration = self.engine.restored, self.engine.loop.progress().iteration
         # Launching a finished run again must not push out the snapshot before its last.
-        was_finished = resumed is not None and resumed.reason == reason == FINISHED
-        if was_finished and resumed and resumed.iteration == self.state.record(reason).iteration:
-            self.last_path = None
-        else:
-            self.last_path = self.save(reason)
+        was_finished = restored is not None and restored.record.reason == reason == FINISHED
+        is_saved = was_finished and restored and restored.record.iteration == iteration
+        if not self.saves_last or (is_saved and self.state is self.engine.loop.state):
+            return None
+        return self.save(reason)
+
+    def _start_trigger(self) -> None:
+        trigger = self._make_trigger()
+        self._timer = trigger if isinstance(trigger, Timer) else None
+        # A bound method is quicker to call than an object, and this is called at every step.
+        self._trigger = trigger if self._timer is None else self._timer.__call__
+        if self._timer is not None:
+            self._timer.begin()
+
+    def _warn_of_fresh_start(self) -> None:
+        with contextlib.suppress(OSError):
+            for path, record, _ in self.store.newest_first():
+                if record is None or record.kind == self.engine.loop.kind:
+                    self.engine.warn(
+                        "Starting afresh, although there is a snapshot, %s, which this run may "
+                        "replace. To go on from it, call %s.",
+                        *(path, self.resume_call),
+                    )
+                    return
 
 
-def _also_calling(first: Callable[[], object], plan: PlannedSave) -> PlannedSave:
-    def on_saved() -> None:
-        first()
-        if plan.options.on_saved is not None:
-            plan.options.on_saved()
+def mirror_at(url: str | os.PathLike[str] | None) -> RemoteFolder | None:
+    """Return the mirror. ``chainer-ext check`` must neither resume from it nor write to it."""
+    return None if url is None or scratch.is_in_use() else RemoteFolder(url)
 
-    return plan._replace(options=plan.options._replace(on_saved=on_saved))
+
+def every(engine: Engine, period: float, unit: str) -> Callable[[], bool]:
+    """Return a trigger for each multiple of ``period`` iterations or epochs after this point."""
+    progress, at = engine.loop.progress, 0 if unit == "iteration" else 2
+    passed = progress()[at] // period
+
+    def has_passed_a_multiple() -> bool:
+        nonlocal passed
+        before, passed = passed, progress()[at] // period
+        return bool(passed > before)
+
+    return has_passed_a_multiple
+
+
+def after_each_update(engine: Engine, trigger: Callable[[], object]) -> Callable[[], bool]:
+    """Return ``trigger``, but not asked until the next update has been made."""
+    first = engine.loop.progress().iteration
+    return lambda: engine.loop.progress().iteration != first and bool(trigger())

@@ -85,8 +85,10 @@ class AutoTimer(Timer):
         self._due = self._started + self._next_interval()
 
     @contextlib.contextmanager
-    def measuring(self, path: str) -> Iterator[Callable[[], None]]:
-        """Time a save's pause. Gives the function to call once the file is written."""
+    def measuring(
+        self, path: str, then: Callable[[], object] | None = None
+    ) -> Iterator[Callable[[], None]]:
+        """Time a save's pause. Gives what to call once the file is written, before ``then``."""
         path, training_thread = os.path.abspath(path), threading.get_ident()
         began, size = time.monotonic(), self._size
         costs: list[float] = []
@@ -103,6 +105,8 @@ class AutoTimer(Timer):
                 size = os.path.getsize(path)
             # Each background write has a new thread, so all of that thread's time is the write's.
             add(0.0 if threading.get_ident() == training_thread else time.thread_time())
+            if then is not None:
+                then()
 
         yield on_saved
         add(time.monotonic() - began)

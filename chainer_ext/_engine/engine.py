@@ -1,12 +1,16 @@
-"""The engine behind every loop. It knows no framework.
+"""The life of a run, in any loop. It knows no framework.
 
-An adapter connects a loop to it, and calls these in order, on every rank:
+A loop calls these in order, on every rank:
 
-1. `Engine.resume`, if the script asks for it.
-2. `Engine.begin`, at the first safe point.
-3. `Engine.sync` at every safe point: before the first step, and after each.
-4. `Engine.end`, when the loop is finished, stopped or interrupted. Not after a crash.
-5. `Engine.close`, always.
+1. `Engine.open` takes the signals, finds the ranks and locks the folder.
+2. `Engine.resume` restores a snapshot, if the script asks for it.
+3. `Engine.begin` is called at the first safe point.
+4. `Engine.step` passes each safe point: before the first step, and after each.
+5. `Engine.end` takes the last snapshot. `step` calls it when the run is over. A crash skips it.
+6. `Engine.leave` is called when the loop is left, in any way.
+7. `Engine.close` undoes `open`.
+
+A trainer that has extensions of ours but no Manager skips `open` and `close`.
 """
 
 from __future__ import annotations
@@ -15,78 +19,31 @@ import contextlib
 import functools
 import os
 import time
-from typing import Any, Callable, Mapping, NamedTuple, Protocol
+from typing import Callable, Iterable
 
-from chainer_ext._engine import history, launcher_events, progress
-from chainer_ext._engine.safe_point import Participant, require_same
+from chainer_ext._engine import history, launcher_events, probe, progress, resuming
+from chainer_ext._engine.checkpointer import FINISHED, INTERRUPTED, STOPPED, Checkpointer, Save
+from chainer_ext._engine.clocks import Deadline
+from chainer_ext._engine.interrupter import Interrupter
+from chainer_ext._engine.loop import Loop, LoopState, Restored
+from chainer_ext._engine.member import Member
+from chainer_ext._engine.resuming import Request
+from chainer_ext._engine.signals import SignalWatch, hide_traceback
+from chainer_ext._engine.uploads import Uploads
 from chainer_ext._log import logger
 from chainer_ext._mpi import snapshots
-from chainer_ext._mpi.ranks import Ranks
-from chainer_ext._mpi.shards import ArraySource
-from chainer_ext._npz import background
+from chainer_ext._mpi.ranks import Ranks, mark_collective
 from chainer_ext._state import stateful
-from chainer_ext._state.stateful import Loading, Notes, Stateful
-from chainer_ext._store import finite
+from chainer_ext._state.stateful import Notes
+from chainer_ext._store import snapshot_store
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
-FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
-
-
-class LoopState(Protocol):
-    """What an adapter gives the engine to save and restore.
-
-    Attributes:
-        kind: The ``kind`` in the records of its snapshots.
-        unit: What messages call a step: ``iteration`` or ``step``.
-    """
-
-    kind: str
-    unit: str
-
-    def parts(self) -> Mapping[str, Stateful]:
-        """Return all that a snapshot holds, by path, in the order to restore it."""
-
-    def record(self, reason: str) -> Record:
-        """Return the metadata for a snapshot that is taken now."""
-
-    def weight_keys(self) -> Callable[[str], bool]:
-        """Return a test for the keys of the weights. The writer thread will call it."""
-
-
-class Resharder(Protocol):
-    """Fits a snapshot to another number of ranks. Its methods are called on every rank."""
-
-    def prepare(self, snapshot: snapshots.OpenSnapshot, document: dict[str, Any]) -> ArraySource:
-        """Return the arrays to restore from, and change ``document`` to match."""
-
-    def finish(self, document: dict[str, Any], loading: Loading) -> None:
-        """Do what can only be done once the parts are restored."""
-
-
-class PlannedSave(NamedTuple):
-    """One snapshot to take. ``reason`` and ``notes`` go into its record."""
-
-    store: SnapshotStore
-    options: SaveOptions
-    reason: str
-    notes: Mapping[str, Any] = {}
-
-
-class Restored(NamedTuple):
-    """The snapshot that a run was resumed from.
-
-    Attributes:
-        document: What its parts had captured.
-        damaged: The paths of the newer, damaged snapshots that were skipped.
-    """
-
-    path: str
-    record: Record
-    document: dict[str, Any]
-    damaged: list[str]
+# A snapshot holds the weights and, typically, two moments of each.
+_SNAPSHOT_BYTES_PER_WEIGHT_BYTE = 3
+# In the last place of the ranks' agreement. It outranks 1, which says that the loop may finish.
+_HAS_GRAPH = 2
 
 
 class Engine:
@@ -96,54 +53,41 @@ class Engine:
         find_ranks: Called once, when the ranks are first needed, as it may have to start MPI.
 
     Attributes:
-        on_begin: Callbacks for the next `begin`.
-        last_saves: Callbacks that `end` calls first, with the reason for the last snapshot.
-        on_end: Callbacks that `end` calls next, with the outcome.
-        on_saved: Callbacks that get each snapshot's path once it is durable. They are called on
-            rank 0, perhaps on the writer thread.
-        rollback_saves: Callbacks that save the restored state during a rollback.
-        on_rollback: Callbacks for the end of a rollback.
-        rolled_back: Whether a rollback cut the last `sync` short. The adapter then passes the safe
-            point again, as it would after a resume.
-        notes: By name, functions that return a note for the record of every snapshot.
-        allows_pickle: Whether the script's resume did.
-        is_finished: Says whether the loop has reached its length, if it can tell during `sync`.
-        stopping: Set it on every rank to end the loop normally at the safe point.
-        interruption: What all ranks have agreed to be interrupted by: a signal's name, or
-            ``time limit``.
-        outcome: ``FINISHED``, ``STOPPED`` or ``INTERRUPTED``. ``None`` until then, or on a crash.
-        resume_asked: Whether `resume` was called, even if there was nothing to restore.
-        restored: What it restored.
-        folders: Where the run saves. Add to it before `begin` is over.
+        request: What the script asked `resume` for, even if there was nothing to restore.
+        restored: The snapshot that the state last came from.
         lineage: The history that new snapshots belong to.
+        rolled_back: Whether the run went back during the last `step`.
+        has_graph: Whether a graph spans this safe point on any rank, so that members wait.
+        seeds_cuda: Whether `reseed` has anything to do.
+        stopping: Set it on every rank to end the loop normally at this safe point.
+        interruption: What all ranks have agreed to be interrupted by, such as ``SIGTERM``.
+        outcome: ``FINISHED``, ``STOPPED`` or ``INTERRUPTED``. ``None`` until then, or on a crash.
         longest_save: The seconds that the slowest save took, on rank 0.
-        longest_upload: Likewise for the copies to a mirror.
     """
 
-    def __init__(self, find_ranks: Callable[[], Ranks]) -> None:
-        self.on_begin: list[Callable[[], object]] = []
-        self.last_saves: list[Callable[[str], object]] = []
-        self.on_end: list[Callable[[str], object]] = []
-        self.on_saved: list[Callable[[str], object]] = []
-        self.rollback_saves: list[Callable[[], object]] = []
-        self.on_rollback: list[Callable[[], object]] = []
-        self.rolled_back = self.allows_pickle = False
-        self.notes: dict[str, Callable[[], object]] = {}
-        self.is_finished: Callable[[], bool] = lambda: False
-        self.stopping = False
+    def __init__(self, loop: Loop, find_ranks: Callable[[], Ranks]) -> None:
+        self.loop = loop
+        self.request: Request | None = None
+        self.restored: Restored | None = None
+        self.lineage: Lineage | None = None
+        self.rolled_back = self.stopping = self.is_running = self.has_graph = False
+        self.seeds_cuda = False
         self.interruption: str | None = None
         self.outcome: str | None = None
-        self.resume_asked = False
-        self.restored: Restored | None = None
-        self.folders: list[history.RunFolder] = []
-        self.lineage: Lineage | None = None
-        self.longest_save = self.longest_upload = 0.0
+        self.longest_save = 0.0
+        self.uploads = Uploads()
         self._find_ranks = find_ranks
-        self._order_at_launch = -1
-        self._participants: list[Participant] = []
-        self._reporting = contextlib.ExitStack()
-        self._participants_compared = self._has_begun = False
+        self._members: list[Member] = []
+        self._polled: list[Member] | None = None  # `None` until the ranks have compared members.
+        self._postponed: list[int] = []
+        self._states: list[LoopState] = []
+        self._interrupter: Interrupter | None = None
+        self._error: InterruptedError | None = None
+        self._opened: contextlib.ExitStack | None = None
+        self._running = contextlib.ExitStack()
         self._locks: dict[int, contextlib.ExitStack] = {}
+        self._order_at_launch = -1
+        self._has_begun = self._has_stepped = self._went_back = self._saves_last = False
 
     @functools.cached_property
     def ranks(self) -> Ranks:
@@ -155,18 +99,24 @@ class Engine:
         """Whether `ranks` is settled, so that it is too late for another communicator."""
         return "ranks" in vars(self)
 
-    def join(self, participant: Participant) -> None:
-        """Add a participant to the safe point, once."""
-        if participant not in self._participants:
-            self._participants = sorted([*self._participants, participant], key=lambda p: p.order)
-            self._participants_compared = False
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
 
-    def leave(self, participant: Participant) -> None:
-        """Take a participant out again."""
-        self._participants = [p for p in self._participants if p is not participant]
+    @property
+    def checkpointers(self) -> list[Checkpointer]:
+        """The members that save, with the one that a resume would use first."""
+        saving = [it for it in self._members if isinstance(it, Checkpointer) and it.is_on]
+        return sorted(saving, key=lambda checkpointer: not checkpointer.is_main)
+
+    def join(self, member: Member) -> None:
+        """Add a member, until the loop is left."""
+        if member not in self._members:
+            self._members = sorted([*self._members, member], key=lambda it: it.order)
+            self._polled = None
 
     def hold(self, owner: object, directory: str | os.PathLike[str]) -> None:
-        """Keep other jobs out of a folder, until each owner that holds it has released it."""
+        """Keep other jobs out of a folder, until `release` or until the loop is left."""
         locks = self._locks.setdefault(id(owner), contextlib.ExitStack())
         locks.enter_context(snapshots.holding(self.ranks, directory))
 
@@ -174,55 +124,278 @@ class Engine:
         """End the holds of one owner. This is local to the rank."""
         self._locks.pop(id(owner), contextlib.ExitStack()).close()
 
+    # The phases, in their order.
+
+    def open(self, watch: SignalWatch, directory: str | None = None) -> None:
+        """Take the signals, find the ranks, and lock the run's folder."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(watch)  # First, as starting MPI takes a while.
+            if directory is not None:
+                stack.enter_context(snapshots.holding(self.ranks, directory))
+            stack.callback(snapshot_store.release_buffer)
+            watch.ready(self.ranks)
+            self._interrupter, self._error = Interrupter(self, watch), None
+            self._opened = stack.pop_all()
+
     def resume(
-        self,
-        state: LoopState,
-        find: snapshots.Find,
-        allow_pickle: bool,
-        resharder: Resharder | None = None,
-        *,
-        live: bool = False,
+        self, find: snapshots.Find, request: Request, state: LoopState | None = None
     ) -> Restored | None:
-        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none.
+        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
+        self.request, state = request, state or self.loop.state
+        self.ranks.require_same(["a resume"])
+        self.ranks.run_on_all(lambda: state.note_script(request.allow_pickle))
+        restored = self._restore(find, request, state)
+        if restored is not None:
+            self._order_at_launch = restored.record.order
+        return restored
+
+    def begin(
+        self, deadlines: Iterable[Deadline | None], when_restored: Callable[[], None] | None = None
+    ) -> None:
+        """Start the run, with the loop's state as it will be in the first step.
 
         Args:
-            live: Whether the loop has been running, as in a rollback.
+            when_restored: Called once the second phase of a resume is over.
         """
-        ranks, self.resume_asked, self.allows_pickle = self.ranks, True, allow_pickle
-        require_same(ranks, ["a resume"])
-        with snapshots.opened(
-            ranks, state.kind, find, allow_pickle=allow_pickle, any_size=resharder is not None
-        ) as snapshot:
-            if snapshot is None:
-                return None
-            document = ranks.run_on_all(lambda: stateful.read_document(snapshot.source))
-            if not document or snapshot.record.world_size == ranks.size:
-                resharder = None
-            source = resharder.prepare(snapshot, document) if resharder else snapshot.source
-            loading = Loading(source, allow_pickle, live)
-            if not live:
-                self._order_at_launch = snapshot.record.order
-            loading.predates_launch = live and snapshot.record.order <= self._order_at_launch
-            stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading)
-            if resharder is not None:
-                resharder.finish(document, loading)
-        self.restored = Restored(snapshot.path, snapshot.record, document, snapshot.damaged)
-        self.say("Resumed from %s, at %s %d.", snapshot.path, state.unit, snapshot.record.iteration)
-        self.report(loading)
-        self.lineage = Lineage.of(snapshot.record)
-        if not snapshot.record.is_finite and ranks.rank == 0:
-            finite.warn(snapshot.path, os.path.dirname(snapshot.path) or ".", snapshot.record)
-        return self.restored
-
-    def begin(self, iteration: int) -> None:
-        """Start the run, with the loop's state as it will be in the first step."""
+        ranks, loop = self.ranks, self.loop
         self.interruption = self.outcome = None
-        while self.on_begin:
-            self.on_begin.pop(0)()
+        self.is_running, self._has_stepped = True, False
+        if self._interrupter is not None:
+            self.join(self._interrupter)
+        ranks.require_same([type(member).__name__ for member in self._members])
+        saving = [member.state for member in self._members if isinstance(member, Checkpointer)]
+        self._states = list(dict.fromkeys([loop.state, *saving]))
+        for state in self._states:
+            self._running.callback(state.close)
+            is_resumed = self.restored and state is loop.state and not self._has_begun
+            document = self.restored.document if self.restored and is_resumed else {}
+            notes = Notes()
+            ranks.run_on_all(functools.partial(state.begin, document, notes))
+            self.report(notes)
+        self.seeds_cuda = any(state.seeds_cuda for state in self._states)
+        if when_restored is not None:
+            when_restored()
+        for member in self._members:
+            member.begin()
+        if self._interrupter is not None:
+            self._interrupter.watch.will_save = any(it.saves_last for it in self.checkpointers)
+            size = sum(it.state.weight_bytes() for it in self.checkpointers)
+            self._interrupter.limit(deadlines, size * _SNAPSHOT_BYTES_PER_WEIGHT_BYTE)
+        if ranks.rank == 0:
+            self._running.enter_context(launcher_events.loop_running())
+        self._running.enter_context(progress.reporting(ranks))
+        self._choose_history()
+        self._start_uploads()
+        probe.attach(self)
+
+    def step(self) -> str | None:
+        """Pass the safe point. If the run ends here, end it and return the outcome."""
+        if self._has_stepped:
+            for state in self._states:
+                state.observe()
+        self._has_stepped, self.rolled_back = True, False
+        is_eventful = self._serve_members()
+        while self._went_back:  # Pass the safe point again, as after a resume.
+            self.rolled_back = True
+            is_eventful = self._serve_members()
+        if self.interruption is not None:
+            return self.end(INTERRUPTED)
+        if self.stopping:
+            return self.end(STOPPED)
+        if self.loop.is_finished(is_eventful):
+            return self.end(FINISHED)
+        return None
+
+    @progress.saving()
+    def end(self, outcome: str) -> str:
+        """Take the last snapshots, tell the members, and wait for the last upload."""
+        if outcome == self.outcome:
+            return outcome
+        reason = self.interruption if outcome == INTERRUPTED else outcome
+        for member in self._members:
+            member.before_end()
+        paths = [checkpointer.save_last(reason or outcome) for checkpointer in self.checkpointers]
+        for member in self._members:
+            member.end(outcome)
+        # The other ranks wait, as a launcher may kill the job once one of them has exited.
+        self.ranks.run_on_all(lambda: self.uploads.finish(outcome))
+        self.outcome = outcome
+        if self.is_open:
+            self._announce(outcome, [path for path in paths if path is not None])
+        return outcome
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Wait for the write in flight, and release what the loop held. Local to the rank."""
+        members, self._members, self.is_running = self._members, [], False
+        with self._running:
+            for owner in self._locks:
+                self._running.callback(self._locks[owner].close)
+            self._locks = {}
+            self._running.callback(self.uploads.finish, None)
+            for member in members:
+                self._running.callback(member.leave, error)
+
+    def close(
+        self,
+        error: BaseException | None,
+        exit_code: int | None = None,
+        takes_late_signal: bool = True,
+    ) -> None:
+        """Leave the loop, give the signals back and unlock the folder.
+
+        Raises:
+            InterruptedError: If a signal came after the last safe point, so that the script does
+                not start its next training.
+            SystemExit: With ``exit_code``, in place of any interruption.
+        """
+        opened, self._opened, late = self._opened or contextlib.ExitStack(), None, None
+        with opened:
+            opened.push(lambda _, raised, __: self.leave(raised or error or self._error))
+            if error is not None:
+                self.ranks.fail(error)
+            elif takes_late_signal and self._error is None and self.take_signal():
+                self._announce(INTERRUPTED, [], is_late=True)
+                late = self.interrupted()
+        self._interrupter = None
+        if self._error is not None and error in (None, self._error) and exit_code is not None:
+            raise SystemExit(exit_code) from None
+        if late is not None:
+            raise late
+
+    # What loops and members call in between.
+
+    def is_ending(self) -> bool:
+        """Say, while members act, whether `end` is known to follow at this safe point."""
+        return self.stopping or self.interruption is not None or self.loop.is_known_to_end()
+
+    def take_signal(self) -> bool:
+        """Outside the safe point, agree on whether any rank has had a signal, and note it."""
+        return self._interrupter is not None and self._interrupter.take_signal()
+
+    def interrupted(self, has_saved: bool = False) -> InterruptedError:
+        """Return the error that ends an interrupted run, and tell the launcher."""
+        # With nothing saved, a requeued job would start afresh for ever.
+        if self.ranks.rank == 0 and (has_saved or self._saves_last):
+            launcher_events.emit("interrupted")
+        what = "Chainer training loop" if self.loop.kind == "trainer" else "The training loop"
+        self._error = InterruptedError(f"{what} is interrupted by {self._cause()}")
+        hide_traceback(mark_collective(self._error), self.ranks)
+        return self._error
+
+    def reseed(self) -> None:
+        """Seed the CUDA devices for the step that follows."""
+        for state in self._states:
+            state.reseed(self.loop.progress)
+
+    def record(self, reason: str) -> Record:
+        """Return the metadata for a snapshot that is taken now."""
+        loop, now = self.loop, self.loop.progress()
+        notes = {"elapsed_time": now.elapsed_time, **(self.lineage.notes() if self.lineage else {})}
+        for member in self._members:
+            notes.update(member.notes())
+        epoch = now.epoch if loop.has_epochs() else None
+        return Record(loop.kind, now.iteration, epoch, reason, loop.tag, notes=notes)
+
+    @progress.saving()
+    def save(self, save: Save, state: LoopState | None = None) -> str:
+        """Take one snapshot of all ranks, at a safe point or outside the loop. Returns its path."""
+        started, state = time.monotonic(), state or self.loop.state
+        path, record = save.store.path(save.options.name), self.record(save.reason)
+        absolute = os.path.abspath(path)
+        if self.is_running:
+            self._start_uploads()
+
+        def on_saved() -> None:
+            launcher_events.emit(f"saved {record.iteration} {absolute}")
+            self.longest_save = max(self.longest_save, time.monotonic() - started)
+            if save.options.on_saved is not None:
+                save.options.on_saved()
+            self.uploads.offer(absolute)
+
+        snapshots.save(
+            self.ranks,
+            save.store,
+            lambda: stateful.capture(state.parts()),
+            record._replace(notes={**record.notes, **save.notes}),
+            save.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
+        )
+        return path
+
+    def restore_live(self, candidates: list[SnapshotFile]) -> None:
+        """In a running loop, restore the first undamaged one of rank 0's candidates."""
+        request = Request(allow_pickle=bool(self.request and self.request.allow_pickle))
+        self._restore(lambda: candidates, request, self.loop.state, is_live=True)
+
+    def after_rollback(self) -> None:
+        """Tell the members that the run has gone back, and have the safe point passed again."""
+        self.stopping, self.outcome, self._went_back = False, None, True
+        for member in self._members:
+            member.after_rollback()
+
+    def report(self, notes: Notes) -> None:
+        """Show a restore's messages, and each warning of any rank once."""
+        for message in notes.messages:
+            self.say("%s", message)
+        everyone = self.ranks.allgather(notes.warnings)
+        for warning in dict.fromkeys(line for lines in everyone for line in lines):
+            self.warn("%s", warning)
+
+    def say(self, message: str, *args: object) -> None:
+        """Log a line for the user, on rank 0 only."""
         if self.ranks.rank == 0:
-            self._reporting.enter_context(launcher_events.loop_running())
-        self._reporting.enter_context(progress.reporting(self.ranks))
-        restored, folders = self.restored, self.folders
+            logger.info(message, *args)
+
+    def warn(self, message: str, *args: object) -> None:
+        if self.ranks.rank == 0:
+            logger.warning(message, *args)
+
+    def _serve_members(self) -> bool:
+        """Agree on all ranks' requests in one reduction, and handle them. Says if there was one."""
+        progress.step()
+        members, ranks, self._went_back = self._polled, self.ranks, False
+        if members is None:
+            members = self._polled = [
+                it for it in self._members if type(it).poll is not Member.poll
+            ]
+        requests = []
+        for member in members:  # Before Python 3.12, a comprehension costs a call.
+            requests.append(member.poll())
+        if self._states[0].has_graph:
+            requests.append(_HAS_GRAPH)
+        else:
+            requests.append(ranks.size > 1 and self.loop.may_finish())
+        agreed = requests if ranks.size == 1 else ranks.allreduce_max(requests)
+        self.has_graph = agreed[-1] == _HAS_GRAPH
+        if not (self._postponed or any(agreed)):
+            return False
+        waiting, self._postponed = self._postponed or [0] * len(members), []
+        for at, member in enumerate(members):
+            request = max(agreed[at], waiting[at])
+            if request and self.has_graph and member.waits_for_cut:
+                self._postponed = self._postponed or [0] * len(members)
+                self._postponed[at] = request
+            elif request and not self._went_back:
+                member.handle(request)
+        return True
+
+    def _restore(
+        self, find: snapshots.Find, request: Request, state: LoopState, is_live: bool = False
+    ) -> Restored | None:
+        launch = self._order_at_launch if is_live else None
+        found = resuming.restore(self.ranks, self.loop, state, find, request, launch)
+        if found is None:
+            return None
+        restored, notes = found
+        self.restored, self.lineage = restored, Lineage.of(restored.record)
+        verb = "Went back to" if is_live else "Resumed from"
+        self.say("%s %s, at %s %d.", verb, restored.path, self.loop.unit, restored.record.iteration)
+        self.report(notes)
+        self.loop.after_restore(restored, is_live)
+        return restored
+
+    def _choose_history(self) -> None:
+        folders = [checkpointer.folder() for checkpointer in self.checkpointers]
+        restored, iteration = self.restored, self.loop.progress().iteration
         file = SnapshotFile(restored.path, restored.record) if restored else None
         damaged = restored.damaged if restored else []
         if not self._has_begun:
@@ -233,90 +406,29 @@ class Engine:
         elif lineage := self.lineage:  # A second `trainer.run()` may save to other folders.
             in_use = restored.path if restored else None
             self.ranks.on_root(lambda: history.set_aside(folders, lineage, in_use))
+        self._saves_last = any(it.saves_last for it in self.checkpointers)
 
-    def sync(self, alert: bool = False) -> bool:
-        """Pass the safe point: agree on all ranks' requests in one reduction, and handle them.
+    def _start_uploads(self) -> None:
+        if self.ranks.rank == 0:
+            self.uploads.start(self.checkpointers, self.restored.path if self.restored else None)
 
-        Args:
-            alert: A further flag of the adapter's to agree on.
+    def _cause(self) -> str:
+        return "the time limit" if self.interruption == "time limit" else str(self.interruption)
 
-        Returns:
-            Whether any rank had a request or an alert.
-        """
-        progress.step()
-        participants, ranks, self.rolled_back = self._participants, self.ranks, False
-        if not self._participants_compared:
-            require_same(ranks, [type(p).__name__ for p in participants])
-            self._participants_compared = True
-        requests = []
-        for participant in participants:  # Before Python 3.12, a comprehension costs a call.
-            requests.append(participant.poll())
-        requests.append(alert)
-        agreed = requests if ranks.size == 1 else ranks.allreduce_max(requests)
-        if not any(agreed):
-            return False
-        for participant, request in zip(participants, agreed):
-            if request and not self.rolled_back:
-                participant.handle(request)
-        return True
-
-    def is_ending(self) -> bool:
-        """Say, during `sync`, whether `end` will follow at this safe point."""
-        return self.stopping or self.interruption is not None or self.is_finished()
-
-    @progress.saving()
-    def save(self, state: LoopState, plan: PlannedSave) -> None:
-        """Take one snapshot of all ranks. Call it only at a safe point, or outside the loop."""
-        started = time.monotonic()
-        path = os.path.abspath(plan.store.path(plan.options.name))
-
-        def on_saved() -> None:
-            launcher_events.emit(f"saved {record.iteration} {path}")
-            self.longest_save = max(self.longest_save, time.monotonic() - started)
-            if plan.options.on_saved is not None:
-                plan.options.on_saved()
-            for listener in self.on_saved:
-                listener(path)
-
-        record = state.record(plan.reason)
-        lineage = self.lineage.notes() if self.lineage else {}
-        notes = {name: note for name, read in self.notes.items() if (note := read()) is not None}
-        snapshots.save(
-            self.ranks,
-            plan.store,
-            lambda: stateful.capture(state.parts()),
-            record._replace(notes={**record.notes, **lineage, **notes, **plan.notes}),
-            plan.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
+    def _announce(self, outcome: str, paths: list[str], is_late: bool = False) -> None:
+        loop, now, restored = self.loop, self.loop.progress(), self.restored
+        name = "The run" if loop.tag is None else loop.tag
+        if outcome == FINISHED and restored and restored.record.iteration == now.iteration:
+            self.say(
+                "%s is already at its end, so nothing was trained. To train further, make it "
+                "longer. To start over, give it another folder.",
+                name,
+            )
+        if outcome != INTERRUPTED and not paths:
+            return
+        how = f"was interrupted by {self._cause()}" if outcome == INTERRUPTED else outcome
+        epoch = f"epoch {now.epoch}, " if loop.kind == "trainer" and loop.has_epochs() else ""
+        saved = f" Saved {', '.join(paths)}." if paths else " Snapshots are turned off."
+        self.say(
+            "%s %s at %s%s %d.%s", name, how, epoch, loop.unit, now[0], "" if is_late else saved
         )
-
-    @progress.saving()
-    def end(self, outcome: str) -> None:
-        """Take the last snapshots, and tell the front ends how the run ended."""
-        reason = self.interruption if outcome == INTERRUPTED else outcome
-        for save in self.last_saves:
-            save(reason or outcome)
-        for callback in self.on_end:
-            callback(outcome)
-        self.outcome = outcome
-
-    def close(self) -> None:
-        """Wait for the write in flight, and release every folder. This is local to the rank."""
-        background.wait()
-        self._reporting.close()
-        self.folders.clear()
-        while self._locks:
-            self._locks.popitem()[1].close()
-
-    def report(self, notes: Notes) -> None:
-        """Show a restore's messages, and each warning of any rank once."""
-        for message in notes.messages:
-            self.say("%s", message)
-        everyone = self.ranks.allgather(notes.warnings)
-        if self.ranks.rank == 0:
-            for warning in dict.fromkeys(line for lines in everyone for line in lines):
-                logger.warning("%s", warning)
-
-    def say(self, message: str, *args: object) -> None:
-        """Log a line for the user, on rank 0 only."""
-        if self.ranks.rank == 0:
-            logger.info(message, *args)

@@ -6,10 +6,10 @@ import os
 from typing import NamedTuple
 
 from chainer_ext._log import logger
-from chainer_ext._npz import background
 from chainer_ext._store import catalog, earlier_runs
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import wait_for_writer
 
 
 class RunFolder(NamedTuple):
@@ -41,7 +41,7 @@ def lineage_to_continue(
         restored: The snapshot that it was resumed from.
         damaged: The newer snapshots that the resume skipped.
     """
-    background.wait()
+    wait_for_writer()
     skipped = set(map(os.path.realpath, damaged))
     saved = {
         folder: [

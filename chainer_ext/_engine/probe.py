@@ -11,20 +11,20 @@ import json
 import multiprocessing
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
+from typing import TYPE_CHECKING, Any, Iterator, NoReturn
 
 import numpy
 import xxhash
 
-from chainer_ext._engine import safe_point
+from chainer_ext._engine import member
 from chainer_ext._fs import scratch
-from chainer_ext._npz import background
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._state import search, tracked_values
+from chainer_ext._state import changes, codec, walk
 from chainer_ext._store import tree
+from chainer_ext._store.snapshot_store import wait_for_writer
 
 if TYPE_CHECKING:
-    from chainer_ext._engine.engine import Engine, LoopState
+    from chainer_ext._engine.engine import Engine
 
 # The variables that name the folder for the traces, and the iteration to end at.
 # With a plus sign, that is counted from the first safe point.
@@ -37,59 +37,52 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 is_attached = False
 
 
-def attach(
-    engine: Engine,
-    state: LoopState | None,
-    resume_asked: bool,
-    is_evaluating: Callable[[], bool] = bool,
-) -> None:
-    """Join a run that is being checked. An adapter calls this just after ``Engine.begin``.
-
-    Args:
-        state: What the run's snapshots hold, if it takes any.
-        is_evaluating: Says whether a safe point is inside an evaluation.
-    """
+def attach(engine: Engine) -> None:
+    """Join a run that is being checked, when it begins."""
     global is_attached
-    if not scratch.is_in_use() or is_attached:
+    if not scratch.is_in_use() or is_attached or not engine.loop.is_checkable():
         return
-    is_attached, saves = True, bool(engine.last_saves)
-    if state is None or not (saves or resume_asked):
+    is_attached, saves = True, any(it.saves_last for it in engine.checkpointers)
+    if not (saves or engine.request):
         leave("unmanaged")
     start = engine.restored.record.iteration if engine.restored else None
-    _write(unit=state.unit, resume_asked=resume_asked, restored=start, saves=saves)
-    engine.join(_Probe(engine, state, is_evaluating))
-    engine.on_end.append(leave)
+    _write(unit=engine.loop.unit, resume_asked=bool(engine.request), restored=start, saves=saves)
+    engine.join(_Probe(engine))
 
 
-class _Probe:
-    """The participant that writes this rank's trace."""
+class _Probe(member.Member):
+    """Writes this rank's trace."""
 
-    order = safe_point.SNAPSHOTS + 1
+    order = member.AFTER_SNAPSHOTS
 
-    def __init__(self, engine: Engine, state: LoopState, is_evaluating: Callable[[], bool]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._state = state
-        self._is_evaluating = is_evaluating
+        self._state = engine.loop.state
         self._traced: int | None = None
         last = os.environ[LAST]
-        self._last = int(last) + (state.record("check").iteration if last[0] == "+" else 0)
+        self._last = int(last) + (engine.loop.progress().iteration if last[0] == "+" else 0)
+
+    def end(self, outcome: str) -> None:
+        leave(outcome)
 
     def poll(self) -> int:
         return 1
 
     def handle(self, request: int) -> None:
-        record = self._state.record("check")
-        if self._is_evaluating():
+        record = self._engine.record("check")
+        if self._engine.loop.is_evaluating():
             _write(evaluation=record.iteration)
         if record.iteration == self._traced:  # A hooked loop has several safe points in a step.
             return
         self._traced = record.iteration
         arrays: tree.Arrays = {}
         document = {path: part.capture(arrays) for path, part in self._state.parts().items()}
+        del document["arguments"]
+        document["tracked/values"] = None
         # Each tracked object under its own name. Equal objects need not give equal pickles.
-        arrays.pop(tracked_values.VALUES + "pickle", None)
-        if tracked_values.OUTLINE in arrays:
-            for path, outline in tree.from_member(arrays.pop(tracked_values.OUTLINE)).items():
+        arrays.pop(codec.PICKLE, None)
+        if changes.OUTLINE in arrays:
+            for path, outline in tree.from_member(arrays.pop(changes.OUTLINE)).items():
                 document[f"tracked/{path}"] = json.dumps(outline)
         _write(
             iteration=record.iteration,
@@ -99,14 +92,14 @@ class _Probe:
             variables=dict(_variables()),
         )
         if record.iteration >= self._last or self._engine.interruption:
-            for save in self._engine.last_saves:
-                save("SIGTERM")
+            for checkpointer in self._engine.checkpointers:
+                checkpointer.save_last("SIGTERM")
             leave("reached")
 
 
 def leave(outcome: str) -> NoReturn:
     """End the trace and the process. An exception would run the script's own handlers."""
-    background.wait()
+    wait_for_writer()
     _write(outcome=outcome)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -155,7 +148,7 @@ def _variables() -> Iterator[tuple[str, str]]:
     queue: collections.deque[tuple[str, Any]] = collections.deque()
     frame: Any = sys._getframe()
     while frame is not None:
-        if not search.is_known(frame.f_globals.get("__name__")):
+        if not walk.is_known(frame.f_globals.get("__name__")):
             queue.extend({**frame.f_globals, **frame.f_locals}.items())
         frame = frame.f_back
     seen: dict[int, object] = {}
@@ -164,14 +157,14 @@ def _variables() -> Iterator[tuple[str, str]]:
         if _is_number_or_array(value):
             if getattr(value, "nbytes", 0) <= _LARGEST_ARRAY:
                 yield path, _hash(value)
-        elif id(value) not in seen and not isinstance(value, (*_PLAIN, *search.OPAQUE)):
+        elif id(value) not in seen and not isinstance(value, (*_PLAIN, *walk.OPAQUE)):
             seen[id(value)] = value
             if isinstance(value, (dict, list, tuple)) and len(value) > _LONGEST_CONTAINER:
                 yield path, _hash(len(value))
                 continue
             yield path, "object"
             is_chainers = str(type(value).__module__).startswith("chainer")
-            for key, child in search.children(value).items():
+            for key, child in walk.children(value).items():
                 # Chainer saves its own numbers, or has no use for them.
                 if not (is_chainers and _is_number_or_array(child)):
                     queue.append((f"{path}.{key}", child))

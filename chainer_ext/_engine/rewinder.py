@@ -6,18 +6,16 @@ import contextlib
 import os
 from typing import Callable, Iterator
 
+from chainer_ext._engine.checkpointer import ABANDONED, ROLLBACK
 from chainer_ext._engine.engine import Engine
 from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
-from chainer_ext._mpi import snapshots
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog, earlier_runs, opening
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SnapshotStore
-
-ABANDONED = "abandoned"  # The reason in the record of the state that a rollback leaves.
 
 RecordTest = Callable[[Record], bool]
 
@@ -27,27 +25,12 @@ class Rewinder:
 
     The caller records the rollback between the last two. Until then, no snapshot has left its
     folder. After that, the launch that follows a kill does `restore` and `settle` again.
-
-    Args:
-        kind: That of the loop's snapshots.
-        folders: Where they are.
-        save_present: Saves the loop's state as it is, in the first folder.
-        restore: Restores the first undamaged snapshot that its argument finds.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        kind: str,
-        folders: list[str],
-        save_present: Callable[[], object],
-        restore: Callable[[snapshots.Find], object],
-    ) -> None:
-        self._engine = engine
-        self._kind = kind
-        self._folders = folders
-        self._save_present = save_present
-        self._restore = restore
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._kind = engine, engine.loop.kind
+        folders = [*engine.loop.directories(), *(it.store.directory for it in engine.checkpointers)]
+        self._folders = list(dict.fromkeys(map(os.path.abspath, folders)))
 
     def snapshots(self) -> list[SnapshotFile]:
         """List those that can be restored on this number of ranks. Only rank 0 calls this."""
@@ -76,12 +59,12 @@ class Rewinder:
             The folder that holds the present state, or ``None`` if that is the start's.
         """
         if iteration > start.iteration:
-            self._save_present()
+            self._engine.loop.snapshot(ABANDONED)
         return self._engine.ranks.on_root(lambda: self._link_later(start))
 
     def restore(self, candidates: list[SnapshotFile]) -> None:
         """Restore the first undamaged one of rank 0's candidates, or raise and change nothing."""
-        self._restore(lambda: candidates)
+        self._engine.restore_live(candidates)
 
     def settle(self, lineage: Lineage, is_abandoned: RecordTest) -> bool:
         """Go on in a new history. Returns whether the abandoned snapshots have left the folders.
@@ -91,21 +74,20 @@ class Rewinder:
         """
         engine, restored = self._engine, self._engine.restored
         assert restored is not None
-        engine.lineage, engine.stopping, engine.rolled_back = lineage, False, True
+        engine.lineage = lineage
         try:
             # If the nearest snapshot was damaged, more is abandoned than `set_aside` knew.
             engine.ranks.on_root(lambda: self._link_later(restored.record))
             # A resume must find a snapshot at every moment, so new files come before removals.
-            for save in engine.rollback_saves:
-                save()
+            for checkpointer in engine.checkpointers:
+                checkpointer.save(ROLLBACK)
             engine.ranks.on_root(lambda: self._remove(is_abandoned, restored.path, restored.record))
             is_done = True
         except OSError as error:
             is_done = False
             if engine.ranks.rank == 0:
                 logger.warning("The abandoned snapshots stay where they are (%s).", error)
-        for callback in engine.on_rollback:
-            callback()
+        engine.after_rollback()
         return is_done
 
     def _list(self, folder: str) -> Iterator[tuple[str, Record]]:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import Callable
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
 from chainer_ext._mirror import command_files
 from chainer_ext._mirror.remote import RemoteFolder, SnapshotId
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._store import catalog, opening
 from chainer_ext._store.older import OlderSnapshots
+from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SnapshotStore
 
 
 def fetch_newest(
-    remote: RemoteFolder, store: SnapshotStore, kind: str, name: str, previous: str
+    remote: RemoteFolder,
+    store: SnapshotStore,
+    kind: str,
+    names_for: Callable[[Record], tuple[str, str | None]],
 ) -> None:
-    """If the mirror has a newer undamaged snapshot than the folder, download it as ``name``.
+    """If the mirror has a newer undamaged snapshot than the folder, download it.
 
     Args:
-        previous: The name that an undamaged file called ``name`` then gets.
+        names_for: Returns its name, and the one that an undamaged file of that name then gets.
 
     Raises:
         MirrorError: If the mirror cannot be reached.
@@ -35,7 +40,6 @@ def fetch_newest(
         if found := opening.open_first_undamaged(store.newest_first(), kind):
             found.archive.close()
             own_order, own_path = found.record.order, found.archive.name
-    keep_as = store.path(previous) if own_path == store.path(name) else None
     damaged: list[SnapshotId] = []
     for snapshot in snapshots:
         # An earlier run's snapshot is no stand-in for a damaged one of the last run.
@@ -45,7 +49,7 @@ def fetch_newest(
         if history is None:
             continue
         is_newer = snapshot.order > own_order
-        if not is_newer or _download(remote, snapshot, store.path(name), keep_as):
+        if not is_newer or _download_newest(remote, snapshot, store, names_for, own_path):
             command_files.restore(store.directory, history, is_newer)
             if is_newer and not snapshot.finite:
                 _download_last_finite(
@@ -60,28 +64,47 @@ def fetch_newest(
         )
 
 
+def _download_newest(
+    remote: RemoteFolder,
+    snapshot: SnapshotId,
+    store: SnapshotStore,
+    names_for: Callable[[Record], tuple[str, str | None]],
+    own_path: str | None,
+) -> bool:
+    arriving = store.path(os.path.join(catalog.OLDER, "snapshot_from_mirror.npz"))
+    found = catalog.examine(arriving) if _download(remote, snapshot, arriving) else None
+    if found is None or found.record is None:
+        return False
+    name, previous = names_for(found.record)
+    if previous is not None and own_path == store.path(name):
+        files.move(own_path, store.path(previous))
+    files.move(arriving, store.path(name))
+    atomic.sync_folder(store.directory)
+    logger.info("Downloaded %s/%s as %s.", remote.name, snapshot.file_name(), store.path(name))
+    return True
+
+
 def _download_last_finite(
     remote: RemoteFolder, snapshots: list[SnapshotId], store: SnapshotStore
 ) -> None:
     """Put the newest of them whose weights are finite in ``older``, for a rollback."""
     path = store.path(os.path.join(catalog.OLDER, "snapshot_from_mirror.npz"))
-    if any(snapshot.finite and _download(remote, snapshot, path, None) for snapshot in snapshots):
+    if any(snapshot.finite and _download(remote, snapshot, path) for snapshot in snapshots):
         found = catalog.examine(path)
         if found and found.record:
             OlderSnapshots(store.directory, found.record).add(path, found.record)
             os.remove(path)
 
 
-def _download(remote: RemoteFolder, snapshot: SnapshotId, path: str, keep_as: str | None) -> bool:
+def _download(remote: RemoteFolder, snapshot: SnapshotId, path: str) -> bool:
     source = f"{remote.name}/{snapshot.file_name()}"
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        with atomic.commit(path, keep_previous=keep_as) as file:
+        with atomic.commit(path) as file:
             remote.download(snapshot, file)
             file.flush()
             opening.open_verified(file.name).archive.close()
     except DamagedError:
         logger.warning("%s is damaged, so an older snapshot is tried.", source)
         return False
-    logger.info("Downloaded %s as %s.", source, path)
     return True

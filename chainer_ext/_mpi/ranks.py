@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator, Literal, Protocol, Sequence, TypeVar
 
 from chainer_ext._fs.lock import FolderInUseError
 from chainer_ext._log import logger
-from chainer_ext._npz import background
+from chainer_ext._store.snapshot_store import wait_for_writer
 
 T = TypeVar("T")
 
@@ -91,6 +91,16 @@ class Ranks:
                     raise error(everyone[0], rank, theirs)
 
         self.run_on_all(compare)
+
+    def require_same(self, names: list[str]) -> None:
+        """Raise on every rank, where they would hang, if they attached different things."""
+        self.require_equal(
+            names,
+            lambda first, rank, theirs: RuntimeError(
+                f"Rank 0 has {first} but rank {rank} has {theirs}. Attach chainer_ext's extensions "
+                "and hooks, and resume, on every rank; only rank 0 will touch the disk."
+            ),
+        )
 
     def run_on_all(self, function: Callable[[], T]) -> T:
         """Call ``function`` on each rank. If it raises on any, it raises on all."""
@@ -225,7 +235,7 @@ def aborting_if_other_groups_wait(comm: Communicator) -> Iterator[None]:
 
 
 def _abort() -> None:
-    background.wait()
+    wait_for_writer()
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.2)  # Launchers drop the output that they have not yet forwarded.

@@ -13,12 +13,11 @@ from typing import Callable, Iterator, List, NamedTuple, Union
 from chainer_ext._log import logger
 from chainer_ext._mpi import gathering, scattering, shards
 from chainer_ext._mpi.ranks import Ranks
-from chainer_ext._npz import background
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import opening, tree
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.record import Record
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 # Called on rank 0. It returns the path of one file, or the files to try in order.
 Find = Callable[[], Union[str, List[SnapshotFile]]]
@@ -83,7 +82,7 @@ def opened(
 
         def choose() -> tuple[str, Record, list[str]] | None:
             nonlocal archive
-            background.wait()
+            wait_for_writer()
             wanted = find()
             if isinstance(wanted, list):
                 choice = opening.open_first_undamaged(wanted, kind)
@@ -128,9 +127,8 @@ def _require_fit(name: str, record: Record, kind: str, size: int | None) -> None
         raise SnapshotError(f"{name} is a {record.kind} snapshot, not a {kind} snapshot.")
     # Stock Chainer's snapshots, whose order is 0, do not say how many ranks there were.
     if record.order and size not in (None, record.world_size):
-        reshard = " To go on with this number, call manager.resume(reshard=True)."
         raise SnapshotError(
             f"{name} was saved with a world size of {record.world_size}, and this run has {size}. "
             f"Launch it with {record.world_size} rank(s), or load only the model with "
-            f"load_npz(file, model, path=...).{reshard if kind == 'trainer' else ''}"
+            "load_npz(file, model, path=...). To go on with this number, call resume(reshard=True)."
         )

@@ -1,139 +1,176 @@
-"""Turns the values inside tracked objects into a JSON outline and npz members, and back.
+"""The kinds of value that a run's state needs beyond those of ``tree``.
 
-It adds to ``tree`` what a replay buffer needs: more containers, values that are shared or hold
-themselves, references to the originals, and one member for many small arrays.
+They are references to the objects that the script made, views, generators, Chainer's variables,
+and instances of the script's own classes. Decoding runs none of the file's code unless the user
+has allowed pickles.
 """
 
 from __future__ import annotations
 
 import collections
+import datetime
+import enum
 import io
+import pathlib
 import pickle
+import re
 import sys
-from typing import Any, Callable, Mapping
+import types
+from typing import Any, Callable, Iterable, Mapping
 
 import numpy
 
-from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import generators
+from chainer_ext._state import columns, generators, walk
 from chainer_ext._store import tree
+from chainer_ext._store.record import PREFIX
 
-_SMALL_BYTES = 1 << 16
-_DEEPEST = 100  # Decoding is recursive, and must not fail on what was saved.
-_MAPPINGS: dict[str, Any] = {
-    "dict": dict,
-    "OrderedDict": collections.OrderedDict,
-    "Counter": collections.Counter,
+VALUES = PREFIX + "tracked/"
+PICKLE = VALUES + "pickle"
+
+# These cannot change, so one that the script has made stays the script's.
+CONSTANTS = (
+    *(enum.Enum, pathlib.PurePath, re.Pattern, range, slice, numpy.dtype, numpy.ufunc),
+    *(datetime.date, datetime.timedelta),
+)
+# Besides the script's own, the code that a file may name. None of it touches the outside world.
+_HARMLESS_MODULES = ("chainer.functions.", "chainer.reporter", "chainer.training.triggers.")
+_HARMLESS_CLASSES = (int, float, list, dict, set, collections.deque, types.SimpleNamespace)
+_IS_SUBCLASSABLE = 1 << 10  # A flag of types. Built-in iterators and generators lack it.
+_IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    range: lambda it: (it.start, it.stop, it.step),
+    slice: lambda it: (it.start, it.stop, it.step),
+    datetime.timedelta: lambda it: (it.days, it.seconds, it.microseconds),
+    datetime.datetime: lambda it: (*it.timetuple()[:6], it.microsecond),
+    pathlib.PosixPath: lambda it: (str(it),),
 }
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-class Encoder:
-    """Encodes the values of one snapshot.
+class StateEncoder(columns.ColumnEncoder):
+    """Encodes the values of one snapshot. Small arrays of one shape share a member.
 
     Args:
-        originals: By ``id``, the paths of the objects to refer to, and not to encode.
-        prefix: The start of the keys of the members that it adds to ``arrays``.
+        paths: By id, the paths of the objects to refer to, and not to encode.
+        unknown: Called with a value that has no outline, and its path. It returns the path to
+            refer to it by, or ``None`` to have it pickled.
 
     Attributes:
+        names: By path, the keys of the arrays that are to be members of their own.
+        referred: The paths that were referred to.
         pickled: Where the values are that need a pickle, with their types.
     """
 
-    def __init__(self, originals: Mapping[int, str], arrays: tree.Arrays, prefix: str) -> None:
+    def __init__(
+        self,
+        arrays: tree.Arrays,
+        paths: Mapping[int, str],
+        unknown: Callable[[Any, str], str | None],
+    ) -> None:
+        super().__init__(arrays)
+        self.names: dict[str, str] = {}
+        self.referred: set[str] = set()
         self.pickled: list[str] = []
-        self._originals = originals
-        self._arrays = arrays
-        self._prefix = prefix
+        self._paths = paths
+        self._unknown = unknown
+        self._members = {id(array): key for key, array in arrays.items()}
         self._objects: list[object] = []
-        self._depth = 0
         self._pools: dict[tuple[Any, ...], tuple[int, list[Any]]] = {}
-        # By id, each mutable value so far. Holding the value keeps its id from being used again.
-        self._seen: dict[int, tuple[int, object]] = {}
 
-    def encode(self, value: Any, owner: str) -> Any:
-        """Return the outline of a value that the original at the path ``owner`` holds."""
+    def encode_object(self, value: Any, key: str) -> Any:
+        if id(value) in self._paths:
+            return self._refer(self._paths[id(value)])
+        return super().encode_object(value, key)
+
+    def encode_other(self, value: Any, key: str) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, float, complex, str):
-            return tree.pack(value, "", self._arrays, self.encode)
-        if id(value) in self._originals:
-            return {"original": self._originals[id(value)]}
-        if id(value) in self._seen:
-            return {"again": self._seen[id(value)][0]}
-        if kind is bytes:
-            return {"bytes": self._add(numpy.frombuffer(value, numpy.uint8))}
-        if isinstance(value, numpy.generic) and not value.dtype.hasobject:
-            return {"scalar": self._add(numpy.asarray(value))}
-        if _COLLECTIONS.get(kind.__name__) is kind:
-            return {kind.__name__: self.encode_all(items_of(value), owner)}
-        if isinstance(value, tuple) and _named_tuple(kind.__module__, kind.__name__) is kind:
-            return {"namedtuple": [kind.__module__, kind.__name__, self.encode_all(value, owner)]}
-        self._seen[id(value)] = len(self._seen), value
-        if kind is list:
-            return {"list": self.encode_all(value, owner)}
-        if kind is collections.deque:
-            return {"deque": [value.maxlen, self.encode_all(value, owner)]}
-        if _MAPPINGS.get(kind.__name__) is kind:
-            return {kind.__name__: self.encode_items(value, owner)}
-        if kind is numpy.ndarray and not value.dtype.hasobject:
-            return self._encode_array(value)
-        if is_array(value) and not isinstance(value, numpy.ndarray):
-            return {"cuda": [value.device.id, self._add(value)]}
         if kind in generators.KINDS:
-            state = generators.get_state(value)
-            return {"generator": [kind.__name__, self.encode(state, owner)]}
-        self._objects.append(value)
-        self.pickled.append(f"{owner} ({kind.__name__})")
+            state = generators.get_state(self.numbered(value))
+            return {"generator": [kind.__name__, self.encode(state, key)]}
+        if kind in _IMMUTABLE and getattr(value, "tzinfo", None) is None:
+            return {"immutable": [kind.__name__, self.encode(_IMMUTABLE[kind](value), key)]}
+        if kind is getattr(sys.modules.get("chainer"), "Variable", None):
+            # A variable's rank decides the order in which gradients are summed.
+            array = self.encode(self.numbered(value).array, key)
+            return {"variable": [array, value.rank, value.requires_grad]}
+        if kind is types.MethodType and (name := _name_of(value.__func__)):
+            return {"method": [name, self.encode(value.__self__, key)]}
+        if isinstance(value, (type, types.FunctionType)) and (name := _name_of(value)):
+            return {"named": name}
+        if kind is collections.defaultdict:
+            factory = self.encode(self.numbered(value).default_factory, key)
+            return {"defaultdict": [factory, self.encode_pairs(value, key)]}
+        if name := self.class_name(kind):
+            if isinstance(value, enum.Enum):
+                return {"enum": [name, value.name]}
+            if isinstance(value, tuple):
+                return {"namedtuple": [*name, self.encode_all(list(value), key)]}
+            held = walk.attributes(self.numbered(value))
+            return {"instance": [name, tree.Encoder.encode_pairs(self, held, key)]}
+        if (path := self._unknown(value, key)) is not None:
+            return self._refer(path)
+        self._objects.append(self.numbered(value))
+        self.pickled.append(f"{key.rstrip('/0123456789')} ({kind.__name__})")
         return {"pickle": len(self._objects) - 1}
 
-    def encode_all(self, values: Any, owner: str) -> list[Any]:
-        if self._depth == _DEEPEST:
-            raise ValueError(
-                f"The tracked {owner} holds containers that are nested more than {_DEEPEST} deep. "
-                "Give its holder a state_dict and a load_state_dict method that flatten them."
-            )
-        self._depth += 1
-        outlines = [self.encode(value, owner) for value in values]
-        self._depth -= 1
-        return outlines
+    def class_name(self, kind: Any) -> Any:
+        is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        if is_named_tuple and _lookup(kind.__module__, kind.__name__) is kind:
+            return [kind.__module__, kind.__name__]
+        if is_named_tuple or issubclass(kind, enum.Enum):
+            return _name_of(kind)
+        bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+        return _name_of(kind) if is_plain_class(kind) and all(map(_name_of, bases)) else None
 
-    def encode_items(self, mapping: Any, owner: str) -> list[Any]:
-        """Return the outlines of the keys and the values, in turns."""
-        return self.encode_all((part for item in mapping.items() for part in item), owner)
+    def has_references(self, values: Iterable[object]) -> bool:
+        return not self._paths.keys().isdisjoint(map(id, values))
 
-    def finish(self) -> None:
-        """Add the members that many values share."""
-        for number, arrays in self._pools.values():
-            stacked = arrays[0][None] if len(arrays) == 1 else numpy.array(arrays, arrays[0].dtype)
-            self._arrays[f"{self._prefix}{number}"] = stacked
-        if self._objects:
-            self._arrays[f"{self._prefix}pickle"] = numpy.frombuffer(self._pickle(), numpy.uint8)
-
-    def _encode_array(self, array: numpy.ndarray) -> dict[str, Any]:
-        base: Any = array.base
-        is_view = isinstance(base, numpy.ndarray) and id(base) in self._originals and array.size
-        if is_view and base.flags.c_contiguous and base.dtype == array.dtype:
-            offset = array.ctypes.data - base.ctypes.data
-            return {"view": [self._originals[id(base)], array.shape, offset, array.strides]}
-        # The order in memory decides the order of a sum, and so its last bits.
-        if array.flags.f_contiguous and not array.flags.c_contiguous:
-            return {"transposed": self._add(array.T)}
-        return {"array": self._add(array)}
-
-    def _add(self, array: Any) -> list[int]:
-        is_small = isinstance(array, numpy.ndarray) and array.nbytes <= _SMALL_BYTES
+    def add(self, array: Any, key: str) -> Any:
+        if id(array) in self._members:
+            return self._members[id(array)]
+        if key in self.names:
+            return super().add(array, self.names.pop(key))
+        is_small = isinstance(array, numpy.ndarray) and array.nbytes <= columns.SMALL_BYTES
         sort = (array.dtype, array.shape) if is_small else (len(self._pools),)
         number, arrays = self._pools.setdefault(sort, (len(self._pools), []))
         arrays.append(array)
         return [number, len(arrays) - 1]
 
+    def finish(self) -> None:
+        """Add the members that many values share."""
+        for number, arrays in self._pools.values():
+            stacked = arrays[0][None] if len(arrays) == 1 else numpy.array(arrays, arrays[0].dtype)
+            self.arrays[f"{VALUES}{number}"] = stacked
+        if self._objects:
+            self.arrays[PICKLE] = numpy.frombuffer(self._pickle(), numpy.uint8)
+
+    def _refer(self, path: str) -> dict[str, str]:
+        self.referred.add(path)
+        return {"original": path}
+
+    def encode_array(self, array: Any, key: str) -> dict[str, Any]:
+        self.numbered(array)
+        if not isinstance(array, numpy.ndarray):
+            return {"cuda": [array.device.id, self.add(array, key)]}
+        base: Any = array.base
+        is_view = isinstance(base, numpy.ndarray) and id(base) in self._paths and array.size
+        if is_view and base.flags.c_contiguous and base.dtype == array.dtype:
+            offset, path = array.ctypes.data - base.ctypes.data, self._paths[id(base)]
+            self.referred.add(path)
+            return {"view": [path, array.shape, offset, array.strides]}
+        # The order in memory decides the order of a sum, and so its last bits.
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return {"transposed": self.add(array.T, key)}
+        return {"array": self.add(array, key)}
+
     def _pickle(self) -> bytes:
         from chainer_ext._store.pickling import Pickler  # Most saves never need it.
 
-        originals = self._originals
+        paths, referred = self._paths, self.referred
 
         class ReferringPickler(Pickler):
             def persistent_id(self, obj: object) -> str | None:
-                return originals.get(id(obj))
+                path = None if isinstance(obj, (type, types.FunctionType)) else paths.get(id(obj))
+                referred.add(path or "")
+                return path
 
         try:
             return ReferringPickler().dumps(self._objects)
@@ -144,120 +181,165 @@ class Encoder:
             ) from error
 
 
-class Decoder:
-    """Decodes outlines in the order in which they were encoded.
+class StateDecoder(columns.ColumnDecoder):
+    """Decodes what a `StateEncoder` wrote.
 
     Args:
-        originals: By path, the objects that the outlines refer to.
-        read: Returns the member with a key.
+        resolve: Returns the object at a path, or raises ``LookupError``.
+        classes: Classes that the script is known to use.
 
     Attributes:
-        references: How many originals, and views of them, have been decoded so far.
+        references: How many references have been decoded so far.
+        missing: The paths and names that this run lacks, in order. Each was decoded as ``None``.
     """
 
     def __init__(
-        self, originals: Mapping[str, Any], read: Callable[[str], Any], prefix: str
+        self, read: Callable[[str], Any], resolve: Callable[[str], Any], classes: Iterable[type]
     ) -> None:
-        self._originals = originals
+        super().__init__(read)
         self.references = 0
-        self._read = read
-        self._prefix = prefix
+        self.missing: list[str] = []
+        self._resolve = resolve
+        self._classes = {(kind.__module__, kind.__qualname__): kind for kind in classes}
         self._objects: list[Any] = []
-        self._pools: dict[int, Any] = {}
-        self._seen: list[Any] = []
 
     def unpickle(self) -> None:
         """Load the pickled values, which can run any code."""
-        originals = self._originals
+        resolve = self._resolve
 
         class ReferringUnpickler(pickle.Unpickler):
             def persistent_load(self, path: str) -> Any:
-                return originals[path]
+                return resolve(path)
 
-        self._objects = ReferringUnpickler(io.BytesIO(self._read(f"{self._prefix}pickle"))).load()
+        self._objects = ReferringUnpickler(io.BytesIO(self.read(PICKLE))).load()
 
-    def decode(self, outline: Any) -> Any:
-        if not isinstance(outline, dict):
-            return outline
-        ((kind, content),) = outline.items()
-        self.references += kind in ("original", "view")
+    def member(self, name: Any) -> Any:
+        array = self.read(name) if isinstance(name, str) else self.read(f"{VALUES}{name[0]}")
+        return (array if isinstance(name, str) else array[name[1], ...]).copy()
+
+    def find_class(self, name: Any) -> Any:
+        found = self._named(name)
+        if found is None:
+            raise LookupError(f"the class {'.'.join(name)} is not defined")
+        return found
+
+    def decode_other(self, kind: str, content: Any) -> Any:
         if kind == "original":
-            return self._originals[content]
-        if kind == "again":
-            return self._seen[content]
-        if kind == "bytes":
-            return self._array(*content).tobytes()
-        if kind == "scalar":
-            return self._array(*content)[()]
-        if kind in _COLLECTIONS:
-            return _COLLECTIONS[kind](self.decode_all(content))
+            return self._original(content)
+        if kind == "view":
+            base = self._original(content[0])
+            view = (
+                None if base is None else numpy.ndarray(content[1], base.dtype, base, *content[2:])
+            )
+            return self.numbered(view)
+        if kind == "transposed":
+            return self.numbered(self.member(content).T)
+        if kind == "cuda":
+            return self.numbered(_to_cuda(self.member(content[1]), content[0]))
+        if kind == "pickle":
+            return self.numbered(self._objects[content])
+        if kind == "immutable":
+            return {it.__name__: it for it in _IMMUTABLE}[content[0]](*self.decode(content[1]))
+        if kind == "named":
+            return self._named(content)
+        if kind == "method":
+            function, owner = self._named(content[0]), self.decode(content[1])
+            return None if function is None or owner is None else types.MethodType(function, owner)
+        if kind == "enum":
+            return getattr(self._named(content[0]), "__members__", {}).get(content[1])
         if kind == "namedtuple":
-            named = _named_tuple(*content[:2])
-            if named is None:
-                raise LookupError(f"the named tuple {content[0]}.{content[1]} is not defined")
-            return tuple.__new__(named, self.decode_all(content[2]))
-        if kind in ("int", "float", "complex"):
-            return tree.unpack(outline, self._read)
-        return self._decode_mutable(kind, content)
+            return tuple.__new__(self.find_class(content[:2]), self.decode_all(content[2]))
+        if kind == "defaultdict":
+            mapping = self.numbered(collections.defaultdict())
+            mapping.default_factory = self.decode(content[0])
+            return self.fill(mapping, content[1])
+        if kind == "instance":
+            made = self._named(content[0]) or types.SimpleNamespace
+            instance = self.numbered(made.__new__(made))
+            for name, value in self.decode_pairs(content[1]):
+                object.__setattr__(instance, name, value)
+            return instance
+        number = len(self.seen)
+        self.seen.append(None)
+        self.seen[number] = self._decode_leaf(kind, content)
+        return self.seen[number]
 
-    def decode_all(self, outlines: list[Any]) -> list[Any]:
-        return [self.decode(outline) for outline in outlines]
-
-    def decode_items(self, outlines: list[Any]) -> dict[Any, Any]:
-        parts = self.decode_all(outlines)
-        return dict(zip(parts[::2], parts[1::2]))
-
-    def _decode_mutable(self, kind: str, content: Any) -> Any:
-        # A container is noted before its items are decoded, as they may refer to it.
-        seen, number = self._seen, len(self._seen)
-        if kind == "list":
-            seen.append([])
-            seen[number].extend(self.decode_all(content))
-        elif kind == "deque":
-            seen.append(collections.deque(maxlen=content[0]))
-            seen[number].extend(self.decode_all(content[1]))
-        elif kind in _MAPPINGS:
-            seen.append(_MAPPINGS[kind]())
-            for key, item in self.decode_items(content).items():
-                seen[number][key] = item
-        elif kind == "generator":
-            seen.append(None)
+    def _decode_leaf(self, kind: str, content: Any) -> Any:
+        if kind == "generator":
             state = self.decode(content[1])
-            seen[number] = generators.make(content[0], state)
-            generators.set_state(seen[number], state)
-        elif kind == "view":
-            base = self._originals[content[0]]
-            seen.append(numpy.ndarray(content[1], base.dtype, base, *content[2:]))
-        elif kind == "transposed":
-            seen.append(self._array(*content).T)
-        elif kind == "cuda":
-            seen.append(_to_cuda(self._array(*content[1]), content[0]))
-        else:
-            seen.append(self._objects[content] if kind == "pickle" else self._array(*content))
-        return seen[number]
+            generator = generators.make(content[0], state)
+            generators.set_state(generator, state)
+            return generator
+        if kind == "variable":
+            variable = sys.modules["chainer"].Variable(
+                self.decode(content[0]), requires_grad=content[2]
+            )
+            variable.node._rank = content[1]
+            return variable
+        return super().decode_other(kind, content)
 
-    def _array(self, pool: int, index: int) -> Any:
-        if pool not in self._pools:
-            self._pools[pool] = self._read(f"{self._prefix}{pool}")
-        return self._pools[pool][index, ...].copy()
+    def _original(self, path: str) -> Any:
+        self.references += 1
+        try:
+            return self._resolve(path)
+        except LookupError:
+            self.missing.append(path)
+            return None
+
+    def _named(self, name: Any) -> Any:
+        module, qualified = name
+        found = self._classes.get((module, qualified)) or _lookup(module, qualified)
+        if found is None and "<locals>" in qualified:
+            found = self._classes[module, qualified] = _local_class(module, qualified)
+        is_named_tuple = isinstance(found, type) and issubclass(found, tuple)
+        if found is None or not (is_named_tuple or _name_of(found)):
+            self.missing.append(f"{module}.{qualified}")
+            return None
+        return found
 
 
-def items_of(collection: Any) -> list[Any]:
-    """List the items. A set of text is sorted, as its own order differs in each process."""
-    is_text = isinstance(collection, (set, frozenset)) and set(map(type, collection)) == {str}
-    return sorted(collection) if is_text else list(collection)
+def is_plain_class(kind: Any) -> bool:
+    """Say whether an instance's attributes are all its state. A ``__new__`` may keep more."""
+    has_no_new = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    return has_no_new and bool(kind.__flags__ & _IS_SUBCLASSABLE)
 
 
-def summary(places: list[str]) -> str:
+def summary(places: Iterable[str]) -> str:
     """Return the first few different places, for a message."""
-    return ", ".join(list(dict.fromkeys(places))[:3])
+    names = list(dict.fromkeys(places))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _named_tuple(module: str, name: str) -> Any:
-    """Find the class in a module that is imported already, which runs no code."""
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    is_named = isinstance(found, type) and issubclass(found, tuple) and hasattr(found, "_fields")
-    return found if is_named else None
+def _name_of(code: Any) -> list[str] | None:
+    """Return the module and the name of a class or a function, if a file may name it."""
+    if not isinstance(code, (type, types.FunctionType)):
+        return None
+    module, name = str(code.__module__), code.__qualname__
+    is_allowed = walk.is_own(module) or module.startswith(_HARMLESS_MODULES)
+    is_local_class = isinstance(code, type) and "<locals>" in name
+    if (is_allowed or code in _HARMLESS_CLASSES) and (
+        is_local_class or _lookup(module, name) is code
+    ):
+        return [module, name]
+    return None
+
+
+def _lookup(module: str, name: str) -> Any:
+    """Find a name in a module that is imported already, which runs no code."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _local_class(module: str, name: str) -> Any:
+    """Return the class of this name that a function defined last."""
+    found, kinds = None, [object]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+        if (vars(kind).get("__module__"), kind.__qualname__) == (module, name):
+            found = kind
+    return found
 
 
 def _to_cuda(array: Any, device: int) -> Any:

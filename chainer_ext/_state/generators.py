@@ -7,11 +7,11 @@ import json
 import random
 import sys
 import types
-from typing import Any, Callable, Mapping
+from typing import Any, Iterable, Mapping
 
 import numpy
 
-from chainer_ext._state import search
+from chainer_ext._state import walk
 
 KINDS = (
     numpy.random.RandomState,
@@ -25,72 +25,36 @@ GLOBAL = {"numpy": numpy.random.mtrand._rand, "python": vars(random)["_inst"]}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-class Generators:
-    """The global generators, and those that the script and some objects hold.
+def capture(found: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the states of some generators, by path, and those of the global ones."""
+    return {
+        "generators": {path: (type(it).__name__, get_state(it)) for path, it in found.items()},
+        "global": {name: get_state(generator) for name, generator in GLOBAL.items()},
+    }
 
-    Args:
-        holders: By name, objects whose own attributes are searched.
-        searched: By name, objects such as datasets, which are searched to any depth.
-        also_searched: Returns more of those, which the run may have replaced since the last call.
-        finder: What `make_search` gave. One that was used before does not walk the data again.
+
+def restore(
+    state: Mapping[str, Any], found: Mapping[str, Any], roots: Mapping[str, Any]
+) -> list[str]:
+    """Restore what `capture` returned. Returns the paths of those that could not be.
+
+    A path that is not among those ``found`` is followed from ``roots``.
     """
+    lost = []
+    for path, (kind, saved) in state["generators"].items():
+        generator = found.get(path) or _at_path(roots, path, kind, saved)
+        if type(generator).__name__ != kind or not set_state(generator, saved):
+            lost.append(path)
+    for name, generator in GLOBAL.items():
+        set_state(generator, state["global"][name])
+    return lost
 
-    def __init__(
-        self,
-        holders: Mapping[str, Any],
-        searched: Mapping[str, Any],
-        finder: search.Search | None = None,
-        also_searched: Callable[[], Mapping[str, Any]] = dict,
-    ) -> None:
-        self._holders = {**holders, "__main__": sys.modules["__main__"]}
-        self._searched, self._also_searched = searched, also_searched
-        self._search = finder or make_search()
 
-    @property
-    def parts(self) -> dict[str, Any]:
-        """By path, the generators and ``SubDataset`` objects that the searched objects hold."""
-        return self._search.find({**self._searched, **self._also_searched()})
-
-    def capture(self, **more: Any) -> dict[str, Any]:
-        """Return the states. ``more`` are further holders, which ``restore`` is given too."""
-        return {
-            "generators": {
-                name: (type(generator).__name__, get_state(generator))
-                for name, generator in self._find(more).items()
-            },
-            "global": {name: get_state(generator) for name, generator in GLOBAL.items()},
-        }
-
-    def restore(self, state: Mapping[str, Any], **more: Any) -> list[str]:
-        """Restore the saved generators. Returns the paths of those that could not be.
-
-        One that the run made later, as a dataset may at its first example, is made again.
-        """
-        found, lost = self._find(more), []
-        roots = {**self._searched, **self._holders, **more}
-        for name, (kind, saved) in state["generators"].items():
-            generator = found.get(name) or _at_path(roots, name, kind, saved)
-            if type(generator).__name__ != kind or not set_state(generator, saved):
-                lost.append(name)
-        for name, generator in GLOBAL.items():
-            set_state(generator, state["global"][name])
-        return lost
-
-    def reseed(self, salt: bytes) -> None:
-        """Give each generator a new state, derived from its present one and from ``salt``."""
-        for generator in [*self._find({}).values(), *GLOBAL.values()]:
-            state = json.dumps(get_state(generator), default=lambda array: array.tolist())
-            seed(generator, hashlib.blake2b(salt + state.encode(), digest_size=16).digest())
-
-    def _find(self, more: Mapping[str, Any]) -> dict[str, Any]:
-        found = {
-            f"{name}.{key}": value
-            for name, holder in {**self._holders, **more}.items()
-            for key, value in search.children(holder).items()
-            if issubclass(type(value), KINDS)
-        }
-        found.update((name, it) for name, it in self.parts.items() if isinstance(it, KINDS))
-        return {name: value for name, value in found.items() if has_own_state(value)}
+def reseed(generators: Iterable[Any], salt: bytes) -> None:
+    """Give each generator a new state, derived from its present one and from ``salt``."""
+    for generator in [*generators, *GLOBAL.values()]:
+        state = json.dumps(get_state(generator), default=lambda array: array.tolist())
+        seed(generator, hashlib.blake2b(salt + state.encode(), digest_size=16).digest())
 
 
 class CudaSeeds:
@@ -128,7 +92,7 @@ class CudaSeeds:
 
 
 def not_restored(paths: list[str]) -> str:
-    """Return the warning for what `Generators.restore` returned."""
+    """Return the warning for what `restore` returned."""
     more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
     return (
         f"The random generator at {', '.join(paths[:3])}{more} is not restored, as this run has "
@@ -136,15 +100,14 @@ def not_restored(paths: list[str]) -> str:
     )
 
 
-def make_search(opaque: tuple[type, ...] = ()) -> search.Search:
-    """Return a search for generators, which on the same walk finds Chainer's random splits."""
-    split = getattr(sys.modules.get("chainer.datasets"), "SubDataset", None)
-    return search.Search((*KINDS, split) if split else KINDS, opaque)
-
-
 def held_by(obj: object) -> list[Any]:
     """Return the generators that an object can reach, apart from the global ones."""
-    return list(filter(has_own_state, search.Search(KINDS).find({"root": obj}).values()))
+    found = {id(it): it for _, it in walk.find([obj], "", is_generator, {})}
+    return list(filter(has_own_state, found.values()))
+
+
+def is_generator(obj: object) -> bool:
+    return issubclass(type(obj), KINDS)
 
 
 def get_state(generator: Any) -> Any:
@@ -212,8 +175,8 @@ def has_own_state(generator: Any) -> bool:
 
 def _at_path(roots: Mapping[str, Any], path: str, kind: str, state: Any) -> Any:
     """Return what is at ``path``. Where that is an unset attribute, make the generator there."""
-    holder, key = search.follow(roots, path)
-    present = search.children(holder).get(key)
+    holder, key = walk.follow(roots, path)
+    present = walk.children(holder).get(key)
     if present is not None or holder is None or holder is roots:
         return present
     made = make(kind, state)

@@ -11,16 +11,17 @@ import dataclasses
 import functools
 from typing import Any, Callable, Iterator, Mapping, Protocol
 
-from chainer_ext._log import logger
+import numpy
+
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._mpi.shards import ArraySource, Shard
+from chainer_ext._npz.arrays import to_host
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import tree
 from chainer_ext._store.formats import parsing
 from chainer_ext._store.record import PREFIX
 
 DOCUMENT = PREFIX + "state"
-_BASE_TYPES: tuple[type, ...] = (dict, list, tuple, float, int)
 
 
 class Notes:
@@ -47,8 +48,14 @@ class Loading(Notes):
         live: Whether the loop has been running, so that a part must also forget what it has
             gained since the snapshot.
         predates_launch: Whether a running loop goes back to a snapshot of an earlier launch.
+        is_undo: Whether it takes back a replay of hooks, whose new attributes stay.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
+        other_data: Set in ``check``, like the rest: the iterators whose examples differ.
+        hyperparams: The hyperparameters and batch sizes that the script has changed.
+        edited: The other values that it has changed.
+        arguments: The options of its command line that differ.
+        untracked: The objects in the snapshot that it no longer tracks.
     """
 
     def __init__(self, source: ArraySource, allow_pickle: bool = False, live: bool = False) -> None:
@@ -57,8 +64,13 @@ class Loading(Notes):
         self.allow_pickle = allow_pickle
         self.may_fail = False
         self.live = live
-        self.predates_launch = False
+        self.predates_launch = self.is_undo = False
         self.undo = contextlib.ExitStack()
+        self.other_data: list[str] = []
+        self.hyperparams: list[str] = []
+        self.edited: list[str] = []
+        self.arguments: list[str] = []
+        self.untracked: set[str] = set()
 
 
 class Stateful(Protocol):
@@ -77,6 +89,14 @@ class Stateful(Protocol):
 
     def restore(self, saved: Any, loading: Loading) -> None:
         """Put the saved state in place."""
+
+    def restore_again(self, saved: Any, notes: Notes) -> None:
+        """At the first safe point, take back what has happened since the resume.
+
+        Chainer calls each extension's ``initialize`` there, which in the unbroken run came long
+        before the snapshot.
+        """
+        return
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,14 +131,7 @@ def capture(parts: Mapping[str, Stateful]) -> tree.Arrays:
             node = node.setdefault(parent, {})
         node[name] = captured[path]
 
-    def simplify(value: Any, key: str) -> Any:
-        """Store a subclass as its base type, and an object of an unknown type as its text."""
-        for kind in _BASE_TYPES:
-            if isinstance(value, kind):
-                return tree.pack(kind(value), key, arrays, simplify)
-        return str(value)
-
-    arrays[DOCUMENT] = tree.to_member(tree.pack(document, DOCUMENT, arrays, simplify))
+    arrays[DOCUMENT] = tree.to_member(tree.Encoder(arrays).encode(document, DOCUMENT))
     return arrays
 
 
@@ -131,7 +144,11 @@ def read_document(source: ArraySource) -> dict[str, Any]:
 
 
 def restore(
-    ranks: Ranks, parts: Mapping[str, Stateful], document: Mapping[str, Any], loading: Loading
+    ranks: Ranks,
+    parts: Mapping[str, Stateful],
+    document: Mapping[str, Any],
+    loading: Loading,
+    approve: Callable[[], object] = lambda: None,
 ) -> None:
     """Restore every part on every rank, or none.
 
@@ -139,6 +156,9 @@ def restore(
     to the last, and checked from the last to the first. So the arrays, which come first, are in
     place for the later parts, and a later part can name the cause of a misfit: "the dataset has
     another size" says more than "an array has another shape".
+
+    Args:
+        approve: Called after the checks. It may still refuse the snapshot, by raising.
     """
     saved = {path: _at(document, path) for path in parts}
 
@@ -160,22 +180,33 @@ def restore(
     with loading.undo:
         for paths in reversed(steps):
             ranks.run_on_all(functools.partial(check, paths))
+        ranks.run_on_all(approve)
         loading.may_fail = any(ranks.allgather(loading.may_fail))
         for paths in steps:
             ranks.run_on_all(functools.partial(restore, paths))
-    for path in _unclaimed(document, "", parts):
-        warn_of_unclaimed(ranks, loading.source.name, path)
+    file = loading.source.name
+    loading.warnings.extend(
+        f"{file} holds the state {path!r}, which nothing in this run restores, so the training "
+        "goes on without it."
+        for path in _unclaimed(document, "", parts)
+    )
+    loading.warnings.extend(
+        f"{file} holds {path}, which this run does not track, so the training goes on without it. "
+        "Call track() before resume()."
+        for path in sorted(loading.untracked)
+    )
 
 
-def warn_of_unclaimed(ranks: Ranks, file: str, name: str) -> None:
-    """Say, on rank 0, that no part takes some of a snapshot's state."""
-    if ranks.rank == 0:
-        logger.warning(
-            "%s holds the state %r, which nothing in this run restores, so the training goes on "
-            "without it.",
-            file,
-            name,
-        )
+def restore_again(parts: Mapping[str, Stateful], document: Mapping[str, Any], notes: Notes) -> None:
+    """Carry out the second phase of a resume, on this rank."""
+    for path, part in parts.items():
+        part.restore_again(_at(document, path), notes)
+
+
+def copy_of(parts: Mapping[str, Stateful]) -> Shard:
+    """Return the present state as a snapshot in memory."""
+    arrays = capture(parts).items()
+    return Shard("The state", {key: numpy.array(to_host(array)) for key, array in arrays})
 
 
 def missing_object(file: str, name: str, what: str = "") -> SnapshotError:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, Mapping, MutableMapping
+from typing import Any, Mapping, MutableMapping, Protocol
 
 import six
 
+from chainer_ext._engine.loop import Loop
 from chainer_ext._steering.command import CommandError, did_you_mean, fold, near_match
-from chainer_ext._steering.loop import Loop, Optimizer
 from chainer_ext._steering.parse import values
 
 _FIELDS = ("optimizer", "target", "hyperparam")
@@ -18,6 +18,12 @@ _RATES = ("lr", "alpha", "learning_rate", "learningrate", "rate")
 _BELOW_ONE = ("beta", "beta1", "beta2")
 _FIXED = ("amsgrad", "adabound")
 _FLOAT32_RANGE = 1.5e-45, 3.4e38
+
+
+class Optimizer(Protocol):
+    """What ``set`` changes: a Chainer optimizer, or any object with a dict named ``hyperparam``."""
+
+    hyperparam: Any
 
 
 class _Hook:
@@ -34,7 +40,7 @@ def targets(loop: Loop) -> dict[str, Optimizer]:
     hooks: dict[str, Optimizer] = {
         f"{owner}.{name}": _Hook(hook)
         for owner, optimizer in optimizers.items()
-        for name, hook in loop.hooks(optimizer).items()
+        for name, hook in loop.state.hooks(optimizer).items()
     }
     return {**{name: hook for name, hook in hooks.items() if current(hook)}, **optimizers}
 

@@ -9,6 +9,8 @@ import time
 import weakref
 from typing import Any, Mapping
 
+from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.rewinder import Rewinder
 from chainer_ext._log import logger
 from chainer_ext._steering import adjust, replay, takeover
 from chainer_ext._steering import receivers as our_receivers
@@ -29,7 +31,6 @@ from chainer_ext._steering.decision import fingerprint
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat, furthest_possible
 from chainer_ext._steering.journal import CommandRecord
-from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
@@ -54,12 +55,13 @@ class Dispatcher:
     """
 
     def __init__(
-        self, loop: Loop, folder: Folder, receivers: Mapping[str, Receiver], saved: str
+        self, engine: Engine, folder: Folder, receivers: Mapping[str, Receiver], saved: str
     ) -> None:
-        self._loop, self._receivers = loop, receivers
+        loop = engine.loop
+        self._engine, self._loop, self._receivers = engine, loop, receivers
         self.queue = queue = CommandQueue(folder, receivers)
         state = SavedState.from_text(saved)
-        takeover.take_over(queue, loop, state)
+        takeover.take_over(queue, engine, state)
         self._must_rewind = queue.journal.must_rewind
         self._killed_at = loop.progress().iteration if queue.journal.follows_crash else None
         self._reach = {unit: furthest_possible(folder, unit) for unit in ("iteration", "epoch")}
@@ -87,7 +89,8 @@ class Dispatcher:
         self._release.atexit = False
 
     def _start_replay(self, saved: SavedState) -> None:
-        self.replay = Replay(self.queue.journal, self._loop, self._loop.origin(), saved)
+        is_loaded = takeover.is_loaded(self._engine, saved)
+        self.replay = Replay(self.queue.journal, self._loop, is_loaded, saved)
         # A user's own receiver named `stop` is never run twice.
         self.replay.stop_is_pending &= isinstance(self._receivers.get(STOP), BuiltIn)
 
@@ -175,8 +178,8 @@ class Dispatcher:
 
     def can_roll_back(self) -> bool:
         """Whether the run has any snapshot to go back to."""
-        files, journal = self._loop.rewinder().snapshots(), self.queue.journal
-        return RoutePlanner(journal, self._loop.lineage(), files, automatic=True).has_start
+        files, journal = Rewinder(self._engine).snapshots(), self.queue.journal
+        return RoutePlanner(journal, self._engine.lineage, files, automatic=True).has_start
 
     def queue_on_nan(self, commands: list[Command]) -> str | None:
         """Queues the lines of ``on_nan``. Returns an error's text if they have had their tries."""
@@ -357,7 +360,7 @@ class Dispatcher:
         failure = self.refusal(command)
         if failure is None and isinstance(receiver, BuiltIn):
             try:
-                receiver.check(self._loop, command.body)
+                receiver.check(self._engine, command.body)
             except Exception as error:
                 failure = describe(error)
         if failure is not None:

@@ -1,8 +1,7 @@
 """Runs commands at a loop's safe point: rank 0 reads, and every rank acts.
 
-A front end makes one `Steering` on every rank and adds it to the safe point. It calls `listen`
-before each safe point at which new commands may run, keeps `state` in its snapshots, and calls
-`close` at the end.
+A front end makes one `Steering` on every rank and has it join the engine. It calls `listen`
+before each safe point at which new commands may run.
 """
 
 from __future__ import annotations
@@ -10,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from typing import TYPE_CHECKING, Callable, Mapping
+from typing import Any, Callable, Container, Mapping, Sequence
 
-from chainer_ext._engine import safe_point
+from chainer_ext._engine import member
+from chainer_ext._engine.checkpointer import Save
+from chainer_ext._engine.engine import Engine
 from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
@@ -21,55 +22,63 @@ from chainer_ext._steering import job_status, rollback_runner
 from chainer_ext._steering.command import ROLLBACK, Command, to_json
 from chainer_ext._steering.dispatcher import Dispatcher, describe
 from chainer_ext._steering.folder import Folder
-from chainer_ext._steering.loop import Loop
-from chainer_ext._steering.receivers import BuiltIn, Receiver
-
-if TYPE_CHECKING:
-    from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._steering.parse import lines
+from chainer_ext._steering.receivers import BuiltIn, Receiver, unknown
+from chainer_ext._steering.saved_state import SavedCommands
+from chainer_ext._steering.snapshot_note import NOTE_KEY
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 # The request of a rank whose weights are not finite. It outranks 1, which is any other work.
 _NOT_FINITE = 2
 
 
-class Steering:
+class Steering(member.Member):
     """Runs commands at the safe point.
 
     Args:
-        loop: What the commands act on.
-        ranks: Those of the safe point.
-        directory: The run's folder. Hold its lock until after `close`.
-        file_name: The commands file in it.
+        saved: The part of each snapshot that holds the state of commands.
+        directory: The run's folder. Hold its lock until after `leave`.
         receivers: By name. It may still gain entries.
-
-    Attributes:
-        saved: Set it, before the first safe point, to the `state` in the restored snapshot.
-        save_start: If set, the first safe point calls it if the run has no snapshot yet.
+        on_nan: The commands to run when a weight stops being finite.
+        file_name: The commands file in the folder.
     """
 
-    order = safe_point.COMMANDS
+    order = member.COMMANDS
+    waits_for_cut = True
 
     def __init__(
         self,
-        loop: Loop,
-        ranks: Ranks,
+        engine: Engine,
+        saved: SavedCommands,
         directory: str | os.PathLike[str],
-        file_name: str,
         receivers: Mapping[str, Receiver],
+        on_nan: Sequence[Command] = (),
+        file_name: str = "commands",
     ) -> None:
-        self.saved = ""
-        self.save_start: Callable[[], object] | None = None
-        self._loop, self._ranks, self._receivers = loop, ranks, receivers
+        for command in on_nan:
+            if command.name not in receivers:
+                raise ValueError(f"In on_nan, {unknown(command, receivers)}")
+        self._engine, self._loop, self._saved = engine, engine.loop, saved
+        self._receivers, self._on_nan = receivers, list(on_nan)
         self._folder = Folder(local_path(directory), os.fspath(file_name))
         self._root: Dispatcher | None = None
-        self._on_nan: list[Command] = []
-        self._is_not_finite = False
+        self._checked_at: int | None = None
         self._begun = self._closed = self._was_saved = self._at_once = False
         self._asked = self._listening = self._schedules = True
 
-    def begin(self) -> None:
+    def take_over(self) -> None:
         """Takes over the folder's commands. The first safe point calls this if need be."""
         self._begun = True
-        self._ranks.run_on_all(self._begin_on_root)
+        self._engine.ranks.run_on_all(self._begin_on_root)
+
+    def begin(self) -> None:
+        self._checked_at = self._loop.progress().iteration
+
+    def after_restore(self) -> None:
+        """Called when a rollback has restored its snapshot, before the journal records that."""
+
+    def after_rollback(self) -> None:
+        self._checked_at = self._loop.progress().iteration
 
     def listen(self, *, schedules: bool = True) -> None:
         """Lets the next safe point read the file and run the commands that are due.
@@ -79,15 +88,10 @@ class Steering:
         """
         self._asked, self._schedules = True, schedules
 
-    def report_nan(self, on_nan: list[Command]) -> None:
-        """Has the next safe point run these commands, as this rank's weights are not finite."""
-        self._on_nan, self._is_not_finite = on_nan, True
-
     def poll(self) -> int:
         """Whether the file has changed or a command is due. It reads and writes nothing."""
         self._listening, self._asked = self._asked, False
-        if self._is_not_finite:
-            self._is_not_finite = False
+        if self._on_nan and self._has_just_diverged():
             return _NOT_FINITE
         if self._root is None:
             return not (self._begun or self._closed)
@@ -95,44 +99,39 @@ class Steering:
 
     def handle(self, request: int) -> None:
         """Reads the file, runs the commands that are due, and writes their responses."""
-        if not self._begun:
-            self.begin()
+        is_first = not self._begun
+        if is_first:
+            self.take_over()
         with self._root.lock if self._root else contextlib.nullcontext():
             if request == _NOT_FINITE:
                 self._queue_on_nan(self._root)
             self._run_due(self._root)
-            save, self.save_start = self.save_start, None
-            if save and not self._ranks.on_root(lambda: self._root and self._root.can_roll_back()):
-                _, failure = self._try_on_all(save)
-                if failure and self._root:
-                    logger.warning("The start of the run could not be saved (%s).", failure)
+            if is_first and any(command.name == ROLLBACK for command in self._on_nan):
+                self._save_start()
+
+    def _save_start(self) -> None:
+        engine, root = self._engine, self._root
+        if engine.checkpointers and not engine.ranks.on_root(lambda: root and root.can_roll_back()):
+            name = f"snapshot_iter_{self._loop.progress().iteration}.npz"
+            store = SnapshotStore(os.path.join(self._loop.directories()[0], "older"))
+            self._try_on_all(lambda: engine.save(Save(store, SaveOptions(name), "start")))
 
     def run_now(self) -> None:
         """Outside a loop: runs what is due, and returns with the responses in the file."""
         self._at_once = True
         self.listen()
-        if self._ranks.allreduce_max([int(self.poll())])[0]:
+        if self._engine.ranks.allreduce_max([int(self.poll())])[0]:
             self.handle(1)
 
-    def state(self) -> str:
-        """The text to keep in a snapshot. Only rank 0's counts."""
-        self._was_saved |= self._root is not None
-        return self._root.state() if self._root else self.saved
+    def notes(self) -> Mapping[str, Any]:
+        return {NOTE_KEY: self._root.note()} if self._root else {}
 
-    def note(self) -> dict[str, object] | None:
-        """The note for the record of a snapshot, on rank 0."""
-        return self._root.note() if self._root else None
-
-    def close(self, error: BaseException | None = None) -> None:
-        """Marks the run as stopped. It is local to the rank, and raises nothing for the disk.
-
-        Args:
-            error: What is ending the loop, if it is not ending normally.
-        """
+    def leave(self, error: BaseException | None) -> None:
+        """Marks the run as stopped. It raises nothing for the disk."""
         root, self._closed = self._root, True
         if root is None:
             return
-        self.saved, self._root = root.state(), None
+        self._saved.text, self._saved.present, self._root = root.state(), None, None
         interrupted = isinstance(error, (InterruptedError, SystemExit))
         over = error is None or (interrupted and self._was_saved)
         cause = None if error is None else "interrupted" if interrupted else describe(error)
@@ -140,11 +139,21 @@ class Steering:
         self._mark("stopped")
 
     def _begin_on_root(self) -> None:
-        if self._ranks.rank == 0:
+        if self._engine.ranks.rank == 0:
             with contextlib.suppress(OSError):
                 atomic.make_folder(os.path.dirname(self._folder.commands))
-            self._root = Dispatcher(self._loop, self._folder, self._receivers, self.saved)
+            self._root = Dispatcher(self._engine, self._folder, self._receivers, self._saved.text)
+            self._saved.present = self._state
             self._mark("running")
+
+    def _state(self) -> str:
+        assert self._root is not None
+        self._was_saved = True
+        return self._root.state()
+
+    def _has_just_diverged(self) -> bool:
+        before, self._checked_at = self._checked_at, self._loop.progress().iteration
+        return before != self._checked_at and not self._loop.state.has_finite_weights()
 
     def _mark(self, status: str) -> None:
         try:
@@ -153,8 +162,7 @@ class Steering:
             logger.warning("Cannot mark the job as %s for ChainerUI: %s", status, error)
 
     def _queue_on_nan(self, root: Dispatcher | None) -> None:
-        commands = max(self._ranks.allgather(self._on_nan), key=len)  # Rank 0's may be finite.
-        error = self._ranks.broadcast(root.queue_on_nan(commands) if root else None)
+        error = self._engine.ranks.broadcast(root.queue_on_nan(self._on_nan) if root else None)
         if error is not None:
             raise mark_collective(RuntimeError(error))
         self._listening = True
@@ -163,7 +171,7 @@ class Steering:
         if root and (self._listening or root.queue.journal.rollback is not None):
             root.read_file()
         has_run = bool(root and root.queue.journal.rollback is not None)
-        while batch := self._ranks.broadcast(self._next_batch(root) if root else None):
+        while batch := self._engine.ranks.broadcast(self._next_batch(root) if root else None):
             has_run = True
             for command, refusal in batch:
                 is_ours = isinstance(self._receivers.get(command.name), BuiltIn)
@@ -183,13 +191,13 @@ class Steering:
 
     def _roll_back(self, command: Command) -> bool:
         def restored_state() -> str:
-            self._loop.after_restore()
-            return self.saved
+            self.after_restore()
+            return self._saved.text
 
-        saved, self.saved = self.saved, ""
-        if rollback_runner.roll_back(self._loop, self._ranks, self._root, command, restored_state):
+        text, self._saved.text = self._saved.text, ""
+        if rollback_runner.roll_back(self._engine, self._root, command, restored_state):
             return True
-        self.saved = saved
+        self._saved.text = text
         return False
 
     def _run(self, command: Command) -> tuple[object, str | None]:
@@ -207,7 +215,7 @@ class Steering:
         if receiver is None:
             raise LookupError(f"{command.name} has no receiver here; add it on every rank")
         if isinstance(receiver, BuiltIn):
-            receiver.check(self._loop, command.body)
+            receiver.check(self._engine, command.body)
 
     def _try_on_all(self, function: Callable[[], object]) -> tuple[object, str | None]:
         """Calls ``function`` on every rank. Returns its value here, and any rank's error text."""
@@ -216,7 +224,22 @@ class Steering:
             value = function()
         except (Exception, SystemExit) as error:
             failure = describe(error)
-        failures = self._ranks.allgather(failure)
+        failures = self._engine.ranks.allgather(failure)
         if len(set(failures)) == 1:
             return value, failure
         return value, "; ".join(f"rank {n}: {text}" for n, text in enumerate(failures) if text)
+
+
+def read_on_nan(on_nan: Sequence[str] | str | None, receivers: Container[str]) -> list[Command]:
+    """Refuses a faulty line now, and not in the night when it is needed."""
+    texts = on_nan.splitlines() if isinstance(on_nan, str) else on_nan or []
+    if not isinstance(texts, (list, tuple)) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(
+            f"on_nan must be a list of lines, such as ['rollback']; not {on_nan!r:.80}."
+        )
+    commands = [lines.read_line(text, receivers) for text in texts]
+    for text, command in zip(texts, commands):
+        problem = command.problem or (command.schedule and "it runs at once, so leave out 'at'")
+        if problem:
+            raise ValueError(f"The line {text!r:.80} of on_nan cannot be used: {problem}.")
+    return commands

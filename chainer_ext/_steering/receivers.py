@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
+from chainer_ext._engine.checkpointer import COMMAND
+from chainer_ext._engine.engine import Engine
 from chainer_ext._steering import adjust, rollback
 from chainer_ext._steering.command import (
     ADJUST,
@@ -19,7 +21,6 @@ from chainer_ext._steering.command import (
     did_you_mean,
     shorten,
 )
-from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.parse import values
 
 Receiver = Callable[[Any, Any], Any]
@@ -30,28 +31,28 @@ class BuiltIn:
     """A built-in receiver. Unlike a user's, it is safe to run again after a kill.
 
     Attributes:
-        loop_of: Finds the `Loop` of a receiver's first argument, such as a trainer.
+        engine_of: Finds the engine of a receiver's first argument, such as a trainer.
         run: Carries the command out, and returns the response's body.
         check: Raises `CommandError` for a body that ``run`` would refuse, and changes nothing.
     """
 
-    loop_of: Callable[[Any], Loop]
-    run: Callable[[Loop, Any], object]
-    check: Callable[[Loop, Any], object] = lambda loop, body: None
+    engine_of: Callable[[Any], Engine]
+    run: Callable[[Engine, Any], object]
+    check: Callable[[Engine, Any], object] = lambda engine, body: None
 
     def __call__(self, subject: Any, body: Any) -> object:
         """Acts on the loop of ``subject``."""
-        return self.run(self.loop_of(subject), body)
+        return self.run(self.engine_of(subject), body)
 
 
-def built_in(loop_of: Callable[[Any], Loop]) -> dict[str, Receiver]:
-    """The default receivers of a front end, given how to get from a subject to its loop."""
+def built_in(engine_of: Callable[[Any], Engine]) -> dict[str, Receiver]:
+    """The default receivers of a front end, given how to get from a subject to its engine."""
     return {
-        SNAPSHOT: BuiltIn(loop_of, lambda loop, body: loop.snapshot(), _no_schedule),
-        ADJUST: BuiltIn(loop_of, adjust.adjust, adjust.plan),
-        STOP: BuiltIn(loop_of, lambda loop, body: loop.stop(), _no_schedule),
-        SET_LENGTH: BuiltIn(loop_of, _set_length, _length),
-        ROLLBACK: BuiltIn(loop_of, _not_callable, lambda loop, body: rollback.target_of(body)),
+        SNAPSHOT: BuiltIn(engine_of, _snapshot, _no_schedule),
+        ADJUST: BuiltIn(engine_of, _adjust, lambda engine, body: adjust.plan(engine.loop, body)),
+        STOP: BuiltIn(engine_of, _stop, _no_schedule),
+        SET_LENGTH: BuiltIn(engine_of, _set_length, _length),
+        ROLLBACK: BuiltIn(engine_of, _not_callable, lambda engine, body: rollback.target_of(body)),
     }
 
 
@@ -73,25 +74,37 @@ def unknown(command: Command, names: Iterable[str]) -> str:
     return f"{name} command is not available or supported{hint}"
 
 
-def _not_callable(loop: Loop, body: object) -> None:
+def _snapshot(engine: Engine, body: object) -> None:
+    engine.loop.snapshot(COMMAND)
+
+
+def _adjust(engine: Engine, body: object) -> object:
+    return adjust.adjust(engine.loop, body)
+
+
+def _stop(engine: Engine, body: object) -> None:
+    engine.stopping = True
+
+
+def _not_callable(engine: Engine, body: object) -> None:
     """The executor carries out a rollback itself, as it needs the journal and every rank."""
     raise CommandError("a rollback must be sent as a command; a receiver cannot call it")
 
 
-def _no_schedule(loop: Loop, body: Any) -> None:
+def _no_schedule(engine: Engine, body: Any) -> None:
     values.refuse_schedule_in(body)
 
 
-def _length(loop: Loop, body: Any) -> Schedule:
+def _length(engine: Engine, body: Any) -> Schedule:
     length = values.point(body, "length")
     if length.value < 1:
         raise CommandError(f"the length must be 1 {length.key} or more; stop ends a run at once")
     return length
 
 
-def _set_length(loop: Loop, body: Any) -> dict[str, Any]:
-    length, progress = _length(loop, body), loop.progress()
-    note = loop.set_length(length.value, length.key)
+def _set_length(engine: Engine, body: Any) -> dict[str, Any]:
+    length, progress = _length(engine, body), engine.loop.progress()
+    note = engine.loop.set_length(length.value, length.key)
     if getattr(progress, length.key) >= length.value:
         note = f"the run has already reached {length}, and ends now"
     return {length.key: length.value, **({"note": note} if note else {})}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from chainer_ext._engine.loop import Loop
 from chainer_ext._steering import adjust
 from chainer_ext._steering.command import (
     ADJUST,
@@ -19,7 +20,6 @@ from chainer_ext._steering.command import (
 )
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
-from chainer_ext._steering.loop import Loop, Origin
 from chainer_ext._steering.saved_state import SavedState
 
 
@@ -27,6 +27,7 @@ class Replay:
     """Tracks how many of the journal's decisions the loop's state includes.
 
     Args:
+        is_loaded: Whether a snapshot was loaded by other means than ours.
         saved: The state of commands in the restored snapshot.
 
     Attributes:
@@ -34,7 +35,7 @@ class Replay:
         stop_is_pending: Whether the journal's ``stop`` has yet to be carried out in this launch.
     """
 
-    def __init__(self, journal: Journal, loop: Loop, origin: Origin, saved: SavedState) -> None:
+    def __init__(self, journal: Journal, loop: Loop, is_loaded: bool, saved: SavedState) -> None:
         self._journal, self._loop = journal, loop
         self.applied = len(saved.applied_decisions(journal, loop.progress().iteration))
         self.stop_is_pending = journal.stop is not None
@@ -42,9 +43,9 @@ class Replay:
         self._changed_length = saved.length is not None
         # A load by Chainer's own means restores neither the hyperparameters nor the length.
         self._not_loaded: list[Command] = []
-        if origin is Origin.LOADED and saved.length:
+        if is_loaded and saved.length:
             self._not_loaded.append(Command(SET_LENGTH, saved.length))
-        if origin is Origin.LOADED and saved.hyperparam:
+        if is_loaded and saved.hyperparam:
             self._not_loaded.append(Command(ADJUST, {"hyperparam": saved.hyperparam}))
 
     @property

@@ -7,9 +7,9 @@ import time
 from collections import deque
 from typing import Any
 
+from chainer_ext._engine.loop import Loop, Progress
 from chainer_ext._steering import adjust
 from chainer_ext._steering.command import to_json
-from chainer_ext._steering.loop import Loop, Progress
 
 _SAMPLES = 300
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Mapping, NamedTuple
 
+from chainer_ext._engine.loop import Progress
 from chainer_ext._steering.command import CommandError, Schedule
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
-from chainer_ext._steering.loop import Progress
 from chainer_ext._steering.parse import values
 from chainer_ext._steering.snapshot_note import SnapshotNote, matching_note
 from chainer_ext._store.catalog import SnapshotFile

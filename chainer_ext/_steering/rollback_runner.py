@@ -11,14 +11,15 @@ The loop then trains up to the target, where the dispatcher answers the command.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
+from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.rewinder import Rewinder
 from chainer_ext._log import logger
 from chainer_ext._steering import rollback
 from chainer_ext._steering.command import BUILT_IN, SUCCESS, Command, CommandError
 from chainer_ext._steering.dispatcher import Dispatcher, describe
 from chainer_ext._steering.journal import Rollback
-from chainer_ext._steering.loop import Loop
 from chainer_ext._steering.rollback import Route, RoutePlanner
 from chainer_ext._steering.saved_state import SavedState
 from chainer_ext._steering.snapshot_note import matching_note
@@ -27,9 +28,6 @@ from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 
-if TYPE_CHECKING:
-    from chainer_ext._mpi.ranks import Ranks
-
 _OF_UNKNOWN_HISTORY = (
     "the snapshot is from an earlier release, which did not record its history. If a run in this "
     "folder had started afresh or gone back, check that the snapshot is this run's"
@@ -37,11 +35,7 @@ _OF_UNKNOWN_HISTORY = (
 
 
 def roll_back(
-    loop: Loop,
-    ranks: Ranks,
-    root: Dispatcher | None,
-    command: Command,
-    restored_state: Callable[[], str],
+    engine: Engine, root: Dispatcher | None, command: Command, restored_state: Callable[[], str]
 ) -> bool:
     """Returns whether the loop has gone back. If it has not, the command has its FAILURE.
 
@@ -50,10 +44,13 @@ def roll_back(
         command: With no uid, it completes the journal's rollback after a kill.
         restored_state: Returns the state of commands in the snapshot just restored.
     """
-    leader = None if root is None else _Leader(loop, root, command)
+    loop, ranks = engine.loop, engine.ranks
+    leader = None if root is None else _Leader(engine, root, command)
     is_new, set_aside = command.uid is not None, None
     try:
-        rewinder = loop.rewinder()
+        if (obstacle := loop.obstacle_to_rollback()) is not None:
+            raise CommandError(obstacle)
+        rewinder = Rewinder(engine)
         candidates = ranks.on_root(lambda: leader.plan(rewinder.snapshots()) if leader else [])
         if is_new and candidates[0].record is not None:
             set_aside = rewinder.set_aside(candidates[0].record, loop.progress().iteration)
@@ -77,11 +74,11 @@ def roll_back(
 class _Leader:
     """Rank 0's part in one rollback."""
 
-    def __init__(self, loop: Loop, dispatcher: Dispatcher, command: Command) -> None:
-        self._loop, self._dispatcher, self._command = loop, dispatcher, command
+    def __init__(self, engine: Engine, dispatcher: Dispatcher, command: Command) -> None:
+        self._engine, self._dispatcher, self._command = engine, dispatcher, command
         self._journal = dispatcher.queue.journal
-        self._left_at = loop.progress()
-        self._left = loop.lineage()
+        self._left_at = engine.loop.progress()
+        self._left = engine.lineage
 
     def plan(self, files: list[SnapshotFile]) -> list[SnapshotFile]:
         """Chooses the route, and returns its snapshots.
@@ -124,7 +121,7 @@ class _Leader:
         return self._journal.rollback
 
     def _record(self, route: Route, saved: SavedState, set_aside: str | None) -> None:
-        journal, restored, target = self._journal, self._loop.restored(), route.target
+        journal, restored, target = self._journal, self._engine.restored, route.target
         assert restored is not None
         dropped = journal.decisions[len(route.kept) :]
         if journal.stop is not None:

@@ -3,13 +3,38 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
 from chainer_ext._store.formats import require_known_format
 
 VERSION = 1
+
+
+class SavedCommands:
+    """The part of a snapshot that holds a `SavedState`, as text.
+
+    Attributes:
+        text: That of the restored snapshot, or of the last run in this process.
+        present: While commands run, it returns the text for a snapshot that is taken now.
+    """
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.present: Callable[[], str] | None = None
+
+    def capture(self, arrays: object = None) -> str:
+        return self.text if self.present is None else self.present()
+
+    def check(self, saved: object, loading: object) -> None:
+        pass
+
+    def restore(self, saved: str | None, loading: object = None) -> None:
+        self.text = saved or ""
+
+    def restore_again(self, saved: object, notes: object) -> None:
+        pass
 
 
 class SavedState(NamedTuple):

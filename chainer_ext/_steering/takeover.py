@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from chainer_ext._engine.engine import STOPPED
+from chainer_ext._engine.checkpointer import STOPPED
+from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.rewinder import Rewinder
 from chainer_ext._log import logger
 from chainer_ext._steering.command import (
     DECISIONS,
     FAILURE,
     SUCCESS,
     Command,
-    CommandError,
     now,
     shorten,
 )
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
-from chainer_ext._steering.loop import Loop, Origin
 from chainer_ext._steering.parse import entries
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.saved_state import SavedState
@@ -25,17 +25,17 @@ from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 
 
-def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+def take_over(queue: CommandQueue, engine: Engine, saved: SavedState) -> None:
     """Leaves ``queue`` with the journal of the run that the loop continues, or with a new one."""
-    origin, journal = loop.origin(), queue.journal
-    if origin in (Origin.RESTORED, Origin.LOADED):
+    journal = queue.journal
+    if engine.restored is not None or is_loaded(engine, saved):
         if saved.run is None or saved.run in journal.runs:
             queue.resume()
         elif not queue.bring_back(saved.run):
-            _adopt(queue, loop, saved)
+            _adopt(queue, engine, saved)
         if not queue.journal.must_rewind:
-            _align_decisions(queue, loop, saved)
-    elif origin is Origin.NOTHING_FOUND and _died_before_saving(journal):
+            _align_decisions(queue, engine, saved)
+    elif engine.request is not None and _died_before_saving(journal):
         queue.resume()
         if journal.records:
             logger.info(
@@ -45,11 +45,18 @@ def take_over(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
             )
     else:
         queue.start_fresh()
-    restored = loop.restored()
+    restored = engine.restored
     stopped = restored is not None and restored.record.reason == STOPPED
-    lineage = None if queue.journal.must_rewind else loop.lineage()
-    progress = loop.progress()._asdict()
+    lineage = None if queue.journal.must_rewind else engine.lineage
+    progress = engine.loop.progress()._asdict()
     queue.journal.add("start", time=now(), **progress, after_stop=stopped, lineage=lineage)
+
+
+def is_loaded(engine: Engine, saved: SavedState) -> bool:
+    """Whether the state came by other means than ours, without its hyperparameters and length."""
+    if engine.restored is not None:
+        return engine.restored.record.reason == "stock"
+    return saved.run is not None or engine.loop.progress().iteration > 0
 
 
 def _died_before_saving(journal: Journal) -> bool:
@@ -59,13 +66,13 @@ def _died_before_saving(journal: Journal) -> bool:
     return bool(journal.starts) and not (had_ended or had_snapshot)
 
 
-def _adopt(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+def _adopt(queue: CommandQueue, engine: Engine, saved: SavedState) -> None:
     """Starts a journal from what the snapshot holds, as its own is lost or in another folder."""
     if queue.journal.starts:
         queue.start_fresh()
     else:
         queue.resume()
-    journal, iteration = queue.journal, loop.progress().iteration
+    journal, iteration = queue.journal, engine.loop.progress().iteration
     decisions = [*(saved.applied or ()), *saved.pending]
     waiting = [entries.read_entry(dict(entry)) for entry in saved.waiting]
     # A commands file that outlived its journal knows better than the snapshot what still waits.
@@ -93,9 +100,9 @@ def _adopt(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
     journal.add("rollback", iteration=iteration, decisions=decisions, parent=saved.run)
 
 
-def _align_decisions(queue: CommandQueue, loop: Loop, saved: SavedState) -> None:
+def _align_decisions(queue: CommandQueue, engine: Engine, saved: SavedState) -> None:
     """Makes the decisions that the snapshot includes the first of those in force."""
-    journal, iteration, restored = queue.journal, loop.progress().iteration, loop.restored()
+    journal, iteration, restored = queue.journal, engine.loop.progress().iteration, engine.restored
     applied = saved.applied_decisions(journal, iteration)
 
     def follows(decisions: list[Decision]) -> bool:
@@ -106,7 +113,7 @@ def _align_decisions(queue: CommandQueue, loop: Loop, saved: SavedState) -> None
     former = None  # The decisions of a branch that the run had left, and now returns to.
     if restored and journal.lineage and not journal.lineage.includes(restored.record):
         former = journal.left_branches.get(Lineage.of(restored.record).branch)
-    if _is_going_back(loop):
+    if _is_going_back(engine):
         decisions = applied
     elif former is not None and follows(former):
         decisions = former
@@ -125,21 +132,18 @@ def _align_decisions(queue: CommandQueue, loop: Loop, saved: SavedState) -> None
         logger.warning("Going on from iteration %d drops: %s.", iteration, listing(dropped))
 
 
-def _is_going_back(loop: Loop) -> bool:
+def _is_going_back(engine: Engine) -> bool:
     """Whether the script chose a snapshot that is older than the newest undamaged one."""
-    lineage, restored = loop.lineage(), loop.restored()
+    lineage, restored = engine.lineage, engine.restored
     if lineage is None or (restored and Lineage.of(restored.record).branch == lineage.branch):
         return False
 
     def is_left_behind(record: Record) -> bool:
         if restored is None:  # The script loaded it by other means, so only iterations can tell.
-            return record.iteration > loop.progress().iteration
+            return record.iteration > engine.loop.progress().iteration
         return not lineage.includes(record)
 
-    try:
-        return loop.rewinder().newest_matches(is_left_behind)
-    except CommandError:
-        return False
+    return Rewinder(engine).newest_matches(is_left_behind)
 
 
 def listing(items: Iterable[object]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from typing import Callable
 
-from chainer_ext._log import logger
 from chainer_ext._npz.arrays import is_finite
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._store import catalog, opening, tree
@@ -53,8 +52,8 @@ def _is_undamaged(path: str) -> bool:
     return True
 
 
-def warn(path: str, directory: str, record: Record, key: str | None = None) -> None:
-    """Tell the user that a snapshot's weights are not finite, and how to go back."""
+def warning(path: str, directory: str, record: Record, key: str | None = None) -> str:
+    """Return a message that a snapshot's weights are not finite, and how to go back."""
     kept = OlderSnapshots(directory, record).last_finite()
     if kept is None or kept.record is None:
         advice = "No earlier snapshot with finite weights is in the folder."
@@ -65,7 +64,6 @@ def warn(path: str, directory: str, record: Record, key: str | None = None) -> N
             f"`chainer-ext rollback {shlex.quote(directory)}`."
         )
     where = f" (NaN or infinity in {key})" if key else ""
-    logger.warning(
-        "The weights in %s, at iteration %d, are not finite%s. %s",
-        *(path, record.iteration, where, advice),
+    return (
+        f"The weights in {path}, at iteration {record.iteration}, are not finite{where}. {advice}"
     )

@@ -5,7 +5,6 @@ All that must be pickled goes into one pickle, so objects that refer to each oth
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import pickle
 from typing import Any, Callable, Mapping
@@ -20,14 +19,6 @@ from chainer_ext._store.record import PREFIX, RECORD_KEY
 
 _OUTLINE = PREFIX + "params"
 _PICKLE = PREFIX + "pickle"
-# Containers that `tree` leaves to us, with the plain type that each is stored as.
-_CONTAINERS: dict[type, type] = {
-    collections.OrderedDict: dict,
-    set: list,
-    frozenset: list,
-    bytearray: bytes,
-}
-_BY_NAME = {kind.__name__: kind for kind in _CONTAINERS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +47,7 @@ def pack(value: Any, state_of: Callable[[Any], State | None]) -> tree.Arrays:
     """Return the members that hold ``value``. Its arrays are live, not copies."""
     try:
         return _Packer(state_of).pack(value)
-    except RecursionError:  # It holds itself, which only a pickle can say.
+    except tree.NestedTooDeepError:
         return _Packer(state_of).pack(Pickled(_dumps(value)))
 
 
@@ -101,8 +92,6 @@ def unpack(
     def other(kind: str, content: Any) -> Any:
         if kind == "pickle":
             return objects[content]
-        if kind != "state":
-            return _BY_NAME[kind](tree.unpack(content, archive.read, other))
         prefix, keys = content
         if restored and prefix in restored:
             return restored[prefix]
@@ -124,7 +113,7 @@ def read_state(
     }
 
 
-class _Packer:
+class _Packer(tree.Encoder):
     def __init__(self, state_of: Callable[[Any], State | None]) -> None:
         self._state_of = state_of
         self._fixed: tree.Arrays = dict.fromkeys([RECORD_KEY, _OUTLINE, _PICKLE])
@@ -135,7 +124,7 @@ class _Packer:
         outline = self._walk(value)
         if self._states:  # Their keys are known now, and every other array has to give way.
             outline = self._walk(value)
-        arrays = self._arrays
+        arrays = self.arrays
         del arrays[RECORD_KEY], arrays[_PICKLE]
         if self._objects:
             arrays[_PICKLE] = numpy.frombuffer(self._pickle(), numpy.uint8)
@@ -145,14 +134,11 @@ class _Packer:
         return arrays
 
     def _walk(self, value: Any) -> Any:
-        self._arrays = dict(self._fixed)
+        super().__init__(dict(self._fixed))
         self._objects: list[tuple[str, Any]] = []
-        return tree.pack(value, "", self._arrays, self._other)
+        return self.encode(value, "")
 
-    def _other(self, value: Any, key: str) -> Any:
-        plain = _CONTAINERS.get(type(value))
-        if plain is not None:
-            return {type(value).__name__: tree.pack(plain(value), key, self._arrays, self._other)}
+    def encode_other(self, value: Any, key: str) -> Any:
         place = id(value), key
         if place not in self._states:
             state = value if isinstance(value, State) else self._state_of(value)

@@ -20,6 +20,16 @@ from chainer_ext._store.record import RECORD_KEY, Record
 from chainer_ext._store.write_order import WriteOrder
 
 
+def wait_for_writer() -> None:
+    """Wait until no snapshot is being written in the background."""
+    background.wait()
+
+
+def release_buffer() -> None:
+    """Wait for the writer, and free its copy of the state."""
+    background.release()
+
+
 class SaveOptions(NamedTuple):
     """Where and how to write one snapshot.
 
@@ -182,7 +192,9 @@ class SnapshotStore:
             if options.older is not None:
                 older.prune(options.older)
         if is_first_bad:
-            finite.warn(self.path(options.name), self.directory, record, bad_key)
+            logger.warning(
+                "%s", finite.warning(self.path(options.name), self.directory, record, bad_key)
+            )
 
     def prune(self, name: str) -> None:
         """Delete a snapshot that is no longer wanted. A failure is only a warning."""

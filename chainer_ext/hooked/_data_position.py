@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import collections
-import sys
 from typing import Any, Mapping
 
-from chainer_ext._chainer.tracked import TrackedObjects
+from chainer_ext._chainer.state.data import DataState
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state.generators import Generators
+from chainer_ext._state import generators
+from chainer_ext._state.holders import Role
+from chainer_ext.hooked._epoch_loop import EpochLoop
 from chainer_ext.hooked._hook import Hook
-from chainer_ext.hooked._interface import HookedIterator
 from chainer_ext.hooked._interval_hooks import IntervalHook
 from chainer_ext.hooked._splits import ChainerSplit, ListSplit, Split
 
@@ -22,53 +21,11 @@ class DataPosition:
     were at its last reset, and then as many batches are drawn again.
     """
 
-    def __init__(
-        self,
-        iterator: HookedIterator,
-        hooks: list[Hook],
-        objects: TrackedObjects,
-        splits: Mapping[str, Split],
-    ) -> None:
-        self._objects = objects
-        self._splits = splits
+    def __init__(self, hooks: list[Hook], data: DataState, splits: Mapping[str, Split]) -> None:
+        self._data, self._splits = data, splits
         self._intervals = [hook for hook in hooks if isinstance(hook, IntervalHook)]
-        holders: dict[str, object] = {"loop": iterator, "model": iterator.model}
-        seen: collections.Counter[str] = collections.Counter()
-        for hook in hooks:
-            kind = type(hook).__name__
-            holders[f"hook:{kind}:{seen[kind]}"] = hook
-            seen[kind] += 1
-        links = objects.chainer_objects.links if objects.chainer_objects else {}
-        for name, link in links.items():
-            holders.update((f"link:{name}{at}", part) for at, part in link.namedlinks())
-        self._chainer_iterators = {
-            n: s.source for n, s in splits.items() if isinstance(s, ChainerSplit)
-        }
-        searched = {
-            f"split:{n}": s.source for n, s in splits.items() if n not in self._chainer_iterators
-        }
-        self._subsets = None
-        if sys.modules.get("chainer") is None:
-            self._generators = Generators(holders, searched)
-        else:
-            from chainer_ext._chainer import layout
-            from chainer_ext._chainer.state import data
-
-            own = {
-                f"split:{n}": layout.unwrap_iterator(it)
-                for n, it in self._chainer_iterators.items()
-            }
-            searched.update(data.drawn_from(own))
-            self._generators = Generators({**holders, **own}, searched)
-            self._subsets = data.RandomSplits(self._generators.parts)
         self._at_reset: dict[str, Any] = {}
         self._at_training: dict[str, Any] | None = None
-
-    def warn_of_prefetching(self) -> None:
-        if self._chainer_iterators:
-            from chainer_ext._chainer.state.data import warn_of_prefetching
-
-            warn_of_prefetching(self._chainer_iterators)
 
     def note_reset(self, split: Split) -> None:
         self._at_reset[split.name] = self._capture_rng_state()
@@ -89,13 +46,8 @@ class DataPosition:
             }
             for name, split in self._splits.items()
         }
-        subsets = {} if self._subsets is None else self._subsets.capture()
-        return {
-            "chance": self._capture_rng_state(),
-            "at_training": self._at_training,
-            "splits": splits,
-            "subsets": subsets,
-        }
+        intervals = {"intervals": [hook._capture() for hook in self._intervals]}
+        return {"chance": intervals, "at_training": self._at_training, "splits": splits}
 
     def check(self, state: Mapping[str, Any], file: str) -> None:
         """Refuse a snapshot of other training data. Any other split may change."""
@@ -111,10 +63,21 @@ class DataPosition:
                     "resume() to start a new run from these weights."
                 )
 
+    def move(self, state: dict[str, Any], epochs: EpochLoop) -> None:
+        """After a reshard, keep the fraction of the epoch, and start the splits in a new order."""
+        position, was = epochs.position, state["splits"]["train"]["length"]
+        if position.split is not None:
+            position.batch, position.begun = 0, False
+        elif position.begun:
+            position.batch = min(
+                position.batch * self._splits["train"].length // was, epochs.per_epoch
+            )
+            self._splits["train"].reset(position.epoch)
+        state.update(splits={}, at_training=None, subsets={})
+
     def restore_data(self, state: Mapping[str, Any]) -> None:
         """Give each split the examples that it had. This comes before any batch is drawn."""
-        if self._subsets is not None:
-            self._subsets.restore(state["subsets"])
+        self._data.restore_splits(state.get("subsets", {}))  # Only version 1 has them here.
         self._restore_orders(state)
 
     def restore_start_of_pass(self, state: Mapping[str, Any], split: str | None) -> None:
@@ -137,7 +100,7 @@ class DataPosition:
                 continue
             self._at_reset[name] = saved["at_reset"]
             if saved["own"] and isinstance(split, ChainerSplit):
-                from chainer_ext._chainer.state.objects import restore_iterator
+                from chainer_ext._chainer.state.tracked import restore_iterator
 
                 restore_iterator(split.source, saved["own"])
             elif not isinstance(split, ListSplit):
@@ -146,11 +109,13 @@ class DataPosition:
                     split.reset(saved["epoch"])
                 split.skip(saved["draws"])
             split.epoch, split.draws = saved["epoch"], saved["draws"]
-        self.restore_rng_state(state["chance"])
 
     def restore_rng_state(self, rng_state: Mapping[str, Any]) -> None:
         """Restore the generators and the intervals."""
-        self._generators.restore(rng_state, objects=self._objects.generators())
+        self._data.restore_generators(rng_state)
+        self.restore_intervals(rng_state)
+
+    def restore_intervals(self, rng_state: Mapping[str, Any]) -> None:
         if len(rng_state["intervals"]) == len(self._intervals):
             for hook, saved in zip(self._intervals, rng_state["intervals"]):
                 hook._restore(saved)
@@ -163,7 +128,7 @@ class DataPosition:
 
     def _capture_rng_state(self) -> dict[str, Any]:
         return {
-            **self._generators.capture(objects=self._objects.generators()),
+            **generators.capture(self._data.generators(*Role)),
             "intervals": [hook._capture() for hook in self._intervals],
         }
 

@@ -9,15 +9,14 @@ import dataclasses
 import math
 import numbers
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
-from chainer_ext._engine.safe_point import require_same
 from chainer_ext._log import logger
 from chainer_ext._mpi.ranks import Ranks
-from chainer_ext._state.nesting import walk
 from chainer_ext._store.retention import require_count
 from chainer_ext.hooked._bars import BATCHES, EPOCHS, Bars
 from chainer_ext.hooked._interface import HookedIterator
+from chainer_ext.hooked._nesting import walk
 from chainer_ext.hooked._splits import Split, open_splits, share_lengths
 
 
@@ -37,6 +36,12 @@ class LoopPosition:
     begun: bool = False
 
 
+class Observer(Protocol):
+    def note_reset(self, split: Split) -> None: ...
+
+    def note_training(self) -> None: ...
+
+
 class EpochLoop:
     """One call of ``iterate``. All ranks make it together.
 
@@ -44,8 +49,7 @@ class EpochLoop:
         length: The length that a command set. It overrides ``num_epochs`` and ``num_steps``.
         cut_short: Set it to skip the rest of the training. The epoch still ends as usual.
         results: The training step's, until the safe point after it has been passed.
-        before_reset: Each is called with a split that is about to be reset.
-        before_training: Each is called just ahead of a training pass's ``before_epoch``.
+        observers: Each is told before a split is reset, and before a training pass begins.
     """
 
     def __init__(
@@ -56,7 +60,7 @@ class EpochLoop:
         self._sync = sync
         self._ops = ranks.run_on_all(lambda: _checked_ops(iterator.step_ops()))
         self.splits = ranks.run_on_all(lambda: open_splits(batches))
-        require_same(ranks, [f"the split {name}" for name in self.splits])
+        ranks.require_same([f"the split {name}" for name in self.splits])
         share_lengths(self.splits)
         self.test_mode = bool(iterator.config.get("test_mode"))
         # The ranks step together, so a shorter shard starts over.
@@ -67,8 +71,7 @@ class EpochLoop:
         self._require_same_length(step)
         self.cut_short = False
         self.results: dict[str, Any] | None = None
-        self.before_reset: list[Callable[[Split], object]] = []
-        self.before_training: list[Callable[[], object]] = []
+        self.observers: list[Observer] = []
         self.bars = Bars(iterator.desc, iterator.bar_pos, ranks.rank)
         self._was_run: set[str] = set()
         self._pass_goes_on = self._evaluation_ran = self._warned = False
@@ -182,8 +185,8 @@ class EpochLoop:
             fired = sum(n % iterator.hook_freq == 0 for n in range(step - position.batch, step))
             self.splits["train"].skip(fired)
             position.begun = True
-            for callback in self.before_training:
-                callback()
+            for observer in self.observers:
+                observer.note_training()
             iterator.run_hooks(position.epoch, before=True)
         steps = 0 if self.test_mode else self.per_epoch
         self.bars.start(BATCHES, "Batch", position.batch, steps)
@@ -256,8 +259,8 @@ class EpochLoop:
         return iterator.run(self._ops, feed_dict=feeds)
 
     def _reset(self, split: Split) -> None:
-        for callback in self.before_reset:
-            callback(split)
+        for observer in self.observers:
+            observer.note_reset(split)
         split.reset(self.position.epoch)
 
     def _warn_of_idling(self, what: str, hooks: str) -> None:

@@ -12,6 +12,7 @@ class HookedIterator(Protocol):
 
     config: Mapping[str, Any]
     model: Any
+    datasets: Mapping[str, Any]
     hooks: list[Hook]
     epoch_hooks: list[Hook]
     hook_freq: int

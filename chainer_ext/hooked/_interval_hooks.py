@@ -6,8 +6,8 @@ import math
 from typing import Any, Callable, Iterable, Iterator
 
 from chainer_ext._engine.clocks import is_positive
-from chainer_ext._state.nesting import retrieve
 from chainer_ext.hooked._hook import Hook, call_at_exception
+from chainer_ext.hooked._nesting import retrieve
 
 
 class ExpandHook(Hook):
@@ -32,13 +32,6 @@ class ExpandHook(Hook):
                 retrieve(last_results, path, default=self.default)
 
 
-class _Counter:
-    """Reads ``_firings``. Unlike a property, it lets a subclass have a ``counter`` of its own."""
-
-    def __get__(self, hook: IntervalHook | None, owner: type) -> int:
-        return 0 if hook is None else hook._firings
-
-
 class IntervalHook(Hook):
     """Passes step callbacks on to other hooks at growing intervals, and all other calls always.
 
@@ -57,8 +50,6 @@ class IntervalHook(Hook):
         base_interval: The present interval.
         counter: The number of steps on which the hooks have run.
     """
-
-    counter = _Counter()
 
     def __init__(
         self,
@@ -79,7 +70,7 @@ class IntervalHook(Hook):
         self.max_interval: Any = math.inf if max_interval is None else max_interval
         self.get_step = get_step
         self.modival = interval if modify_each is None else modify_each
-        self._firings = 0
+        self.counter = 0
         require_positive("interval", interval)
         require_positive("modify_each", self.modival)
         require_positive("max_interval", self.max_interval)
@@ -94,18 +85,18 @@ class IntervalHook(Hook):
             step = self.get_step()
         fires = self.start < step <= self.stop and step % self.base_interval == 0
         if fires and is_before:
-            self._firings += 1
+            self.counter += 1
         return fires
 
     def maybe_modify(self, step: int) -> None:
         """Change the interval if ``counter`` is a multiple of ``modify_each``."""
-        if self._firings % self.modival == 0:
+        if self.counter % self.modival == 0:
             self.base_interval = min(self.modifier(self.base_interval), self.max_interval)
 
     def before_step(self, step: int, fetches: Any, feeds: Any, batch: Any) -> None:
         # A step may run no split or several, so it is counted in `after_step` and not here.
-        firings = self._firings
-        fires, self._firings = self.run_condition(step, True), firings
+        firings = self.counter
+        fires, self.counter = self.run_condition(step, True), firings
         if fires:
             for hook in self.hooks:
                 hook.before_step(step, fetches, feeds, batch)
@@ -114,7 +105,7 @@ class IntervalHook(Hook):
         if self.run_condition(step, False):
             for hook in self.hooks:
                 hook.after_step(step, last_results)
-            self._firings += 1
+            self.counter += 1
             self.maybe_modify(step)
 
     def after_epoch(self, epoch: int) -> None:
@@ -125,11 +116,11 @@ class IntervalHook(Hook):
         call_at_exception(self.hooks, exception)
 
     def _capture(self) -> tuple[int, int, int]:
-        return self._first_interval, self.base_interval, self._firings
+        return self._first_interval, self.base_interval, self.counter
 
     def _restore(self, state: tuple[int, int, int]) -> None:
         if state[0] == self._first_interval:  # An interval that was edited in the script wins.
-            self.base_interval, self._firings = min(state[1], self.max_interval), state[2]
+            self.base_interval, self.counter = min(state[1], self.max_interval), state[2]
 
 
 def with_children(hooks: Iterable[Hook]) -> list[Hook]:

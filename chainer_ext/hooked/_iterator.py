@@ -6,10 +6,10 @@ from typing import Any, Iterable, Mapping
 
 from chainer_ext._log import logger
 from chainer_ext._mpi.ranks import CommArgument
-from chainer_ext._state.nesting import walk
-from chainer_ext.hooked import _adapter
+from chainer_ext.hooked._driver import Driver
 from chainer_ext.hooked._hook import Hook
 from chainer_ext.hooked._interval_hooks import require_positive
+from chainer_ext.hooked._nesting import walk
 from chainer_ext.hooked._splits import require_splits
 
 
@@ -17,7 +17,7 @@ class PyHookedModelIterator:
     """A training loop for any framework, which a signal stops between two steps.
 
     Derive from it and define ``step_ops``. Steps are lazy: one runs only if a hook retrieves its
-    results, so most loops want ``hook_freq=1`` and an ``ExpandHook``.
+    results, so most loops want an ``ExpandHook``.
 
     Args:
         config: A dict. The loop reads ``num_steps``, ``max_batches_per_epoch``, ``test_mode``
@@ -41,7 +41,7 @@ class PyHookedModelIterator:
         root: Any,
         model: Any,
         datasets: Mapping[str, Any],
-        hook_freq: int = 100,
+        hook_freq: int = 1,
         num_epochs: int = 100,
         hooks: Iterable[Hook] = (),
         bar_position: int = 0,
@@ -68,7 +68,7 @@ class PyHookedModelIterator:
         self._global_step = self._batch_step = self._epoch_step = 0
         self._split: str | None = None
         # The name is long, so that no subclass has it.
-        self._chainer_ext_setup = _adapter.LoopSetup(comm)
+        self._chainer_ext_setup = Driver(self, comm)
 
     def step_ops(self) -> Any:
         """Return what a step runs: a callable, or nested dicts and lists of them."""
@@ -88,7 +88,7 @@ class PyHookedModelIterator:
             SystemExit: After SIGINT, SIGTERM or SIGUSR1, or near a ``SnapshotHook``'s time limit.
                 Its status is ``config["exit_code"]``, or 0.
         """
-        _adapter.iterate(self, self._chainer_ext_setup, batches)
+        self._chainer_ext_setup.iterate(batches)
 
     def make_feeds(self, batch: Any) -> Any:
         """Return the ops' arguments: a copy of the batch's nesting, which hooks may change."""

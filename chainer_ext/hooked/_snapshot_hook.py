@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import re
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
-from chainer_ext._chainer.tracked import TrackedObjects
-from chainer_ext._engine.checkpointer import ROLLBACK, Checkpointer
+from chainer_ext._compat import require_chainer
+from chainer_ext._engine import checkpointer
+from chainer_ext._engine.checkpointer import COMMAND, ROLLBACK, Checkpointer, Save, Trigger
 from chainer_ext._engine.clocks import find_deadline, timer_for
-from chainer_ext._engine.engine import Engine, PlannedSave
-from chainer_ext._engine.history import RunFolder
-from chainer_ext._engine.rewinder import ABANDONED, Rewinder
+from chainer_ext._engine.resuming import Request
 from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
-from chainer_ext._log import logger
-from chainer_ext._mpi import snapshots
-from chainer_ext._mpi.ranks import find_ranks
-from chainer_ext._npz import background
-from chainer_ext._state import stateful
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import require_count
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
-from chainer_ext.hooked._adapter import HookedAdapter, SafePointHook, is_nested
-from chainer_ext.hooked._data_position import DataPosition
-from chainer_ext.hooked._epoch_loop import LoopPosition
-from chainer_ext.hooked._interval_hooks import with_children
-from chainer_ext.hooked._parts import HookedState
-from chainer_ext.hooked._resumption import Resumption
+from chainer_ext._store.snapshot_store import SaveOptions
+from chainer_ext.hooked._driver import SafePointHook
+from chainer_ext.hooked._nesting import walk
+from chainer_ext.hooked._state import HookedState
 
 if TYPE_CHECKING:
     from chainer_ext.hooked._iterator import PyHookedModelIterator
@@ -48,8 +40,8 @@ class SnapshotHook(SafePointHook):
     Args:
         iterator: The loop. Its counters, its place in the data and the generators are saved too.
         directory: The folder for the snapshots.
-        objects: A dict, which may be nested, of Chainer links and optimizers, NumPy or CuPy
-            arrays, and random generators. They are restored in place.
+        objects: A dict, which may be nested, of anything that :meth:`Manager.track` takes. They
+            are restored in place.
         interval: Save in the background every so many steps, or every so often: a ``timedelta``,
             or a pair such as ``(30, "second")``. ``"auto"`` is as for the Manager; give ``keep``
             with it. The default is after each epoch.
@@ -58,6 +50,7 @@ class SnapshotHook(SafePointHook):
         time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
             passed since the hook was made. The default follows ``SLURM_JOB_END_TIME``;
             ``math.inf`` sets no limit.
+        mirror: As for :class:`Manager`.
     """
 
     def __init__(
@@ -69,6 +62,7 @@ class SnapshotHook(SafePointHook):
         *,
         keep: int | None = None,
         time_limit: float | datetime.timedelta | None = None,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(iterator)
         self._timer = timer_for(interval)
@@ -86,10 +80,15 @@ class SnapshotHook(SafePointHook):
             require_count("keep", keep, 1)
         self._keep = keep
         self._deadline = find_deadline(time_limit)
-        self._store = SnapshotStore(scratch.redirect(local_path(directory)))
-        self._objects = TrackedObjects(objects)
-        self._resume_asked = self._found_nothing = self._allows_pickle = False
-        self._commanded_step: int | None = None
+        self._directory = scratch.redirect(local_path(directory))
+        self._mirror = checkpointer.mirror_at(mirror)
+        if not isinstance(objects, dict):
+            raise TypeError(
+                "objects must be a dict such as {'model': model, 'optimizer': optimizer}, and is "
+                f"of type {type(objects).__name__}."
+            )
+        walk(objects, lambda obj: require_chainer() if hasattr(obj, "serialize") else None)
+        self._state = HookedState(iterator, objects)
 
     def resume(
         self,
@@ -97,6 +96,8 @@ class SnapshotHook(SafePointHook):
         *,
         fallback: str | os.PathLike[str] | None = None,
         allow_pickle: bool = False,
+        reshard: bool = False,
+        accept_changes: bool = False,
     ) -> bool:
         """Restore the newest undamaged snapshot in the folder, or the file at ``path``.
 
@@ -105,7 +106,7 @@ class SnapshotHook(SafePointHook):
         Args:
             path: A snapshot of a hooked loop, or a folder of them.
             fallback: Resume from this instead, but only if the folder has no snapshot.
-            allow_pickle: Needed only if a ``serialize`` method of yours stores a Python object.
+            allow_pickle: As for :meth:`Manager.resume`, like ``reshard`` and ``accept_changes``.
 
         Returns:
             Whether there was a snapshot.
@@ -115,137 +116,86 @@ class SnapshotHook(SafePointHook):
                 which are then unchanged.
             FileNotFoundError: If there is nothing at ``path``.
         """
-        iterator = self._iterator
-        self._resume_asked = self._setup.resume_asked = True
-        self._allows_pickle = allow_pickle
-        snapshot = Engine(lambda: find_ranks(self._setup.comm)).resume(
-            HookedState(iterator, self._objects),
-            lambda: self._store.resume_candidates(path, fallback),
-            allow_pickle,
+        driver, earlier = self._driver, self._driver.main_state
+        request = Request(allow_pickle, reshard, accept_changes, bool(path), fallback)
+        find = functools.partial(self._checkpointer().candidates, path, fallback)
+        is_restored = driver.engine.resume(find, request, self._state) is not None
+        driver.main_state = self._state if is_restored else earlier
+        return is_restored
+
+    def _attach(self) -> None:
+        driver, engine = self._driver, self._driver.engine
+        driver.main_state = driver.main_state or self._state
+        driver.deadlines.append(self._deadline)
+        self._state.attach(driver.epochs)
+        engine.hold(self, self._directory)
+        snapshots = self._checkpointer()
+        snapshots.is_main = engine.restored is None or driver.main_state is self._state
+        engine.join(snapshots)
+
+    def _checkpointer(self) -> _StepSnapshots:
+        snapshots = _StepSnapshots(
+            self._driver.engine, self._state, lambda: self._directory, self._trigger, self._mirror
         )
-        self._found_nothing = snapshot is None
-        if snapshot is None:
-            return False
-        hooks = with_children([*iterator.hooks, *iterator.epoch_hooks])
-        data = DataPosition(iterator, hooks, self._objects, {})
-        data.restore_rng_state(snapshot.document["position"]["chance"])
-        iterator.set_global_step(snapshot.record.iteration)
-        self._setup.resumption = Resumption(snapshot, self._objects)
-        return True
+        snapshots.keep = self._keep
+        return snapshots
 
-    def _attach(self, adapter: HookedAdapter, stack: contextlib.ExitStack) -> None:
-        engine, objects, resumption = adapter.engine, self._objects, adapter.resumption
-        engine.ranks.run_on_all(objects.arrays)  # Fail now, rather than at the first save.
-        data = adapter.data_position(objects)
-        engine.hold(self, self._store.directory)
-        stack.callback(background.release)
-        cuda = objects.chainer_objects.cuda_random() if objects.chainer_objects else None
-        if cuda is not None and cuda.is_active:
-            adapter.cuda.append(cuda)
-            stack.callback(cuda.close)
-        if objects.chainer_objects is not None:
-            adapter.gradients.extend(objects.chainer_objects.gradients.values())
-        record = resumption.snapshot.record if resumption else None
-        self._commanded_step = record.iteration if record and record.notes["commanded"] else None
-        is_resumed = resumption is not None and resumption.objects is objects
-        is_main = is_resumed or resumption is None
-        engine.folders.append(
-            RunFolder(self._store.directory, HookedState.kind, "the hook's resume({!r})", is_main)
-        )
-        checkpointer = Checkpointer(
-            engine,
-            HookedState(self._iterator, objects, adapter),
-            self._timer or self._step_trigger(adapter),
-            self._plan,
-            resumed_from=record if is_resumed else None,
-        )
-        adapter.checkpointers.append(checkpointer)
-        checkpointer.attach()
-        if self._deadline is not None and not is_nested():
-            adapter.interrupter.add_deadline(self._deadline, engine.ranks.run_on_all(self._size))
-        if engine.ranks.rank == 0:
-            data.warn_of_prefetching()
-            if not (self._resume_asked or self._iterator.get_global_step()):
-                self._warn_of_fresh_start()
-
-    def _rewinder(self, adapter: HookedAdapter) -> Rewinder:
-        """Return what takes the running loop back to one of this hook's snapshots."""
-        state = HookedState(self._iterator, self._objects, adapter)
-
-        def restore(find: snapshots.Find) -> None:
-            snapshot = adapter.engine.resume(state, find, self._allows_pickle, live=True)
-            assert snapshot is not None
-            record = snapshot.record
-            self._iterator.set_global_step(record.iteration)
-            self._commanded_step = record.iteration if record.notes["commanded"] else None
-            adapter.resumption = Resumption(snapshot, self._objects)
-            adapter.loop.position = LoopPosition(**snapshot.document["place"])
-
-        def save_present() -> None:
-            adapter.engine.save(state, self._plan_file(ABANDONED))
-
-        return Rewinder(adapter.engine, state.kind, [self._store.directory], save_present, restore)
-
-    def _step_trigger(self, adapter: HookedAdapter) -> Callable[[], bool]:
-        """Return a trigger for every ``interval`` steps, or for the start of each later epoch."""
-        iterator, loop, steps = self._iterator, adapter.loop, self._steps
-        last_step, is_first = iterator.get_global_step(), True
+    def _trigger(self) -> Trigger:
+        """Return a trigger for the interval, or for the start of each later epoch."""
+        epochs, is_first = self._driver.epochs, True
+        get_step, steps = self._iterator.get_global_step, self._steps
+        last_step = get_step()
 
         def at_interval() -> bool:
             nonlocal last_step
-            before, last_step = last_step, iterator.get_global_step()
+            before, last_step = last_step, get_step()
             return last_step != before and last_step % (steps or 1) == 0
 
         def at_new_epoch() -> bool:
             nonlocal is_first
             was_first, is_first = is_first, False
-            return not (was_first or loop.position.begun) and loop.position.split is None
+            return not (was_first or epochs.position.begun) and epochs.position.split is None
 
-        return at_new_epoch if steps is None else at_interval
+        return self._timer or (at_new_epoch if steps is None else at_interval)
 
-    def _plan(self, reason: str) -> PlannedSave | None:
+
+class _StepSnapshots(Checkpointer):
+    """Names each snapshot by its step, and keeps the newest ``keep`` and those of commands."""
+
+    way_back = "the hook's resume({!r})"
+    resume_call = "the SnapshotHook's resume() before iterate()"
+    keep: int | None = None
+    _commanded_step: int | None = None
+
+    def names_for(self, record: Record) -> tuple[str, str | None]:
+        return f"snapshot_step_{record.iteration}.npz", None
+
+    def plan(self, reason: str) -> Save | None:
         if reason == ROLLBACK:
             return None  # The restored snapshot stays in the folder.
-        return self._plan_file(reason)
-
-    def _plan_file(self, reason: str) -> PlannedSave:
-        step = int(self._iterator.get_global_step())
-        if reason == "command":
+        step, restored = self.engine.loop.progress().iteration, self.engine.restored
+        is_restored = restored is not None and restored.record.iteration == step
+        if reason == COMMAND or (restored and is_restored and restored.record.notes["commanded"]):
             self._commanded_step = step
-        prune = None if self._keep is None else self._prune
+        prune = None if self.keep is None else self._prune
         options = SaveOptions(f"snapshot_step_{step}.npz", on_saved=prune)
-        return PlannedSave(
-            self._store, options, reason, {"commanded": step == self._commanded_step}
-        )
+        return Save(self.store, options, reason, {"commanded": step == self._commanded_step})
 
-    def _size(self) -> int:
-        arrays = stateful.capture(self._objects.parts("objects"))
-        return sum(array.nbytes for array in arrays.values())
+    def after_rollback(self) -> None:
+        super().after_rollback()
+        self._commanded_step = None
 
     def _prune(self) -> None:
         with contextlib.suppress(OSError):  # The next save tries again.
-            files = self._own_files()
+            files = [
+                (os.path.basename(path), record)
+                for path, record, _ in self.store.newest_first()
+                if record is not None and record.kind == self.engine.loop.kind
+                if _NAME.fullmatch(os.path.basename(path))
+            ]
             lineage = Lineage.of(files[0][1]) if files else Lineage.new()
             # After going back, the abandoned files go first. They have been set aside.
             files.sort(key=lambda file: not lineage.includes(file[1]))
-            for path, record in files[self._keep :]:
+            for name, record in files[self.keep :]:
                 if not record.notes.get("commanded"):
-                    self._store.prune(os.path.basename(path))
-
-    def _warn_of_fresh_start(self) -> None:
-        with contextlib.suppress(OSError):
-            for path, _ in self._own_files()[:1]:
-                logger.warning(
-                    "Starting afresh, although there is a snapshot, %s, which this run may "
-                    "replace. To go on from it, call the SnapshotHook's resume() before iterate().",
-                    path,
-                )
-
-    def _own_files(self) -> list[tuple[str, Record]]:
-        """List the snapshots that a hook like this one wrote, newest first."""
-        return [
-            (path, record)
-            for path, record, _ in self._store.newest_first()
-            if record is not None and record.kind == HookedState.kind
-            if _NAME.fullmatch(os.path.basename(path))
-        ]
+                    self.store.prune(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import os
 import pickle
@@ -12,17 +11,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
-from chainer_ext._engine.clocks import find_deadline
-from chainer_ext._engine.signals import SignalWatch
+from chainer_ext._engine import checkpointer
+from chainer_ext._engine.checkpointer import FINISHED, STOPPED, Trigger
+from chainer_ext._engine.clocks import Deadline, count_and_unit, find_deadline, timer_for
+from chainer_ext._engine.resuming import Request
 from chainer_ext._log import logger
-from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, mark_collective
-from chainer_ext._npz import background
 from chainer_ext._state.stateful import Value
 from chainer_ext._store.record import Record
 from chainer_ext.manager import _result
-from chainer_ext.manager._folder import ManagedFolder
-from chainer_ext.manager._schedule import make_trigger
+from chainer_ext.manager._latest import LatestSnapshots, checked_arguments
 from chainer_ext.manager._series import series_of
 
 if TYPE_CHECKING:
@@ -81,33 +79,28 @@ class Manager:
 
         from chainer_ext._chainer.adapter import TrainerAdapter
         from chainer_ext._chainer.layout import has_finished
-        from chainer_ext._chainer.state.trainer import TrainerState
-        from chainer_ext.manager._policy import ManagerPolicy
 
         if not isinstance(trainer, chainer.training.Trainer):
             raise TypeError(f"Manager takes a tag and then a Chainer Trainer, not {trainer!r}.")
-        if exit_code is not None and exit_code not in range(256):
-            raise ValueError(f"exit_code must be from 0 to 255, or None; not {exit_code!r}.")
-        self._folder = ManagedFolder(lambda: trainer.out, "trainer", keep, mirror)
-        periodic, deadline = make_trigger(trigger), find_deadline(time_limit)
-        self._tag = tag
-        self._trainer = trainer
+        self._watch = checked_arguments(trigger, exit_code, signals, "a Chainer trigger")
+        self._tag, self._trainer, self._trigger, self._exit_code = tag, trainer, trigger, exit_code
+        self._deadline = find_deadline(time_limit)
         self._given_result = result
         self._result = _result.completed(result)
-        self._exit_code = exit_code
-        self._watch = SignalWatch([signals] if isinstance(signals, int) else signals)
         adapter = self._adapter = TrainerAdapter.of(trainer, comm)
-        assert isinstance(adapter.state, TrainerState)
-        adapter.state.tag = str(tag)
+        self._engine = engine = adapter.engine
+        self._snapshots = LatestSnapshots(
+            engine, lambda: trainer.out, self._make_trigger, keep, mirror
+        )
+        self._snapshots.is_on = is_snapshot
+        self._snapshots.way_back = "manager.resume({!r})"
+        self._snapshots.resume_call = "manager.resume() before trainer.run()"
+        self._overheard: Trigger = None
+        adapter.tag, adapter.prepare = str(tag), self._prepare
         # `resume` merges the saved result, as that depends on how the saved run had ended.
         adapter.state.more_parts["run/result"] = Value(lambda: self._result, lambda saved: None)
-        adapter.engine.on_begin.append(self._warn_if_not_entered)
-        self._policy = ManagerPolicy(
-            adapter, self._watch, periodic, deadline, is_snapshot, self._folder, self._result
-        )
         self._allow_to_run = True
         self._recorded = has_finished(trainer)
-        self._entered: contextlib.ExitStack | None = None
 
     @property
     def result(self) -> dict[str, Any]:
@@ -141,6 +134,7 @@ class Manager:
         fallback: str | os.PathLike[str] | None = None,
         allow_pickle: bool = False,
         reshard: bool = False,
+        accept_changes: bool = False,
     ) -> bool:
         """Restore the newest undamaged snapshot in ``trainer.out``, or the file at ``path``.
 
@@ -150,6 +144,8 @@ class Manager:
                 if a save has said that a tracked value is pickled.
             reshard: Go on even if the snapshot is of another number of ranks. The result is then
                 no longer the unbroken run's.
+            accept_changes: Go on even if the dataset has other examples, if the snapshot has
+                another tag, or if it ends a finished run whose settings the script has changed.
             fallback: Resume from this instead, but only if ``trainer.out`` has no snapshot. A
                 script that branches from another run's file can then be requeued.
 
@@ -161,28 +157,17 @@ class Manager:
                 which is then unchanged. Also if the mirror cannot be reached.
             FileNotFoundError: If there is nothing at ``path``.
         """
-        folder, ranks = self._folder, self._adapter.ranks
-        snapshot = self._adapter.resume(
-            lambda: folder.resume_candidates(path, fallback),
-            allow_pickle=allow_pickle,
-            reshard=reshard,
-        )
+        request = Request(allow_pickle, reshard, accept_changes, bool(path), fallback)
+        snapshot = self._adapter.resume(lambda: self._snapshots.candidates(path, fallback), request)
         if snapshot is None:
             return False
-        folder.note_resume(snapshot)
-        if snapshot.record.tag not in (None, str(self._tag)) and ranks.rank == 0:
-            logger.warning(
-                "%s was saved under the tag %r, not %r. Give each training a folder of its own.",
-                snapshot.path,
-                snapshot.record.tag,
-                str(self._tag),
-            )
+        ranks = self._engine.ranks
         if snapshot.record.reason == "stock":
             saved = ranks.on_root(lambda: _hdnnp_result(snapshot.path, allow_pickle))
         else:
             saved = snapshot.document.get("run", {}).get("result")
         if saved is not None:
-            if snapshot.record.reason in ("finished", "stopped"):
+            if snapshot.record.reason in (FINISHED, STOPPED):
                 seconds = snapshot.record.notes["elapsed_time"]
                 _result.retract(self._result, saved, self._tag, seconds)
             _result.merge(self._result, saved)
@@ -217,16 +202,45 @@ class Manager:
         self._allow_to_run = True
 
     def _newest_record(self) -> Record | None:
-        self._folder.fetch_from_mirror()
-        records = (file.record for file in self._folder.store.newest_first())
+        self._snapshots.candidates(None, None)  # It brings the folder up to date with the mirror.
+        records = (file.record for file in self._snapshots.store.newest_first())
         return next((record for record in records if record and record.kind == "trainer"), None)
 
-    def _warn_if_not_entered(self) -> None:
-        if self._adapter.interrupted_error is None and self._adapter.ranks.rank == 0:
-            logger.warning(
+    def _prepare(self) -> Deadline | None:
+        """Take part in the ``trainer.run()`` that has reached its first safe point."""
+        from chainer_ext._chainer.slow_extensions import SlowExtensionGuard
+
+        engine = self._engine
+        if not engine.is_open:
+            engine.warn(
                 "The Manager takes no signal and saves nothing, as trainer.run() was called "
                 "outside its `with` block."
             )
+            return None
+        engine.join(self._snapshots)
+        engine.join(SlowExtensionGuard(self._snapshots, self._trainer))
+        engine.join(_result.InterimResult(self._snapshots, self._result))
+        if engine.lineage is None and self._trainer.updater.iteration:
+            engine.warn(
+                "The trainer was loaded without its random state, so this resume is not exact. "
+                "Load its snapshot with manager.resume(path) instead."
+            )
+        return self._deadline
+
+    def _make_trigger(self) -> Trigger:
+        from chainer_ext._chainer import stop_triggers
+        from chainer_ext._chainer.trigger_proxy import overhear
+
+        trigger, trainer = self._trigger, self._trainer
+        if trigger is None or trigger is self._adapter.stop_condition.trigger:
+            return None  # A stop trigger fires at the end, which is saved in any case.
+        if not callable(trigger):
+            return timer_for(trigger) or checkpointer.every(self._engine, *count_and_unit(trigger))
+        self._overheard = self._overheard or overhear(trainer, trigger)
+        if self._overheard is not None:
+            return self._overheard
+        stop_triggers.start_from_now(trigger, trainer)
+        return checkpointer.after_each_update(self._engine, lambda: trigger(trainer))
 
     if not TYPE_CHECKING:  # A type checker would accept any attribute.
 
@@ -240,19 +254,11 @@ class Manager:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __enter__(self) -> Manager:
-        if self._entered is not None:
+        if self._engine.is_open:
             raise RuntimeError("This Manager has been entered already.")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._watch)  # First, as starting MPI takes a while.
-            ranks = self._adapter.ranks
-            with self._adapter.taking_folder():
-                stack.enter_context(snapshots.holding(ranks, self._trainer.out))
-            stack.callback(background.release)
-            self._watch.ready(ranks)
-            self._adapter.install()
-            self._policy.attach()
-            stack.callback(self._policy.detach)
-            self._entered = stack.pop_all()
+        self._adapter.install()
+        with self._adapter.taking_folder():
+            self._engine.open(self._watch, self._trainer.out)
         return self
 
     def __exit__(
@@ -264,23 +270,18 @@ class Manager:
         from chainer_ext._chainer.adapter import BUILD_A_NEW_TRAINER
         from chainer_ext._chainer.layout import has_finished
 
-        stack, self._entered = self._entered or contextlib.ExitStack(), None
-        trainer, policy, late = self._trainer, self._policy, None
-        with stack:
-            if kind is RuntimeError and str(error) == _RUN_TWICE and has_finished(trainer):
-                raise RuntimeError(f"{error}. {BUILD_A_NEW_TRAINER}") from None
-            if has_finished(trainer) and not self._recorded:
-                self._recorded = True
-                _result.record(self._result, self._tag, trainer.elapsed_time, trainer.observation)
-            if error is not None:
-                self._adapter.ranks.fail(error)
-            elif policy.interruption is None:
-                late = policy.take_late_signal()
-        interrupted = policy.interruption is not None and error in (None, policy.interruption)
-        if interrupted and self._exit_code is not None:
-            raise SystemExit(self._exit_code) from None
-        if late is not None:
-            raise mark_collective(late)
+        trainer, adapter = self._trainer, self._adapter
+        is_run_twice = kind is RuntimeError and str(error) == _RUN_TWICE and has_finished(trainer)
+        if has_finished(trainer) and not self._recorded:
+            self._recorded = True
+            _result.record(self._result, self._tag, trainer.elapsed_time, trainer.observation)
+        try:
+            self._engine.close(error, self._exit_code)
+        finally:
+            if adapter.has_run:
+                adapter.uninstall()
+        if is_run_twice:
+            raise RuntimeError(f"{error}. {BUILD_A_NEW_TRAINER}") from None
 
 
 def _hdnnp_result(snapshot: str, allow_pickle: bool) -> Any:

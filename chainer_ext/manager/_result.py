@@ -3,12 +3,39 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import os
+import pickle
 from typing import Any, Dict, Mapping
 
+from chainer_ext._engine.checkpointer import INTERRUPTED, Checkpointer
+from chainer_ext._engine.member import Member
+from chainer_ext._fs import atomic
+from chainer_ext._log import logger
 from chainer_ext._store.plain import without_arrays
 
 Result = Dict[str, Any]
 INTERIM_RESULT = "interim_result.pickle"  # Where HDNNP keeps it, in trainer.out.
+
+
+class InterimResult(Member):
+    """Keeps that file while the run is interrupted. A resume takes the result from the snapshot."""
+
+    def __init__(self, checkpointer: Checkpointer, result: Result) -> None:
+        self._checkpointer, self._result = checkpointer, result
+
+    def end(self, outcome: str) -> None:
+        if self._checkpointer.engine.ranks.rank > 0 or not self._checkpointer.is_on:
+            return
+        path = self._checkpointer.store.path(INTERIM_RESULT)
+        if outcome != INTERRUPTED:
+            with contextlib.suppress(OSError):
+                os.remove(path)
+            return
+        try:
+            atomic.write_bytes(path, pickle.dumps(self._result))
+        except Exception as error:
+            logger.warning("%s was not written (%s).", path, error)
 
 
 def completed(result: Result | None) -> Result:

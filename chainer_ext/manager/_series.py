@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from chainer_ext._engine.engine import FINISHED, STOPPED
+from chainer_ext._engine.checkpointer import FINISHED, STOPPED
 from chainer_ext._store.record import Record
 
 
@@ -24,7 +24,7 @@ class Series:
     resumed_time: float | None = None
 
     def skips(self, tag: str, newest: Record) -> bool:
-        """Say, by its folder's newest snapshot, whether a training ended before ``resume_tag``."""
+        """Say whether this training finished before the interrupted one, and can be skipped."""
         # Where the trainings share a folder, a later one has replaced this one's last snapshot.
         is_done = newest.reason in (FINISHED, STOPPED) or not newest.order or newest.tag != tag
         return is_done and self.resumed_time is None

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from chainer_ext._engine import safe_point
+from chainer_ext._engine.member import Member
 from chainer_ext._mpi.ranks import Ranks
 
 if TYPE_CHECKING:
     from chainer.training import Updater
 
 
-class EpochCounter:
+class EpochCounter(Member):
     """Follows the updater at every iteration, whatever the extension's trigger.
 
     Attributes:
         mark: The number of whole epochs, and the iteration at which the last one ended.
         error: What rank 0 failed with in this iteration, to be raised on every rank.
     """
-
-    order = safe_point.RECORDS
 
     def __init__(self, ranks: Ranks) -> None:
         self.mark = 0, 0

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Union
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
-from chainer_ext._engine.engine import INTERRUPTED
+from chainer_ext._engine.checkpointer import INTERRUPTED
+from chainer_ext._engine.member import Member
 from chainer_ext._fs import scratch
 from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._store.retention import Best
@@ -192,9 +192,7 @@ class Persist:
             return
         model = None if self._no_model_saving else models.of(trainer)
         if self._increment:
-            out = (
-                adapter.trainer.out if adapter is not None and adapter.engine.resume_asked else None
-            )
+            out = adapter.trainer.out if adapter is not None and adapter.engine.request else None
             self._run_dirs = RunDirAllocator(folder_of(self._path), out)
         checker = (
             self._run_dirs.take(saved.get("folder")) if self._run_dirs else Checker(self._path)
@@ -307,9 +305,7 @@ class Persist:
         adapter.engine.join(self._epochs)
         adapter.attach(self)
         # It begins at the first safe point, as a later initializer may yet load a snapshot.
-        adapter.engine.on_begin.append(functools.partial(self._begin, adapter))
-        adapter.engine.on_end.append(functools.partial(self._end, adapter))
-        adapter.engine.on_rollback.append(functools.partial(self._roll_back, adapter))
+        adapter.engine.join(_Recording(self, adapter))
 
     def serialize(self, serializer: AbstractSerializer) -> None:
         """Save or load the folder's name and the rows not yet synced. The trainer calls this."""
@@ -350,10 +346,6 @@ class Persist:
         adapter.ranks.run_on_all(rewind)
         self._begin(adapter)
 
-    def _end(self, adapter: TrainerAdapter, outcome: str) -> None:
-        if outcome != INTERRUPTED:
-            adapter.ranks.run_on_all(lambda: self.after_proc(adapter.trainer))
-
     def _begun(self, what: str, error: type[Exception] = ValueError) -> Checker:
         if self._start_is_pending:
             self._start_is_pending = False
@@ -386,6 +378,23 @@ class Persist:
         if self._recorder is not None and self._is_live:
             self._is_live = False
             self._recorder.close()
+
+
+class _Recording(Member):
+    """Tells a `Persist` how its trainer's run goes."""
+
+    def __init__(self, persist: Persist, adapter: TrainerAdapter) -> None:
+        self._persist, self._adapter = persist, adapter
+
+    def begin(self) -> None:
+        self._persist._begin(self._adapter)
+
+    def after_rollback(self) -> None:
+        self._persist._roll_back(self._adapter)
+
+    def end(self, outcome: str) -> None:
+        if outcome != INTERRUPTED:
+            self._adapter.ranks.run_on_all(lambda: self._persist.after_proc(self._adapter.trainer))
 
 
 def _identity(path: str) -> tuple[int, int]:

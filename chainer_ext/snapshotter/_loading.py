@@ -11,11 +11,11 @@ from typing import Any, Iterator, Mapping
 
 from chainer_ext._chainer import conversion
 from chainer_ext._log import logger
-from chainer_ext._npz import background
 from chainer_ext._npz.errors import DamagedError, SnapshotError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store import opening, params
 from chainer_ext._store.record import PREFIX
+from chainer_ext._store.snapshot_store import wait_for_writer
 from chainer_ext.snapshotter import _finding
 
 _IN_A_TRAINER = {
@@ -26,7 +26,7 @@ _IN_A_TRAINER = {
 
 def load(folder: str, itr: int | str, into: Any, allow_pickle: bool) -> Any:
     objects = dict(_targets(into, "")) if into is not None else {}
-    background.wait()
+    wait_for_writer()
     entries = _finding.candidates(folder, itr)
     try:
         while entries and entries[0].path.endswith(".pkl"):

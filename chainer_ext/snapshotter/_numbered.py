@@ -8,11 +8,10 @@ import os
 from typing import Any, Mapping
 
 from chainer_ext._fs import files
-from chainer_ext._npz import background
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import opening
 from chainer_ext._store.retention import Best, Retention
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 from chainer_ext.snapshotter._finding import LAST, name_of
 
 
@@ -61,12 +60,12 @@ class NumberedSnapshots:
 
     def missing(self, itr: int, iteration: int) -> list[str]:
         """Return those files of ``itr`` that a run resumed at this iteration has yet to write."""
-        background.wait()
+        wait_for_writer()
         return [n for n in self.names(itr) if _iteration_in(self.store.path(n)) < iteration]
 
     def last_is_after(self, iteration: int) -> bool:
         """Say whether ``params.npz`` is there, and was saved after this iteration."""
-        background.wait()
+        wait_for_writer()
         return _iteration_in(self.store.path(LAST)) > iteration
 
     def forget_listing(self) -> None:

@@ -9,6 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
 from chainer_ext._chainer import conversion, metrics
+from chainer_ext._engine.resuming import Request
 from chainer_ext._fs import atomic, scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
@@ -173,9 +174,16 @@ class Snapshotter:
         return _loading.load(os.fspath(load_dir), _finding.parse(itr), into, allow_pickle)
 
     def restore(
-        self, trainer: Trainer, itr: int | str = "last", *, allow_pickle: bool = False
+        self,
+        trainer: Trainer,
+        itr: int | str = "last",
+        *,
+        allow_pickle: bool = False,
+        accept_changes: bool = False,
     ) -> bool:
         """Resume a trainer exactly. Call it on every rank, after attaching the other extensions.
+
+        ``allow_pickle`` and ``accept_changes`` are as for :meth:`Manager.resume`.
 
         Returns:
             Whether there was a snapshot. A number that is missing raises ``FileNotFoundError``.
@@ -183,10 +191,8 @@ class Snapshotter:
         from chainer_ext._chainer.adapter import TrainerAdapter
 
         find = functools.partial(self._find_trainer, _finding.parse(itr))
-        return (
-            TrainerAdapter.of(trainer, self._comm).resume(find, allow_pickle=allow_pickle)
-            is not None
-        )
+        request = Request(allow_pickle, accept_changes=accept_changes, is_named=itr != "last")
+        return TrainerAdapter.of(trainer, self._comm).resume(find, request) is not None
 
     def initialize(self, trainer: Trainer) -> None:
         """Prepare to save the trainer. The trainer calls this."""

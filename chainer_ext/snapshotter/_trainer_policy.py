@@ -6,9 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from chainer_ext._chainer import metrics
-from chainer_ext._engine.checkpointer import ROLLBACK, Checkpointer
-from chainer_ext._engine.engine import INTERRUPTED, PlannedSave
-from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine import member
+from chainer_ext._engine.checkpointer import INTERRUPTED, ROLLBACK, Checkpointer, Save
 from chainer_ext._log import logger
 from chainer_ext._store.snapshot_store import SaveOptions
 from chainer_ext.snapshotter import _finding
@@ -18,11 +17,16 @@ if TYPE_CHECKING:
     from chainer_ext._chainer.adapter import TrainerAdapter
 
 
-class TrainerPolicy:
+class TrainerPolicy(Checkpointer):
     """Saves the trainer at the safe point of each iteration in which the extension was called.
 
     A run that resumes in such an iteration finishes that save, in case a kill cut it off.
     """
+
+    # Of two snapshots of one iteration, the one that a resume looks for first is written last.
+    order = member.NUMBERED_SNAPSHOTS
+    is_main = saves_last = waits_for_cut = False
+    way_back = "Snapshotter({!r}).restore(trainer)"
 
     def __init__(
         self, adapter: TrainerAdapter, series: NumberedSnapshots, unit: str, in_background: bool
@@ -31,13 +35,10 @@ class TrainerPolicy:
         self._series = series
         self._unit = unit
         self._due = self._called = False
-        self._checkpointer = Checkpointer(
-            adapter.engine,
-            adapter.state,
-            self._is_due,
-            self._plan,
-            in_background=in_background,
-            saves_last=False,
+        self.in_background = in_background
+        self._extension_trigger: object = None
+        super().__init__(
+            adapter.engine, adapter.state, lambda: series.store.directory, lambda: self._is_due
         )
         consequence = "in an iteration that was saved, so keep_best has nothing to rank"
         best = series.best
@@ -45,24 +46,20 @@ class TrainerPolicy:
 
     def attach(self, trigger: object) -> None:
         """Take part in the run that is starting, given the trigger of the extension."""
-        self._checkpointer.attach()
-        way_back = "Snapshotter({!r}).restore(trainer)"
-        folder = RunFolder(self._series.store.directory, "trainer", way_back, is_main=False)
-        self.adapter.engine.folders.append(folder)
-        self.adapter.engine.on_begin.append(lambda: self._begin(trigger))
-        self.adapter.engine.on_end.append(self._end)
-        self.adapter.engine.on_rollback.append(lambda: self._after_rollback(trigger))
+        self._extension_trigger = trigger
+        self.engine.join(self)
 
     def request_save(self) -> None:
         """Save at the next safe point, or now if the trainer is not running."""
         self._due = self._called = True
         if not self.adapter.in_loop:
-            self._checkpointer.handle(1)
+            self.handle(1)
 
-    def _begin(self, trigger: object) -> None:
+    def begin(self) -> None:
+        super().begin()
         adapter = self.adapter
         if adapter.trainer.updater.iteration:
-            self._due = self._has_just_fired(trigger)
+            self._due = self._has_just_fired(self._extension_trigger)
             if adapter.ranks.rank == 0:
                 self._warn_of_another_unit()
         elif adapter.ranks.rank == 0 and adapter.engine.restored is None:
@@ -73,25 +70,27 @@ class TrainerPolicy:
                     entry.path,
                 )
 
-    def _after_rollback(self, trigger: object) -> None:
+    def after_rollback(self) -> None:
         self._series.forget_listing()
         self._called = False
-        self._due = bool(self.adapter.trainer.updater.iteration) and self._has_just_fired(trigger)
+        self._due = bool(self.adapter.trainer.updater.iteration) and self._has_just_fired(
+            self._extension_trigger
+        )
 
-    def _plan_rollback(self) -> PlannedSave | None:
+    def _plan_rollback(self) -> Save | None:
         """Replace the file that holds the last state, if it is from after the restored one."""
         series, iteration = self._series, self.adapter.trainer.updater.iteration
         if not self.adapter.ranks.on_root(lambda: series.last_is_after(iteration)):
             return None
         notes = {"itr": self._itr(), "metrics": {}}
-        return PlannedSave(series.store, SaveOptions(_finding.LAST), ROLLBACK, notes)
+        return Save(series.store, SaveOptions(_finding.LAST), ROLLBACK, notes)
 
     def _is_due(self) -> bool:
         due, self._due = self._due, False
         # Epochs differ between ranks where shards do, and rank 0's count.
         return due and self.adapter.ranks.rank == 0 and bool(self._series.names(self._itr()))
 
-    def _plan(self, reason: str) -> PlannedSave | None:
+    def plan(self, reason: str) -> Save | None:
         if reason == ROLLBACK:
             return self._plan_rollback()
         itr, names, scores = self.adapter.ranks.on_root(self._choose_names)
@@ -99,9 +98,9 @@ class TrainerPolicy:
             return None
         options = self._series.options(itr, names, scores)
         notes = {"itr": itr, "metrics": scores}
-        return PlannedSave(self._series.store, options, f"{self._unit} {itr}", notes)
+        return Save(self._series.store, options, f"{self._unit} {itr}", notes)
 
-    def _end(self, outcome: str) -> None:
+    def end(self, outcome: str) -> None:
         if self._warning is not None and outcome != INTERRUPTED:
             self._warning.conclude()
 

@@ -16,7 +16,7 @@ from chainer.training import extensions
 
 import chainer_ext
 import rig
-from chainer_ext._chainer.fingerprint import of_dataset
+from chainer_ext._state.fingerprint import of_dataset
 
 
 def said_by_resume(caplog, first, second, prepare=None):

@@ -12,6 +12,7 @@ from chainer import training
 
 import chainer_ext
 from chainer_ext import cli
+from rig import Seen
 
 
 class Weight(chainer.Link):
@@ -54,7 +55,7 @@ class Run:
                 optimizer.setup(Weight())
         iterator = chainer.iterators.SerialIterator(range(10), 1, shuffle=False)
         self.trainer = training.Trainer(Updater(iterator, self.optimizers), stop, out=str(out))
-        self.marks = []
+        self.marks = Seen()
         self.extension = chainer_ext.CommandsExtension(**options)
         self.extension.add_receiver("mark", lambda trainer, body: self.marks.append(body))
         self._actions = {}
@@ -68,7 +69,7 @@ class Run:
 
     def once(self, iteration, function, *args):
         """The same, but not again after a rollback."""
-        pending = [lambda: function(*args)]
+        pending = Seen([lambda: function(*args)])
         return self.at(iteration, lambda: pending and pending.pop()())
 
     def _act(self, trainer):

@@ -31,7 +31,7 @@ def build(kind, launch=0):
 
 def launch(loop, kind, out, number=0, actions=None):
     """Return the weights that a launch ends with, and the steps that it has trained."""
-    training, steps = build(kind, number), []
+    training, steps = build(kind, number), rig.Seen()
 
     def after_step(step):
         steps.append(step)

@@ -11,8 +11,9 @@ import shutil
 import pytest
 from chainer.training import extensions
 from fs.power_loss import Recorder
-from persist import rig
+from persist import records
 
+import rig
 from chainer_ext import CommandsExtension, Manager, Persist, Snapshotter
 from chainer_ext._engine import launcher_events
 
@@ -29,7 +30,7 @@ def launch(folder, on_mark):
     """Returns the iteration that the run resumed at, and all that it ended with."""
     persist = Persist(folder / "model")
     persist.track_best("val/score", "max", keep=2)
-    trainer = rig.build(
+    trainer = records.build(
         folder / "runs/result",
         CommandsExtension(receivers={"mark": lambda trainer, body: on_mark()}),
         Snapshotter(folder / "epochs", "gap_and_last", keep_last=2, background=True),
@@ -42,7 +43,7 @@ def launch(folder, on_mark):
         manager.resume()
         start = trainer.updater.iteration
         trainer.run()
-    record = rig.contents(folder / "model")
+    record = records.contents(folder / "model")
     record["files"] = [name for name in record["files"] if not name.endswith(".tmp")]
     log = json.loads((folder / "runs/result/log").read_text())
     return start, {

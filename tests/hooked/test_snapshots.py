@@ -24,7 +24,7 @@ import rig
 from chainer_ext import ShutdownRequest, SnapshotError, SnapshotHook
 from chainer_ext._npz import background
 from chainer_ext._store import catalog, snapshot_store
-from chainer_ext.hooked import _parts
+from chainer_ext.hooked import _state
 
 KINDS = {
     "lists": lambda: lists(4, 3),
@@ -346,7 +346,7 @@ def test_a_full_disk_warns_at_an_interval_and_is_an_error_on_a_signal(
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_parts, "VERSION", 2)
+        patch.setattr(_state, "VERSION", 3)
         Training(tmp_path).interrupt(0)
     with pytest.raises(SnapshotError, match=r"loop format 2.*Upgrade"):
         Training(tmp_path).snapshots.resume()

@@ -10,7 +10,6 @@ import types
 import numpy
 import pytest
 
-from chainer_ext._state import search
 from chainer_ext._state.generators import Generators
 
 Box = types.SimpleNamespace

@@ -113,7 +113,7 @@ def test_keep_limits_the_older_snapshots(tmp_path, keep, count):
 
 
 def test_by_default_older_snapshots_stay_within_a_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("chainer_ext.manager._folder.DEFAULT_LIMIT", OlderLimit(8, 150_000))
+    monkeypatch.setattr("chainer_ext.manager._latest.DEFAULT_LIMIT", OlderLimit(8, 150_000))
     launch(job.build(tmp_path), until=20, every=1)
     sizes = [path.stat().st_size for path in (tmp_path / "older").iterdir()]
     assert sum(sizes) <= 150_000 < sum(sizes) + max(sizes)

@@ -1,119 +1,122 @@
-"""The randomness around a trainer that Chainer does not save: generators and random splits."""
+"""The randomness around a loop: its generators, its random splits, and its datasets' sizes."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import sys
+from typing import Any, Callable, Mapping
 
-import chainer
 import numpy
 
-from chainer_ext._chainer import layout
-from chainer_ext._chainer.state.held import BOUNDARIES
-from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state.generators import Generators, make_search, not_restored
-from chainer_ext._state.search import Search, is_known
-from chainer_ext._state.stateful import Loading, Stateful
+from chainer_ext._state import generators
+from chainer_ext._state.baseline import Baseline, script_generators
+from chainer_ext._state.holders import Kind, Role
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
-
-_EVERY_LINKS = frozenset(vars(chainer.Chain()))
-_PREFETCHING = (chainer.iterators.MultiprocessIterator, chainer.iterators.MultithreadIterator)
 
 
 class DataState(Stateful):
-    """The generators and splits that some iterators and other objects hold.
+    """They are restored whether or not the run has changed them, as few scripts seed them all.
 
     Args:
-        iterators: They are searched in depth, with their order samplers and datasets.
-        searched: More objects to search in depth.
-        links: Each is searched apart from its sublinks and variables.
-        fixed_sizes: For the iterators whose datasets must keep their size, the script's size.
-        earlier: The part that this one replaces, whose walk of the data it need not repeat.
+        old_roots: Returns further starts of the paths in snapshots of earlier releases.
+
+    Attributes:
+        may_resize: The names of the iterators whose datasets may get another size.
     """
 
-    def __init__(
-        self,
-        iterators: Mapping[str, Any],
-        searched: Mapping[str, Any],
-        links: Mapping[str, chainer.Link],
-        fixed_sizes: Mapping[str, int],
-        earlier: DataState | None = None,
-    ) -> None:
-        self._fixed_sizes = fixed_sizes
-        self._search: Search = earlier._search if earlier else make_search(BOUNDARIES)
-        self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
-        self._generators = Generators(
-            {**links, **searched, **self._iterators},
-            {**drawn_from(self._iterators), **self._iterators, **searched},
-            self._search,
-            lambda: {name: _own_attributes(link) for name, link in links.items()},
-        )
-        self._splits = RandomSplits(self._generators.parts)
+    def __init__(self, baseline: Baseline, old_roots: Callable[[], Mapping[str, Any]]) -> None:
+        self.may_resize: set[str] = set()
+        self._baseline, self._old_roots = baseline, old_roots
+        self._iterators: dict[str, Any] = {}
+        self._scripted_sizes: dict[str, int] = {}
+        self._file = ""
+
+    def add_iterators(self, iterators: Mapping[str, Any]) -> None:
+        self._iterators.update(iterators)
+        self._scripted_sizes = {**self.sizes(), **self._scripted_sizes}
+
+    def sizes(self) -> dict[str, int]:
+        """Return, by name, the size of each iterator's dataset, if it has one."""
+        datasets = {name: getattr(it, "dataset", None) for name, it in self._iterators.items()}
+        return {name: len(it) for name, it in datasets.items() if hasattr(it, "__len__")}  # type: ignore[arg-type]
+
+    def generators(self, *roles: Role) -> dict[str, Any]:
+        """Return the script's global generators and those with these roles, by path."""
+        own = (pair for pair in script_generators() if generators.has_own_state(pair[1]))
+        return {**self._baseline.of_kind(Kind.GENERATOR, *roles), **dict(own)}
+
+    def splits(self) -> dict[str, Any]:
+        """Return what ``scatter_dataset`` and ``split_dataset_random`` have made, by path."""
+        kind = getattr(sys.modules.get("chainer.datasets"), "SubDataset", ())
+        holders = self._baseline.holders.items()
+        return {path: it.obj for path, it in holders if issubclass(type(it.obj), kind)}
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
+        splits = self.splits().items()
         return {
-            "sizes": layout.dataset_sizes(self._iterators),
-            "scripted_sizes": dict(self._fixed_sizes),
-            "splits": self._splits.capture(),
-            **self._generators.capture(),
+            "sizes": self.sizes(),
+            "scripted_sizes": dict(self._scripted_sizes),
+            "splits": {at: numpy.asarray(it._order) for at, it in splits if it._order is not None},
+            **generators.capture(self.generators(Role.OWN, Role.DATA)),
         }
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
-        if saved is None:
-            return
-        for name, size in self._other_sizes(saved).items():
-            if saved.get("scripted_sizes", {}).get(name) != self._fixed_sizes[name]:
+        self._file = loading.source.name
+        for name, size in self._other_sizes(saved).items() if saved else []:
+            assert saved is not None
+            if saved.get("scripted_sizes", {}).get(name) != self._scripted_sizes[name]:
                 raise SnapshotError(
-                    f"{loading.source.name} does not fit: the dataset size of iterator {name!r} is "
+                    f"{self._file} does not fit: the dataset size of iterator {name!r} is "
                     f"{saved['sizes'][name]} in the file and {size} here. Resume with the same "
                     "data, or start a new run and load only the model with load_npz."
                 )
-            # The run itself resized it. `require_sizes` will see whether that is restored.
+            # The run itself resized it. `restore_again` will see whether that is restored.
             _make_room_for_order(self._iterators[name], name, loading)
 
-    def require_sizes(self, saved: Mapping[str, Any], file: str) -> None:
-        """Once all is restored, refuse to go on with a dataset that has not got its size back."""
+    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is not None:
+            self.restore_splits(saved["splits"])
+            self.restore_generators(saved)
+
+    def restore_again(self, saved: Mapping[str, Any] | None, notes: Notes) -> None:
+        if saved is None:
+            return
+        self.restore_splits(saved["splits"])
+        if lost := self.restore_generators(saved):
+            notes.warnings.append(generators.not_restored(lost))
         for name, size in self._other_sizes(saved).items():
             if saved["sizes"][name] != saved.get("scripted_sizes", saved["sizes"]).get(name):
                 raise SnapshotError(
-                    f"{file} does not fit: the run had changed the dataset size of iterator "
+                    f"{self._file} does not fit: the run had changed the dataset size of iterator "
                     f"{name!r} to {saved['sizes'][name]}, and here it is {size}. Resize it again "
                     "in the serialize or initialize method of the extension that did."
                 )
 
-    def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
-        if saved is not None:
-            self.apply(saved)
+    def restore_generators(self, state: Mapping[str, Any]) -> list[str]:
+        """Restore what ``generators.capture`` returned. Returns the paths that are not there."""
+        found, roots = self.generators(*Role), {}
+        if state["generators"].keys() - found.keys():
+            roots = {**self._old_roots(), **self._baseline.roots}
+        return generators.restore(state, found, {**roots, "__main__": sys.modules["__main__"]})
 
-    def apply(self, state: Mapping[str, Any]) -> list[str]:
-        """Give the splits and generators the state that `capture` returned. Returns warnings."""
-        self._splits.restore(state["splits"])
-        lost = self._generators.restore(state)
-        return [not_restored(lost)] if lost else []
-
-    def reseed(self, salt: bytes) -> None:
-        """Give each generator a new state, derived from its present one and from ``salt``."""
-        self._generators.reseed(salt)
-
-    def path_of(self, split: chainer.datasets.SubDataset) -> str | None:
-        """Return the name under which `capture` stores this split's order."""
-        return next((path for path, part in self._generators.parts.items() if part is split), None)
+    def restore_splits(self, orders: Mapping[str, Any]) -> None:
+        for path, order in orders.items():
+            split = self._baseline.find(path)
+            # Resharding gives an order also to a split that the script makes without one.
+            if hasattr(split, "_order") and len(split._dataset) == len(order):
+                # The other parts of the split, such as the test set, share this array.
+                if isinstance(split._order, numpy.ndarray) and split._order.flags.writeable:
+                    split._order[...] = order
+                else:
+                    split._order = order
 
     def _other_sizes(self, saved: Mapping[str, Any]) -> dict[str, int]:
         return {
             name: size
-            for name, size in layout.dataset_sizes(self._iterators).items()
-            if name in self._fixed_sizes and saved["sizes"].get(name, size) != size
+            for name, size in self.sizes().items()
+            if name not in self.may_resize and saved["sizes"].get(name, size) != size
         }
-
-
-def _own_attributes(link: chainer.Link) -> dict[str, Any]:
-    own = {
-        name: value
-        for name, value in vars(link).items()
-        if name not in _EVERY_LINKS and not isinstance(value, BOUNDARIES)
-    }
-    return own if is_known(type(link).__module__) else {**own, "__class__": type(link)}
 
 
 def _make_room_for_order(iterator: Any, name: str, loading: Loading) -> None:
@@ -124,59 +127,3 @@ def _make_room_for_order(iterator: Any, name: str, loading: Loading) -> None:
     if member is not None and state is not None and getattr(state, "order", None) is not None:
         iterator._state = state._replace(order=numpy.zeros(member.shape, state.order.dtype))
         loading.undo.push(lambda kind, *_: setattr(iterator, "_state", state) if kind else None)
-
-
-class RandomSplits:
-    """What ``scatter_dataset`` and ``split_dataset_random`` draw at each launch, unless seeded."""
-
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._splits = {
-            name: part
-            for name, part in parts.items()
-            if isinstance(part, chainer.datasets.SubDataset)
-        }
-
-    def capture(self) -> dict[str, Any]:
-        return {
-            name: numpy.asarray(split._order)
-            for name, split in self._splits.items()
-            if split._order is not None
-        }
-
-    def restore(self, orders: Mapping[str, Any]) -> None:
-        for name, order in orders.items():
-            # Resharding gives an order also to a split that the script makes without one.
-            if name in self._splits and len(self._splits[name]._dataset) == len(order):
-                own = self._splits[name]._order
-                # The other parts of the split, such as the test set, share this array.
-                if isinstance(own, numpy.ndarray) and own.flags.writeable:
-                    own[...] = order
-                else:
-                    self._splits[name]._order = order
-
-
-def drawn_from(iterators: Mapping[str, Any]) -> dict[str, Any]:
-    """Return, by path, what the iterators' batches depend on."""
-    return {
-        f"{name}.{part}": getattr(iterator, part, None)
-        for name, iterator in iterators.items()
-        for part in ("order_sampler", "dataset")
-    }
-
-
-def warn_of_prefetching(iterators: Mapping[str, Any]) -> None:
-    """Say, in one line, which iterators draw their order at a moment that cannot be saved."""
-    names = [
-        name
-        for name, iterator in iterators.items()
-        if isinstance(layout.unwrap_iterator(iterator), _PREFETCHING)
-        and iterator.order_sampler is not None
-        and not hasattr(iterator.order_sampler, "_has_no_state")
-    ]
-    if names:
-        logger.warning(
-            "Iterator %s shuffles ahead of the training, so a resume may not be exact. Use "
-            "chainer_ext.SeededIterator, which also covers random augmentation. Or give it "
-            "order_sampler=chainer_ext.ChainedOrderSampler(seed), or shuffle=False.",
-            ", ".join(map(repr, names)),
-        )

@@ -10,7 +10,6 @@ import copy
 from typing import Any, Callable, Mapping, Union
 
 import chainer
-import numpy
 
 from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.patches import safe_to_serialize
@@ -21,58 +20,44 @@ from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.undo import providing
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state.search import Search
+from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.changes import Changes
+from chainer_ext._state.holders import Kind, Role
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 _Part = Union[LinkState, OptimizerState, Hyperparams, Gradients]
 _WANTED = (chainer.Link, chainer.Optimizer, chainer.dataset.Iterator)
-# A search of a trainer's parts stops at these, which lead to everything or are saved whole.
-BOUNDARIES = (
-    *(chainer.Link, chainer.Optimizer, chainer.Variable),
-    *(chainer.Reporter, chainer.training.Trainer),
-)
 
 
 class HeldObjects(Stateful):
-    """They are searched for at each use, as the run may make or replace them.
+    """They are among the baseline's holders, or the run has made them since.
 
-    Their arrays are kept in the document. So `apply` can restore them again after the extensions'
+    Their arrays are kept in the document. So they can be restored again after the extensions'
     initializers, which is where many of them are made.
 
     Args:
-        holders: Returns, by name, the objects to search.
         saved_elsewhere: Returns the objects that other parts save.
     """
 
     def __init__(
-        self, holders: Callable[[], Mapping[str, Any]], saved_elsewhere: Callable[[], list[Any]]
+        self, baseline: Baseline, changes: Changes, saved_elsewhere: Callable[[], list[Any]]
     ) -> None:
-        self._holders = holders
+        self._baseline, self._changes = baseline, changes
         self._saved_elsewhere = saved_elsewhere
-        self._search = Search(_WANTED, (*BOUNDARIES, *_WANTED))
         self._found: dict[str, tuple[Any, dict[str, _Part]]] = {}
 
     def find(self) -> dict[str, Any]:
-        """Search again, and return the objects by path, with the links first."""
+        """Return the objects by path, with the links first."""
+        own = self._baseline.of_kind(Kind.SERIALIZABLE, Role.OWN).items()
+        found = {p: o for p, o in [*own, *self._changes.made_by_run.items()] if _is_wanted(o)}
         others = [layout.unwrap(layout.unwrap_iterator(obj)) for obj in self._saved_elsewhere()]
-        holders, hooks = dict(self._holders()), {}
-        for number, optimizer in enumerate(o for o in others if isinstance(o, chainer.Optimizer)):
-            for name, hook in layout.hooks(optimizer).items():
-                holders[f"hook:{number}:{name}"] = hook
-                if not type(hook).__module__.startswith("chainer."):
-                    held = hook if hasattr(hook, "serialize") else _HookArrays(hook, optimizer)
-                    hooks[f"hook:{number}:{name}"] = held
-        found = {**self._search.find(holders), **hooks}
-        for path, obj in list(found.items()):
-            if isinstance(obj, chainer.Optimizer):
-                if obj.target is None:
-                    del found[path]
-                elif all(obj.target is not other for other in found.values()):
-                    found[f"{path}.target"] = obj.target
         skipped = set(map(id, others))
-        for link in (obj for obj in others if isinstance(obj, chainer.Link)):
-            skipped.update(map(id, link.links()))
+        inside: set[int] = set()
+        for link in (obj for obj in [*others, *found.values()] if isinstance(obj, chainer.Link)):
+            if id(link) not in inside:
+                inside.update(map(id, link.links(skipself=True)))
+        skipped |= inside
         earlier, self._found = self._found, {}
         for path, obj in sorted(found.items(), key=lambda it: not isinstance(it[1], chainer.Link)):
             if id(layout.unwrap_iterator(obj)) not in skipped:
@@ -108,13 +93,17 @@ class HeldObjects(Stateful):
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         # Before the run, it is too early to say that something is missing.
-        self.apply(saved or {}, loading if loading.live else Notes())
+        self.restore_again(saved, loading if loading.live else Notes())
 
-    def apply(self, saved: Mapping[str, Any], notes: Notes) -> None:
+    def restore_again(self, saved: Mapping[str, Any] | None, notes: Notes) -> None:
         """Restore what is there and fits, and add a warning to ``notes`` for the rest."""
         self.find()
-        for path, state in saved.items():
-            obj, parts = self._found.get(path, (None, {}))
+        for path, state in (saved or {}).items():
+            obj = self._baseline.find(path)
+            if state["class"] == "_HookArrays":  # As release 0828f19 stored a hook's arrays.
+                getattr(obj, "__dict__", {}).update(copy.deepcopy(state["values"]["arrays"]))
+                continue
+            parts = self._found[path][1] if path in self._found else _more_parts(path, obj)
             try:
                 _require_fit(obj, state)
                 with safe_to_serialize(obj):
@@ -127,39 +116,8 @@ class HeldObjects(Stateful):
                     notes.warnings.append(f"{path} is not restored, as {error}.")
 
 
-class _HookArrays:
-    """Stands in for the ``serialize`` that a hook lacks. Its numbers count as hyperparameters."""
-
-    def __init__(self, hook: Any, optimizer: chainer.Optimizer) -> None:
-        self._attributes = getattr(hook, "__dict__", {})
-        self._device = optimizer.target.device
-
-    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        own = {name: value for name, value in self._attributes.items() if _holds_arrays(value)}
-        saved = serializer("arrays", own)
-        if saved is not own:
-            for name, value in saved.items():
-                # Only arrays that were on a GPU go back there.
-                self._attributes[name] = self._on_device(value, own.get(name))
-
-    def _on_device(self, value: Any, present: Any) -> Any:
-        if isinstance(value, dict):
-            moved = copy.copy(present) if isinstance(present, dict) else {}
-            moved.update({key: self._on_device(item, None) for key, item in value.items()})
-            return moved
-        if isinstance(value, (list, tuple)):
-            return type(value)(self._on_device(item, None) for item in value)
-        stays = not is_array(value) or isinstance(present, numpy.ndarray)
-        return value if stays else self._device.send(value)
-
-
-def _holds_arrays(value: Any) -> bool:
-    if isinstance(value, dict):
-        has_stable_keys = all(isinstance(key, (str, int)) for key in value)
-        return has_stable_keys and _holds_arrays(list(value.values()))
-    if isinstance(value, (list, tuple)):
-        return bool(value) and all(map(_holds_arrays, value))
-    return is_array(value)
+def _is_wanted(obj: Any) -> bool:
+    return isinstance(obj, _WANTED) and getattr(obj, "target", True) is not None
 
 
 def _more_parts(path: str, obj: Any) -> dict[str, _Part]:

@@ -13,7 +13,7 @@ import numpy
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout
-from chainer_ext._state.stateful import Loading, Stateful
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 _PLAIN = (bool, int, float, str, numpy.generic, type(None))
@@ -84,6 +84,13 @@ class Hyperparams(Stateful):
             for n, saved in unchanged
             if self._scripted.get(n, saved) != saved and saved == saved
         }
+
+    def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        if saved is not None:
+            # What an earlier training left in a shared optimizer is no edit of the script.
+            now, was = {**self._scripted, **self._inherited}, saved["scripted"]
+            starts = [n for n in was if was[n] not in (now.get(n, was[n]), self._scripted.get(n))]
+            loading.hyperparams += [*self.edited(saved), *(n for n in starts if was[n] == was[n])]
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
@@ -281,8 +288,7 @@ class TrainerHyperparams(Hyperparams):
         self._write({n: self._scripted[n] for n in untouched if n in self._scripted})
         return lines
 
-    def after_initializers(self) -> None:
-        """Put the restored values in place again."""
+    def restore_again(self, saved: Any, notes: Notes) -> None:
         self._write(self._restored)
         self._restored = {}
 

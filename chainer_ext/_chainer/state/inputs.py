@@ -6,61 +6,107 @@ from typing import Any, Mapping
 
 import numpy
 
-from chainer_ext._chainer import fingerprint, layout
-from chainer_ext._state.stateful import Loading, Stateful
+from chainer_ext._chainer import loaders
+from chainer_ext._log import logger
+from chainer_ext._state import fingerprint
+from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.holders import Role
+from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
 _SETTINGS = {"batch_size": "batch size", "seed": "seed"}
 
 
 class Inputs(Stateful):
-    """Make it before a restore or a step has changed the iterators and their datasets.
+    """Add each iterator before a restore or a step has changed it and its dataset.
 
     Attributes:
-        sizes: By iterator, the size of the dataset as the script made it.
+        iterators: By name. An evaluator's has a slash in it, and may get other examples.
     """
 
-    def __init__(self, iterators: Mapping[str, Any]) -> None:
-        self._iterators = {name: layout.unwrap_iterator(it) for name, it in iterators.items()}
-        self.sizes = layout.dataset_sizes(self._iterators)
-        self._scripted = {name: _settings(it) for name, it in self._iterators.items()}
-        self._examples = {
-            name: fingerprint.of_dataset(self._iterators[name].dataset) for name in self.sizes
-        }
+    def __init__(self, baseline: Baseline) -> None:
+        self.iterators: dict[str, Any] = {}
+        self._baseline = baseline
+        self._others: list[Any] = []
+        self._scripted: dict[str, dict[str, int]] = {}
+        self._examples: dict[str, tuple[Any, dict[str, str]]] = {}
+
+    def add(self, iterators: Mapping[str, Any], others: list[Any]) -> None:
+        """Note new iterators. The ``others`` are only restarted after a restore."""
+        self._others = others
+        for name, iterator in iterators.items():
+            if self.iterators.get(name) is not iterator:
+                self.iterators[name], dataset = iterator, getattr(iterator, "dataset", None)
+                self._scripted[name] = _settings(iterator)
+                self._examples[name] = dataset, fingerprint.of_dataset(dataset)
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         return {
             name: {
                 "class": type(iterator).__name__,
-                "examples": self._examples.get(name),
+                "examples": self._unchanged_examples(name),
                 "scripted": self._scripted[name],
                 "settings": _settings(iterator),
             }
-            for name, iterator in self._iterators.items()
+            for name, iterator in self.iterators.items()
         }
 
+    def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        for name, state in (saved or {}).items():
+            if name not in self.iterators or loading.live:
+                continue
+            if fingerprint.differ(state["examples"], self._examples[name][1]):
+                if self._is_evaluators(name):
+                    loading.warnings.append(f"The dataset of iterator {name!r} has other examples.")
+                else:
+                    loading.other_data.append(f"iterator {name!r}")
+            loading.hyperparams += [
+                f"the {_SETTINGS[key]}"
+                for key, now in self._scripted[name].items()
+                if state["scripted"].get(key, now) != now and not self._is_evaluators(name)
+            ]
+
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
-        for name, iterator in self._iterators.items():
+        for name, iterator in self.iterators.items():
             state = (saved or {}).get(name)
             if state is None:
                 continue
-            if state["examples"] != self._examples.get(name):
-                loading.warnings.append(
-                    f"The dataset of iterator {name!r} has other examples than when the snapshot "
-                    "was taken, or has them in another order. If a split is not seeded, test data "
-                    "is now leaking into the training."
-                )
             for key, scripted in self._scripted[name].items():
                 was = state["settings"].get(key, scripted)
                 if was != state["scripted"].get(key, was):  # The run had changed it.
                     setattr(iterator, key, was)
-                elif was != scripted:
+                    continue
+                vars(iterator)[key] = scripted
+                if was != scripted:
                     loading.messages.append(
                         f"The {_SETTINGS[key]} of iterator {name!r} is now {scripted}, as the "
                         f"script says; it was {was}."
                     )
-                else:
-                    vars(iterator)[key] = scripted
+        self.restore_again(saved, loading)
+
+    def restore_again(self, saved: Any, notes: Notes) -> None:
+        # Workers have a copy of the dataset, and of all that it refers to.
+        for iterator in [*self.iterators.values(), *self._others]:
+            loaders.restart(iterator)
+
+    def _is_evaluators(self, name: str) -> bool:
+        holder = self._baseline.by_id.get(id(self.iterators[name]))
+        return "/" in name and not (holder and holder.role is Role.TRACKED)
+
+    def _unchanged_examples(self, name: str) -> dict[str, str]:
+        """Return the hashes of the columns that the run leaves alone, and name the others."""
+        dataset, hashes = self._examples[name]
+        now, columns = fingerprint.of_dataset(dataset), fingerprint.columns(dataset)
+        for path in [path for path in hashes if now.get(path) != hashes[path]]:
+            del hashes[path]
+            holder = self._baseline.by_id.get(id(columns.get(path)))
+            if not (holder and holder.role is Role.TRACKED):
+                logger.warning(
+                    "The run changes the examples in %s.dataset%s, which are not saved, so a "
+                    "resume may not be exact. Pass the dataset to track().",
+                    *(name, path),
+                )
+        return dict(hashes)
 
 
 def _settings(iterator: Any) -> dict[str, int]:

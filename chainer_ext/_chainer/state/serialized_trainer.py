@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from typing import Any, Iterator, Mapping
 
 import chainer
@@ -38,6 +39,17 @@ class SerializedTrainer(Serialized):
         self._loaded_trigger: Any = None
         self._stop_values: dict[str, Any] = {}
         self._long_logs = LongLogs(trainer)
+        self._as_scripted: dict[str, list[tuple[Any, dict[str, Any]]]] = {}
+
+    def note_script(self) -> None:
+        """Copy each extension's first state, for a rollback to before it was attached."""
+        for name, entry in layout.extension_entries(self._trainer).items():
+            parts = (it for it in (entry.extension, entry.trigger) if hasattr(it, "serialize"))
+            if name not in self._as_scripted and not layout.is_ours(entry.extension):
+                with contextlib.suppress(Exception):  # It may be unable to save itself yet.
+                    self._as_scripted[name] = [
+                        (it, copy.deepcopy(saving.collect(it))) for it in parts
+                    ]
 
     def capture(self, arrays: tree.Arrays) -> dict[str, str]:
         with self._long_logs.taken_out() as texts:
@@ -69,6 +81,8 @@ class SerializedTrainer(Serialized):
         entries = layout.extension_entries(self._trainer)
         for name in self.new_extensions:
             entry = entries[name]
+            for part, values in self._as_scripted.get(name, []) if loading.live else []:
+                part.serialize(providing(values))
             for trigger in (entry.trigger, getattr(entry.extension, "_trigger", None)):
                 stop_triggers.start_from_now(trigger, self._trainer)
             loading.messages.append(f"Extension {name} is not in the snapshot, and starts fresh.")

@@ -1,88 +1,26 @@
-"""The parts for Chainer's objects that a script hands over by name, outside a trainer."""
+"""The part for the objects with a ``serialize`` method that a script tracks."""
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Iterator, Mapping
-from urllib.parse import quote
+from typing import Any, Mapping
 
 import chainer
 
 from chainer_ext._chainer import layout, saving
-from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.patches import safe_to_serialize
 from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.hyperparams import Hyperparams
 from chainer_ext._chainer.state.links import LinkState
 from chainer_ext._chainer.state.optimizers import OptimizerState
 from chainer_ext._chainer.state.serialized import Serialized
-from chainer_ext._chainer.undo import Undo, providing
+from chainer_ext._chainer.undo import providing
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state.generators import CudaSeeds
-from chainer_ext._state.stateful import Loading, Stateful, Value, missing_object
-from chainer_ext._state.tracked_values import is_not_tracked, starts_fresh
+from chainer_ext._state.changes import starts_fresh
+from chainer_ext._state.stateful import Loading, Stateful, missing_object
 from chainer_ext._store import tree
 
 
-class ChainerObjects:
-    """Objects with a ``serialize`` method, each under its name."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self.links = {n: o for n, o in objects.items() if isinstance(o, chainer.Link)}
-        self.optimizers = {
-            n: o for n, o in objects.items() if isinstance(layout.unwrap(o), chainer.Optimizer)
-        }
-        self._objects = objects
-        saved = {id(param) for param in self._params()}
-        for name, optimizer in self.optimizers.items():
-            if optimizer.target is None:
-                raise ValueError(f"Call setup(link) on the optimizer {name!r} first.")
-            if not saved.issuperset(map(id, optimizer.target.params())):
-                raise ValueError(
-                    f"An optimizer does not save its link's weights. Add the link of {name!r} to "
-                    "objects."
-                )
-        self._hyperparams = Hyperparams(self.optimizers)
-        self._seeds = CudaSeeds()
-        self.gradients = {name: Gradients(o) for name, o in self.optimizers.items()}
-
-    def cuda_random(self) -> CudaRandom:
-        return CudaRandom(self._params(), self._seeds)
-
-    def weight_keys(self) -> set[str]:
-        """Return the keys of the links' parameters."""
-        return {name + path for name, link in self.links.items() for path, _ in link.namedparams()}
-
-    def parts(self) -> dict[str, Stateful]:
-        """Return the parts by path, in the order to restore them."""
-        return {
-            "scalar_types": _NamedObjects(self._objects),
-            "links": _StrictLinks(self.links),
-            "optimizers": OptimizerState(self.optimizers, needs_all=False),
-            "hyperparams": self._hyperparams,
-            **{f"gradients/{quote(name, safe='')}": it for name, it in self.gradients.items()},
-            "cuda_seed": Value.attribute(self._seeds, "base"),
-            "cuda_devices": Value.attribute(self._seeds, "devices"),
-        }
-
-    @contextlib.contextmanager
-    def undoing(self) -> Iterator[None]:
-        """Undo, when the block ends, whatever it did to the objects and their hyperparameters."""
-        settings, links = Hyperparams(self.optimizers), LinkState(self.links)
-        with contextlib.ExitStack() as stack:
-            stack.callback(settings.apply, settings.capture({}))
-            stack.callback(links.apply, links.capture({}))
-            for obj in {**self.links, **self._objects}.values():
-                undo = Undo(obj, "")
-                undo.keep_arrays(needed=True)
-                stack.callback(undo.restore)
-            yield
-
-    def _params(self) -> list[Any]:
-        return [param for link in self.links.values() for param in link.params()]
-
-
-class TrackedChainerObjects(Stateful):
+class TrackedObjects(Stateful):
     """The objects with a ``serialize`` method that ``track`` was given or found.
 
     Each has parts of its own, so the script may track more or fewer of them in the next launch.
@@ -92,7 +30,10 @@ class TrackedChainerObjects(Stateful):
         gradients: The watches on the optimizers' gradients.
     """
 
-    def __init__(self, objects: Mapping[str, Any], prefix: str, saved_elsewhere: list[Any]) -> None:
+    def __init__(
+        self, objects: Mapping[str, Any], prefix: str, saved_elsewhere: list[Any], needs_all: bool
+    ) -> None:
+        self._needs_all = needs_all
         found = dict(objects)
         links = [
             obj for obj in (*found.values(), *saved_elsewhere) if isinstance(obj, chainer.Link)
@@ -108,11 +49,19 @@ class TrackedChainerObjects(Stateful):
         ordered = sorted(found.items(), key=lambda item: not isinstance(item[1], chainer.Link))
         skipped = set(map(id, saved_elsewhere))
         self.objects = {path: obj for path, obj in ordered if id(obj) not in skipped}
+        self.links = {p: it for p, it in self.objects.items() if isinstance(it, chainer.Link)}
+        self.iterators = {
+            path: obj
+            for path, obj in self.objects.items()
+            if isinstance(layout.unwrap_iterator(obj), chainer.dataset.Iterator)
+        }
         self.gradients: list[Gradients] = []
         self._skipped = found.keys() - self.objects.keys()
         self._parts: dict[str, dict[str, Stateful]] = {}
         for path, obj in self.objects.items():
-            parts = self._parts[path] = {"scalar_types": _NamedObjects({prefix + path: obj})}
+            parts = self._parts[path] = {
+                "scalar_types": Serialized({f"{prefix}{path}/": obj}, may_fail_later=True)
+            }
             if isinstance(obj, chainer.Link):
                 parts["links"] = _StrictLinks({prefix + path: obj})
             elif isinstance(layout.unwrap(obj), chainer.Optimizer):
@@ -128,6 +77,8 @@ class TrackedChainerObjects(Stateful):
         }
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
+        for path in self._parts.keys() - (saved or {}).keys() if self._needs_all else ():
+            raise missing_object(loading.source.name, path)
         for part, state in reversed(self._paired(saved)):
             part.check(state, loading)
 
@@ -136,8 +87,7 @@ class TrackedChainerObjects(Stateful):
             part.restore(state, loading)
         names = (saved or {}).keys()
         loading.messages.extend(map(starts_fresh, (p for p in self._parts if p not in names)))
-        for path in sorted(names - self._parts.keys() - self._skipped):
-            loading.warnings.append(is_not_tracked(loading.source.name, path))
+        loading.untracked.update(names - self._parts.keys() - self._skipped)
 
     def _paired(self, saved: Mapping[str, Any] | None) -> list[tuple[Stateful, Any]]:
         return [
@@ -146,18 +96,6 @@ class TrackedChainerObjects(Stateful):
             if saved and path in saved
             for name, part in parts.items()
         ]
-
-
-class _NamedObjects(Serialized):
-    """Each object's keys start with its name."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        super().__init__({f"{name}/": obj for name, obj in objects.items()}, may_fail_later=True)
-
-    def check(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
-        if saved is None:  # The file was saved with no such object at all.
-            raise missing_object(loading.source.name, next(iter(self._objects))[:-1])
-        super().check(saved, loading)
 
 
 class _StrictLinks(LinkState):

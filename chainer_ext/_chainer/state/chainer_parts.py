@@ -1,0 +1,144 @@
+"""The parts for the Chainer objects that a baseline has found, and what watches them in a run."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import chainer
+
+from chainer_ext._chainer import layout, loaders
+from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.state.data import DataState
+from chainer_ext._chainer.state.gradients import Gradients
+from chainer_ext._chainer.state.graphs import Graphs
+from chainer_ext._chainer.state.held import HeldObjects
+from chainer_ext._chainer.state.inputs import Inputs
+from chainer_ext._chainer.state.tracked import TrackedObjects
+from chainer_ext._state import walk
+from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.changes import Changes
+from chainer_ext._state.generators import CudaSeeds
+from chainer_ext._state.holders import Kind, Role
+from chainer_ext._state.stateful import Notes, Stateful, Value
+
+
+class ChainerParts:
+    """Made when the baseline is first noted.
+
+    Args:
+        saved_by_loop: Returns the objects whose ``serialize`` the loop's own parts call.
+
+    Attributes:
+        gradients: The watches on the gradients of the loop's own optimizers.
+        is_watching: Whether `observe` has anything to do.
+        cuda: What seeds the devices, if there are any to seed.
+    """
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        changes: Changes,
+        data: DataState,
+        saved_by_loop: Callable[[], list[Any]],
+    ) -> None:
+        self.tracked = TrackedObjects({}, "", [], False)
+        self.inputs = Inputs(baseline)
+        self.seeds = CudaSeeds()
+        self.gradients: list[Gradients] = []
+        self.is_watching = False
+        self.cuda: CudaRandom | None = None
+        self.is_yet_to_fork: Callable[[], bool] = bool
+        self._baseline, self._changes, self._data = baseline, changes, data
+        self._saved_by_loop = saved_by_loop
+        self._held = HeldObjects(baseline, changes, self._saved)
+        self._graphs = Graphs(baseline)
+        self._watches: list[Gradients] = []
+        self._is_noted = False
+
+    def note(self, prefix: str, needs_all: bool, iterators: Mapping[str, Any]) -> None:
+        """Call this whenever the baseline has grown, with the loop's own iterators."""
+        if not self._is_noted:
+            self._is_noted = True
+            objects = self._baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED)
+            self.tracked = TrackedObjects(objects, prefix, self._saved_by_loop(), needs_all)
+            self._changes.elsewhere = objects
+        hooks = {
+            f"hook:{number}:{name}": hook
+            for number, optimizer in enumerate(self._optimizers())
+            for name, hook in layout.hooks(optimizer).items()
+            if walk.package_of(type(hook)) not in ("chainer", "chainer_ext")
+        }
+        self._baseline.add({Role.OWN: hooks})
+        named = {**iterators, **self.tracked.iterators}
+        held = [it for it in self._held.find().values() if isinstance(it, chainer.dataset.Iterator)]
+        for iterator in [*named.values(), *held]:
+            loaders.adopt(iterator)
+        self.inputs.add({name: layout.unwrap_iterator(it) for name, it in named.items()}, held)
+        self._data.add_iterators(self.inputs.iterators)
+
+    def parts(self) -> dict[str, Stateful]:
+        return {
+            "held": self._held,
+            "inputs": self.inputs,
+            "graphs": self._graphs,
+            "run/cuda_seed": Value.attribute(self.seeds, "base"),
+            "run/cuda_devices": Value.attribute(self.seeds, "devices"),
+        }
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the parameters of the loop's and the tracked links, by name."""
+        own = [obj for obj in self._saved_by_loop() if isinstance(obj, chainer.Link)]
+        links = {**{f"#{n}": link for n, link in enumerate(own)}, **self.tracked.links}
+        return {path + at: it for path, link in links.items() for at, it in link.namedparams()}
+
+    def parameter_objects(self) -> list[Any]:
+        return [it for param in self.parameters().values() for it in (param, param.raw_array)]
+
+    def old_roots(self) -> dict[str, Any]:
+        """Return each link and hook under the names that earlier releases gave it."""
+        roots: dict[str, Any] = {}
+        for path, obj in {**self._held.find(), **self.tracked.objects}.items():
+            if isinstance(obj, chainer.Link):
+                for start in ("model", "link", "held"):
+                    roots.update((f"{start}:{path}{at}", link) for at, link in obj.namedlinks())
+            elif isinstance(layout.unwrap(obj), chainer.Optimizer):
+                roots.update((f"hook:{path}:{at}", it) for at, it in layout.hooks(obj).items())
+        return roots
+
+    def begin(self, notes: Notes) -> None:
+        """Start to watch, at the first safe point."""
+        links = [*self._saved(), *self._held.find().values()]
+        params = (p for link in links if isinstance(link, chainer.Link) for p in link.params())
+        cuda = CudaRandom(params, self.seeds, self.is_yet_to_fork)
+        notes.warnings.extend(cuda.warnings())
+        self.cuda = cuda if cuda.is_active else None
+        self._watches = [*self.gradients, *self._held.gradients(), *self.tracked.gradients]
+        for watch in self._watches:
+            watch.start()
+        if self.cuda is not None:
+            self.cuda.observe()
+        self._graphs.on_search = self._wake
+        self._graphs.search()
+
+    def observe(self) -> bool:
+        """Note what the last step did. Returns whether to wait for a graph to be cut."""
+        for watch in self._watches:
+            watch.observe()
+        if self.cuda is not None:
+            self.cuda.observe()
+        must_wait = self._graphs.is_active and self._graphs.observe()
+        self.is_watching = bool(self._watches or self.cuda or self._graphs.is_active)
+        return must_wait
+
+    def close(self) -> None:
+        if self.cuda is not None:
+            self.cuda.close()
+
+    def _wake(self) -> None:
+        self.is_watching = True
+
+    def _saved(self) -> list[Any]:
+        return [*self._saved_by_loop(), *self.tracked.objects.values()]
+
+    def _optimizers(self) -> list[Any]:
+        return [obj for obj in self._saved() if isinstance(layout.unwrap(obj), chainer.Optimizer)]

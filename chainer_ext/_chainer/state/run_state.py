@@ -1,0 +1,199 @@
+"""The one list of parts, for every loop. Chainer is imported only if the script has done so."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, Callable, Mapping
+
+from chainer_ext._chainer import conversion
+from chainer_ext._chainer.state.data import DataState
+from chainer_ext._engine.loop import LoopState, Progress, Resharder
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._npz.arrays import is_array, is_finite
+from chainer_ext._state import stateful, walk
+from chainer_ext._state.arguments import Arguments
+from chainer_ext._state.baseline import Baseline, kind_of
+from chainer_ext._state.changes import Changes
+from chainer_ext._state.holders import Holder, Kind, Role
+from chainer_ext._state.stateful import Notes, Stateful
+
+if TYPE_CHECKING:
+    from chainer_ext._chainer.state.chainer_parts import ChainerParts
+
+
+class RunState(LoopState):
+    """The tracked objects, all else that the loop can reach, and the random generators.
+
+    A loop with objects of its own, as a trainer has, overrides `roots` and the two after it.
+
+    Args:
+        prefix: The start of the keys of tracked arrays.
+        needs_all: Refuse a snapshot that lacks one of the tracked objects.
+
+    Attributes:
+        tracked: What the script has passed to ``track``, by name.
+        first_parts: The loop's own parts that are restored first, by path.
+        more_parts: Those that are restored last.
+        chainer: The parts for Chainer's objects, once the script has imported it.
+    """
+
+    def __init__(self, prefix: str = "", needs_all: bool = False) -> None:
+        self.prefix, self.needs_all = prefix, needs_all
+        self.tracked: dict[str, Any] = {}
+        self.first_parts: dict[str, Stateful] = {}
+        self.more_parts: dict[str, Stateful] = {}
+        self.has_graph = self.seeds_cuda = False
+        self._arguments = Arguments()
+        self.forget_script()
+
+    def forget_script(self) -> None:
+        """Have the next `note_script` start from nothing."""
+        self.chainer: ChainerParts | None = None
+        self.baseline = Baseline()
+        self.changes = Changes(self.baseline, self.prefix, self._parameters, self.needs_all)
+        self.data = DataState(self.baseline, self.old_roots)
+        self._plain_weights: list[Holder] = []
+        self._is_noted = False
+
+    def roots(self) -> dict[Role, dict[str, Any]]:
+        """Return, by name, the loop's own objects and its data."""
+        return {}
+
+    def iterators(self) -> dict[str, Any]:
+        """Return the loop's own iterators, by name."""
+        return {}
+
+    def saved_by_loop(self) -> list[Any]:
+        """Return the objects whose ``serialize`` one of the loop's own parts calls."""
+        return []
+
+    def old_roots(self) -> dict[str, Any]:
+        """Return further starts of the paths in a snapshot of release 0828f19 or before."""
+        return self.chainer.old_roots() if self.chainer else {}
+
+    def track(self, objects: Mapping[str, object]) -> None:
+        for name, obj in objects.items():
+            if name in self.tracked or not name.isidentifier():
+                raise ValueError(f"The name {name!r} is tracked already, or is not an identifier.")
+            if walk.is_a(obj, "chainer", "Trainer", "Updater"):
+                raise TypeError(f"{name} is saved with all that it holds, and needs no track().")
+            unfit = None, Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS
+            if not isinstance(obj, tuple) and kind_of(obj) in unfit:
+                raise TypeError(
+                    f"{name} is of type {type(obj).__name__}, which cannot be restored in place. "
+                    f"Keep it in a dict, as state[{name!r}], and call track(state=state)."
+                )
+        self.tracked.update(objects)
+
+    def note_script(self, allow_pickle: bool | None = None) -> None:
+        if allow_pickle is not None:
+            self.changes.pickle_is_allowed = allow_pickle
+        is_first, self._is_noted = not self._is_noted, True
+        if is_first and sys.modules.get("chainer") is not None:
+            from chainer_ext._chainer.state.chainer_parts import ChainerParts
+
+            self.chainer = ChainerParts(self.baseline, self.changes, self.data, self.saved_by_loop)
+        roots = {Role.TRACKED: self.tracked if is_first else {}, **self.roots()}
+        self.baseline.add(roots, self.chainer.parameter_objects() if self.chainer else ())
+        if self.chainer is not None:
+            self.chainer.note(self.prefix, self.needs_all, self.iterators())
+        self.changes.note_new_holders()
+        if is_first:
+            # A best loss may well start as infinity, and a table of results as NaN.
+            arrays = self.baseline.of_kind(Kind.ARRAY, Role.TRACKED).items()
+            paths = [path for path, array in arrays if array.size > 1 and is_finite(array)]
+            self._plain_weights = [self.baseline.holders[path] for path in paths]
+
+    def parts(self) -> Mapping[str, Stateful]:
+        if not self._is_noted:
+            self.note_script()
+        chainer = self.chainer
+        return {
+            **self.first_parts,
+            **({"tracked/chainer": chainer.tracked} if chainer else {}),
+            "tracked/values": self.changes,
+            **self.middle_parts(),
+            **(chainer.parts() if chainer else {}),
+            "data": self.data,
+            "arguments": self._arguments,
+            **self.more_parts,
+        }
+
+    def middle_parts(self) -> Mapping[str, Stateful]:
+        """Return the loop's own parts that draw random numbers or follow its changed values."""
+        return {}
+
+    def upgrade(self, document: dict[str, Any]) -> None:
+        pass
+
+    def resharder(self, ranks: Ranks) -> Resharder:
+        from chainer_ext._chainer.resharding import StateResharder
+
+        return StateResharder(self, ranks)
+
+    def keyed_iterators(self) -> dict[str, tuple[str, Any]]:
+        """Return, by name, each iterator of the training with the start of its keys."""
+        found = self.chainer.tracked.iterators if self.chainer else {}
+        return {path: (f"{self.prefix}{path}/", iterator) for path, iterator in found.items()}
+
+    def begin(self, document: Mapping[str, Any], notes: Notes) -> None:
+        self.note_script()
+        if document:
+            stateful.restore_again(self.parts(), document, notes)
+        if self.chainer is not None:
+            self.chainer.begin(notes)
+            self.seeds_cuda = self.chainer.cuda is not None
+
+    def observe(self) -> None:
+        if self.chainer is not None and self.chainer.is_watching:
+            self.has_graph = self.chainer.observe()
+
+    def reseed(self, progress: Callable[[], Progress]) -> None:
+        if self.chainer is not None and self.chainer.cuda is not None:
+            self.chainer.cuda.reseed(progress().iteration)
+
+    def close(self) -> None:
+        if self.chainer is not None:
+            self.chainer.close()
+
+    def optimizers(self) -> dict[str, Any]:
+        """Return the tracked optimizers by path, without ChainerMN's wrappers."""
+        found = {
+            path: getattr(obj, "actual_optimizer", obj)
+            for kind in (Kind.SERIALIZABLE, Kind.STATE_DICT, Kind.INSTANCE)
+            for path, obj in self.baseline.of_kind(kind, Role.TRACKED).items()
+        }
+        return {path: obj for path, obj in found.items() if hasattr(obj, "hyperparam")}
+
+    def hooks(self, optimizer: object) -> Mapping[str, object]:
+        return conversion.hooks_of(optimizer)
+
+    def links(self) -> dict[str, Any]:
+        """Return the links whose parameters are the weights, by the start of their keys."""
+        links = self.chainer.tracked.links if self.chainer else {}
+        return {f"{self.prefix}{path}/": link for path, link in links.items()}
+
+    def weights(self) -> dict[str, Any]:
+        """Return, by key, the links' weights or, with no link, the plain arrays."""
+        if links := self.links():
+            return conversion.weights_of(links)
+        arrays = {self.prefix + it.path: it.present() for it in self._plain_weights}
+        return {key: array for key, array in arrays.items() if is_array(array)}
+
+    def shared_keys(self) -> list[str]:
+        """Return the keys that all ranks must agree on. Their batch statistics may differ."""
+        links = self.links().items()
+        keys = [at + name[1:] for at, link in links for name, _ in link.namedparams()]
+        return keys or list(self.weights())
+
+    def weight_keys(self) -> Callable[[str], bool]:
+        return set(self.weights()).__contains__
+
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.weights().values())
+
+    def has_finite_weights(self) -> bool:
+        return all(map(conversion.is_finite_on_device, self.weights().values()))
+
+    def _parameters(self) -> Mapping[str, Any]:
+        return self.chainer.parameters() if self.chainer else {}

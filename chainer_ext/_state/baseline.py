@@ -1,0 +1,308 @@
+"""All that a loop can reach, as the script has made it, noted just before the resume.
+
+The next launch makes the same objects again, so they are restored in place. A snapshot holds only
+how they differ from this baseline: see ``changes.py``.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import io
+import re
+import sys
+import threading
+import types
+import weakref
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+
+import numpy
+
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._state import codec, fingerprint, generators, walk
+from chainer_ext._state.holders import LIBRARIES, Holder, Kind, Role
+
+_FEW = 100
+_BULK = 1000  # The items of a longer container of plain data are not noted one by one.
+_LONGEST_PATH = 400  # Else the paths into a linked list would take quadratic space.
+_SAVE_NOTHING = ("Extension.serialize", "Iterator.serialize")  # Those of Chainer's base classes.
+_CONNECTIONS = (io.IOBase, type(threading.Lock()), type(threading.RLock()), weakref.ref)
+_BOUNDARIES = ("Trainer", "Device", "Reporter", "Hyperparameter", "UpdateRule")
+_PARTS_OF_A_LOOP = ("Link", "Optimizer", "Iterator", "Extension", "Updater")
+# These hold no state themselves, but lead to code and its variables.
+_CALLABLES = (
+    *(types.MethodType, types.BuiltinMethodType, functools.partial),
+    *(staticmethod, classmethod, property, types.GeneratorType),
+)
+
+
+class _Found(NamedTuple):
+    """An object that waits to be noted. ``place`` is its holder and its key there."""
+
+    path: str
+    obj: Any
+    place: tuple[Holder, Any] | None = None
+
+
+class Baseline:
+    """The holders of state, by path: ``agent/memory`` if tracked, else like ``updater.steps``.
+
+    Attributes:
+        roots: Where the paths start.
+        holders: By path.
+        by_id: The same, by the id of their objects.
+    """
+
+    def __init__(self) -> None:
+        self.roots: dict[str, Any] = {}
+        self.holders: dict[str, Holder] = {}
+        self.by_id: dict[int, Holder] = {}
+        self._queues: dict[Role, collections.deque[_Found]] = {r: collections.deque() for r in Role}
+        self._constants: dict[int, object] = {}
+        self._data: dict[int, object] = {}
+        self._packages: set[str] = set()  # Libraries whose classes are parts of the loop.
+
+    def add(self, roots: Mapping[Role, Mapping[str, Any]], constants: Iterable[Any] = ()) -> None:
+        """Note the roots and all that they lead to, each under the shortest path to it.
+
+        Args:
+            constants: Objects that other parts of the snapshot save, and that are left out.
+        """
+        self._constants.update((id(obj), obj) for obj in constants)
+        for role, named in roots.items():
+            self.roots.update(named)
+            self._queues[role].extend(_Found(*root) for root in named.items())
+        for dataset in roots.get(Role.DATA, {}).values():
+            self._mark_as_data(dataset)
+        searched: dict[int, object] = {}
+        while any(self._queues.values()):
+            role = next(r for r in Role if self._queues[r])
+            self._note(self._queues[role].popleft(), role, searched)
+
+    def resolve(self, path: str) -> Any:
+        """Return the object that was noted at a path, or else the one that is there now.
+
+        Raises:
+            LookupError: If there is none.
+        """
+        if path in self.holders:
+            return self.holders[path].obj
+        holder, key = walk.follow(self.roots, path.rstrip("~"))
+        found = walk.children(holder).get(key)
+        if type(found) in walk.ATOMS:
+            raise LookupError(path)
+        return found
+
+    def find(self, path: str) -> Any:
+        """Return what `resolve` does, or ``None``."""
+        try:
+            return self.resolve(path)
+        except LookupError:
+            return None
+
+    def of_kind(self, kind: Kind, *roles: Role) -> dict[str, Any]:
+        """Return the objects of a kind that have one of these roles, by path."""
+        holders = self.holders.items()
+        return {path: it.obj for path, it in holders if it.kind is kind and it.role in roles}
+
+    def _note(self, found: _Found, role: Role, searched: dict[int, object]) -> None:
+        path, obj, place = found
+        if type(obj) in walk.ATOMS or id(obj) in self._constants:
+            return
+        if id(obj) in self.by_id:
+            self.by_id[id(obj)].place = None
+            return
+        if role is Role.OWN and (id(obj) in self._data or _is_dataset(obj)):
+            self._queues[Role.DATA].append(found)
+            return
+        if isinstance(obj, (tuple, frozenset)) and not hasattr(obj, "__dict__"):
+            if role is not Role.DATA or not walk.is_long_data(obj):
+                self._queue(path, walk.children(obj), role, place and place[0], in_place=False)
+            return
+        kind = self._kind_of(obj, role, is_root=place is None)
+        if kind is None and role is Role.TRACKED and place is not None:
+            place[0].always.add(place[1] if place[1] in place[0].attributes else None)
+            return  # It cannot be changed in place, so it is stored as a value.
+        is_library = kind is Kind.SERIALIZABLE or place is None or _is_part_of_a_loop(obj)
+        holder = Holder(obj, self._free(path), kind or Kind.CONSTANT, role, is_library)
+        holder.place = place
+        if role is Role.TRACKED and holder.items is not None:
+            # The items of a list are data and not settings, and the script may draw them at random.
+            is_item = place and (place[0].kind is Kind.SEQUENCE or None in place[0].always)
+            if is_item or (kind is Kind.SEQUENCE and len(obj) > _FEW):
+                holder.always.add(None)
+        self.holders[holder.path] = self.by_id[id(obj)] = holder
+        self._enter(holder, kind is None, searched)
+
+    def _enter(self, holder: Holder, is_foreign: bool, searched: dict[int, object]) -> None:
+        """Queue what a new holder leads to."""
+        obj, path, role = holder.obj, holder.path, holder.role
+        if holder.kind in (Kind.SERIALIZABLE, Kind.FUNCTION, Kind.CLASS, Kind.CONSTANT):
+            role = max(role, Role.OWN)
+        if isinstance(obj, _CALLABLES):
+            self._queue(path, walk.children(obj), role, holder, in_place=False)
+        elif is_foreign:
+            self._search(obj, path, role, holder, searched)
+        if not holder.has_attributes:
+            return
+        if walk.is_long_data(obj, _BULK, generators.KINDS):
+            holder.is_bulk = True
+            return
+        if walk.is_a(obj, "chainer", "Iterator"):
+            self._mark_as_data(walk.attributes(obj).get("dataset"))
+        if walk.package_of(type(obj)) not in LIBRARIES and _is_part_of_a_loop(obj):
+            self._packages.add(walk.package_of(type(obj)))
+        children = holder.attributes if holder.kind is Kind.VARIABLE else walk.children(obj)
+        # What a library looks after is only searched, for the script's own objects and code.
+        managed = walk.attributes(obj).keys() - holder.attributes.keys()
+        if holder.kind not in (Kind.SERIALIZABLE, Kind.INSTANCE):
+            managed = set()
+        self._queue(path, {k: v for k, v in children.items() if k not in managed}, role, holder)
+        for name in sorted(managed.intersection(children)):
+            if type(children[name]) not in walk.ATOMS:
+                self._search({name: children[name]}, path, role, holder, searched)
+        if not walk.is_known(type(obj).__module__):
+            self._queue(path, {"__class__": type(obj)}, max(role, Role.OWN), holder)
+
+    def _queue(
+        self,
+        path: str,
+        children: Mapping[Any, Any],
+        role: Role,
+        holder: Holder | None,
+        in_place: bool = True,
+    ) -> None:
+        for key, child in children.items():
+            if type(child) not in walk.ATOMS:
+                if role is Role.TRACKED:
+                    at = f"{path}/{_printable(key)}" if path else str(key)
+                else:
+                    at = f"{path}.{key}"
+                place = None if holder is None else (holder, key if in_place else None)
+                self._queues[role].append(_Found(at, child, place))
+
+    def _search(
+        self, obj: Any, path: str, role: Role, holder: Holder, searched: dict[int, object]
+    ) -> None:
+        """Look through a library's helper, or a dataset's examples, and note nothing of them."""
+        is_examples = role is Role.DATA and type(obj) is not dict
+        is_wanted = is_random if is_examples else _is_worth_noting
+        for at, found in walk.find(obj, path, is_wanted, searched):
+            self._queues[role].append(_Found(at, found, (holder, None)))
+
+    def _kind_of(self, obj: Any, role: Role, is_root: bool) -> Kind | None:
+        """Return ``None`` for an object whose insides are not ours to change."""
+        kind = kind_of(obj)
+        if role is Role.TRACKED or kind in (None, Kind.CONSTANT, Kind.GENERATOR):
+            return kind
+        if kind is Kind.ARRAY:
+            may_change = getattr(obj.flags, "writeable", True) and not isinstance(obj, numpy.memmap)
+            return kind if role is Role.OWN and may_change else Kind.CONSTANT
+        if role is Role.DATA:
+            is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
+            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE):
+                return None
+        if kind in (Kind.INSTANCE, Kind.SERIALIZABLE) and not (is_root or _is_part_of_a_loop(obj)):
+            package = walk.package_of(type(obj))
+            is_entered = package in (*self._packages, "chainer", "argparse", "types")
+            is_entered = is_entered or walk.is_own(type(obj).__module__) or _is_dataset(obj)
+            # Nobody calls its `serialize`, so its attributes are its state.
+            return Kind.INSTANCE if is_entered else None
+        return kind
+
+    def _mark_as_data(self, dataset: Any) -> None:
+        for obj in (dataset, *fingerprint.columns(dataset).values()):
+            self._data[id(obj)] = obj
+
+    def _free(self, path: str) -> str:
+        if len(path) > _LONGEST_PATH:
+            path = f"{path[: _LONGEST_PATH // 2]}#{len(self.holders)}"
+        while path in self.holders:
+            path += "~"
+        return path
+
+
+def kind_of(obj: Any) -> Kind | None:
+    """Return how ``obj`` can be restored in place, or ``None`` if it can only be replaced."""
+    kind: Any = type(obj)
+    if kind in walk.ATOMS or isinstance(obj, (tuple, str, bytes, int, float)):
+        return None
+    if is_connection(obj) or isinstance(obj, (*_CALLABLES, *codec.CONSTANTS)):
+        return Kind.CONSTANT
+    if kind is types.FunctionType or isinstance(obj, type):
+        if walk.is_own(obj.__module__):
+            return Kind.CLASS if isinstance(obj, type) else Kind.FUNCTION
+        return Kind.CONSTANT
+    if is_array(obj):
+        return Kind.ARRAY if not obj.dtype.hasobject and not hasattr(obj, "mask") else None
+    if generators.is_generator(obj):
+        return Kind.GENERATOR if generators.has_own_state(obj) else Kind.CONSTANT
+    # ChainerMN's optimizers and iterators pass on to the real one what they do not have.
+    method = getattr(obj if walk.is_a(obj, "chainermn") else kind, "serialize", None)
+    if method is not None and getattr(method, "__qualname__", None) not in _SAVE_NOTHING:
+        return Kind.SERIALIZABLE
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        return Kind.STATE_DICT
+    if walk.package_of(kind) in ("chainer_ext", "chainermn"):
+        return Kind.CONSTANT
+    if walk.is_a(obj, "chainer", "Variable"):
+        return Kind.VARIABLE
+    if isinstance(obj, dict):
+        return Kind.MAPPING
+    if isinstance(obj, (list, collections.deque, bytearray)):
+        return Kind.SEQUENCE
+    if isinstance(obj, set):
+        return Kind.SET
+    return Kind.INSTANCE if codec.is_plain_class(kind) else None
+
+
+def is_connection(obj: Any) -> bool:
+    """Say whether an object leads out of the training, as a file or a logger does."""
+    return (
+        isinstance(obj, (*walk.OPAQUE, *_CONNECTIONS))
+        or walk.is_a(obj, "chainer", *_BOUNDARIES)
+        or walk.is_a(obj, "chainermn", "CommunicatorBase")
+        or walk.is_a(obj, "mpi4py")
+        or walk.is_a(obj, "tqdm")
+    )
+
+
+def script_generators() -> Iterator[tuple[str, Any]]:
+    """Yield the generators that are globals of the script, with their paths."""
+    for name, value in list(vars(sys.modules["__main__"]).items()):
+        if generators.is_generator(value):
+            yield f"__main__.{name}", value
+
+
+def _is_part_of_a_loop(obj: Any) -> bool:
+    return walk.is_a(obj, "chainer", *_PARTS_OF_A_LOOP) or any(
+        walk.is_a(obj, package) for package in ("chainermn", "chainer_ext")
+    )
+
+
+def _is_dataset(obj: Any) -> bool:
+    kind = type(obj)
+    is_chainers = str(kind.__module__).startswith("chainer.datasets")
+    return is_chainers or hasattr(kind, "get_example") or walk.is_a(obj, "torch", "Dataset")
+
+
+def is_random(obj: Any) -> bool:
+    return generators.is_generator(obj) or type(obj).__name__ == "SubDataset"
+
+
+def _is_worth_noting(obj: Any) -> bool:
+    if type(obj) in (dict, list, tuple, set, numpy.ndarray):
+        return False
+    code = obj if isinstance(obj, (type, types.FunctionType)) else type(obj)
+    return (
+        generators.is_generator(obj)
+        or walk.is_own(code.__module__)
+        or _is_dataset(obj)
+        or _is_part_of_a_loop(obj)
+        or is_connection(obj)
+        or walk.is_a(obj, "chainer", "Variable")
+    )
+
+
+def _printable(key: object) -> str:
+    return re.sub(r"[^\w.:#-]", "_", str(key))[:100]

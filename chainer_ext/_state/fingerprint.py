@@ -1,0 +1,106 @@
+"""A cheap hash of the examples in a dataset, to tell whether a launch has the same ones.
+
+It never asks the dataset for an example, which could be slow, draw numbers or differ each time. It
+reads a sample of the arrays and lists inside the dataset that have one item for each example.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Iterator, Mapping
+
+import numpy
+import xxhash
+
+from chainer_ext._npz.arrays import digest, is_array
+from chainer_ext._state import walk
+from chainer_ext._store import tree
+
+_SAMPLE = 64
+_WHOLE_BYTES = 8 << 20  # An array up to this size is hashed whole.
+_DEPTH = 8
+_GAP = b"None"
+
+
+def columns(dataset: Any) -> dict[str, Any]:
+    """Return, by path, the arrays and lists in a dataset that have an item for each example."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(Exception):  # No odd data may end a training.
+        found.update(_columns("", dataset, set(), _DEPTH, set()))
+    return found
+
+
+def of_dataset(dataset: Any) -> dict[str, str]:
+    """Return a hash of each column, which differs if most examples or their order do.
+
+    A column that looks like an empty cache is left out: it has gaps, or all its items are equal.
+    """
+    hashes = {}
+    for path, column in columns(dataset).items():
+        with contextlib.suppress(Exception):
+            step = max(1, len(column) // _SAMPLE)
+            sample = [_example(column[index], 3) for index in range(0, len(column), step)]
+            if len(set(sample)) > 1 and _GAP not in sample:
+                if tree.is_plain_array(column) and column.nbytes <= _WHOLE_BYTES:
+                    sample.append(digest(column))
+                hashes[path] = xxhash.xxh3_64_hexdigest(b"".join(sample))
+    return hashes
+
+
+def differ(saved: Mapping[str, str] | str | None, now: Mapping[str, str]) -> bool:
+    """Say whether two results of `of_dataset` are of other examples. An old one is only text."""
+    if not isinstance(saved, Mapping) or not saved or not now:
+        return False
+    if common := saved.keys() & now.keys():
+        return any(saved[path] not in now.values() for path in common)
+    return set(saved.values()).isdisjoint(now.values())
+
+
+def _columns(
+    path: str, obj: Any, sizes: set[int], depth: int, seen: set[int]
+) -> Iterator[tuple[str, Any]]:
+    kind = type(obj)
+    if depth == 0 or isinstance(obj, (str, bytes, *walk.OPAQUE)):
+        return
+    if kind in (list, tuple) or (is_array(obj) and obj.ndim):
+        is_tiny = len(obj) <= _SAMPLE and any(hasattr(item, "get_example") for item in obj)
+        if (not sizes or len(obj) in sizes) and not is_tiny:
+            yield path, obj
+            return
+    if id(obj) in seen:
+        return
+    seen.add(id(obj))
+    if kind in (list, tuple, dict):
+        children = walk.children(obj) if len(obj) <= _SAMPLE else {}
+    elif hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not is_array(obj):
+        sizes, children = {*sizes, _length(obj)}, walk.attributes(obj)
+        if kind.__name__ == "SubDataset":  # Its order is restored, so it may differ.
+            sizes = {_length(obj._dataset)}
+            children = {"dataset": obj._dataset}
+    else:
+        return
+    for name, child in children.items():
+        yield from _columns(f"{path}.{name}", child, sizes, depth - 1, seen)
+
+
+def _length(obj: Any) -> int:
+    try:
+        return len(obj)
+    except Exception:  # It may be a file that is not open yet.
+        return -1
+
+
+def _example(value: Any, depth: int) -> bytes:
+    if isinstance(value, (str, os.PathLike)):
+        # The same files may be mounted or copied elsewhere in each launch.
+        text = os.fspath(value)
+        return ascii(os.path.basename(text) if os.path.isabs(text) else text).encode()
+    if isinstance(value, (bool, int, float, bytes, type(None))):
+        return ascii(value).encode()
+    if (is_array(value) or isinstance(value, numpy.generic)) and not value.dtype.hasobject:
+        return digest(value if is_array(value) else numpy.asarray(value))
+    if depth and isinstance(value, (list, tuple, dict)):
+        items = list(value.values()) if isinstance(value, dict) else value
+        return b",".join(_example(item, depth - 1) for item in items[:_SAMPLE])
+    return b"?"
