@@ -10,14 +10,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import functools
 import os
 import re
 import shutil
 import stat
 import time
-import zlib
 from typing import BinaryIO, Iterator, Union
+
+from chainer_ext._fs import lease
+from chainer_ext._fs.note import machine as this_machine
 
 Path = Union[str, "os.PathLike[str]"]
 
@@ -35,7 +36,8 @@ def commit(
     """Gives a binary file that replaces ``path`` if the block ends without an error.
 
     A symbolic link stays, and the file it points to is replaced. A device or a pipe is written
-    to directly. A file that is replaced passes its permissions on.
+    to directly. A file that is replaced passes its permissions on. In a folder that this process
+    has lost to another job, nothing is replaced and `lease.FolderLostError` is raised.
 
     Args:
         path: The file to create or replace. Its folder must exist.
@@ -76,10 +78,23 @@ def truncate(path: Path, size: int) -> None:
                 new.write(chunk)
 
 
-def sweep(directory: Path) -> None:
+def unshare(path: Path) -> None:
+    """Gives ``path`` a file of its own, if it shares one with a copy made by ``cp -al``.
+
+    Call this before changing a file in place.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            with open(path, "rb") as old, commit(path) as new:
+                shutil.copyfileobj(old, new)
+
+
+def sweep(directory: Path, evicted: str | None = None) -> None:
     """Removes the temporaries that dead processes left in ``directory``. Never raises.
 
-    One from another machine goes once it is unlocked and has not changed for ten minutes.
+    One from another machine goes once it is unlocked and has not changed for ten minutes, or at
+    once if that machine is the one ``evicted`` from the folder.
     """
     try:
         names = os.listdir(directory)
@@ -88,7 +103,8 @@ def sweep(directory: Path) -> None:
     for match in filter(None, map(_TEMPORARY.fullmatch, names)):
         temporary = os.path.join(directory, match[0])
         with contextlib.suppress(OSError):
-            if _is_abandoned(temporary, match[1], int(match[2])):
+            is_evicted = match[1] == evicted != this_machine()
+            if is_evicted or _is_abandoned(temporary, match[1], int(match[2])):
                 _discard(temporary + _LINK_SUFFIX)
                 _discard(temporary)
 
@@ -96,7 +112,7 @@ def sweep(directory: Path) -> None:
 @contextlib.contextmanager
 def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterator[BinaryIO]:
     folder = os.path.dirname(target)
-    name = f".chainer_ext-{_machine()}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
+    name = f".chainer_ext-{this_machine()}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
     temporary = os.path.join(folder, name)
     try:
         # It stays open, and so locked, until it has its real name.
@@ -109,6 +125,7 @@ def _replacing(target: str, keep_previous: Path | None, durable: bool) -> Iterat
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+            lease.require(target)
             if keep_previous is not None and os.path.exists(target):
                 _rotate(temporary, target, os.fsdecode(keep_previous), durable)
             else:
@@ -194,26 +211,20 @@ def _discard(path: str) -> None:
         os.unlink(path)
 
 
-@functools.lru_cache(maxsize=None)
-def _machine() -> str:
-    """Returns an id shared by exactly those processes that see the same process ids as we do."""
-    identity = os.uname().nodename
-    with contextlib.suppress(OSError):
-        identity += os.readlink("/proc/self/ns/pid")
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            identity += file.read()
-    return f"{zlib.crc32(os.fsencode(identity)):08x}"
+def is_running(pid: int) -> bool:
+    """Returns whether a process of this machine has this id, and has not ended."""
+    import psutil  # Slow to import, and needed only after a crash.
+
+    with contextlib.suppress(psutil.Error, ValueError):
+        # A zombie's launcher was killed with it, and nobody has collected it yet.
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return psutil.pid_exists(pid)
 
 
 def _is_abandoned(temporary: str, machine: str, pid: int) -> bool:
-    import psutil  # Slow to import, and needed only after a crash.
-
-    here = machine == _machine()
-    if here and not psutil.pid_exists(pid):
+    here = machine == this_machine()
+    if here and not is_running(pid):
         return True
-    with contextlib.suppress(psutil.Error):
-        if here and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-            return True  # Its launcher was killed with it, and nobody has collected it yet.
     with open(temporary, "rb") as file:
         status = os.fstat(file.fileno())
         try:

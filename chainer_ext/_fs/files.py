@@ -7,10 +7,12 @@ import errno
 import os
 import re
 import shutil
+import time
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, inodes, lease
 
 _COPY_BYTES = 4 << 20
+_STALE_SECONDS = 3.0
 
 # `pathlib` drops one of the two slashes.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|(s3a?|gc?s|az|abfss?|hdfs|https?):/", re.IGNORECASE)
@@ -25,6 +27,7 @@ def copy(path: str, target: str) -> None:
 
 def link(path: str, target: str) -> None:
     """Give a second name to a file that is never changed in place, unless that name is taken."""
+    lease.require(target)
     atomic.make_folder(os.path.dirname(target))
     try:
         os.link(os.path.realpath(path), target)
@@ -37,6 +40,7 @@ def link(path: str, target: str) -> None:
 
 def move(path: str, target: str) -> None:
     """Rename a file, or copy and remove it if ``target`` is on another file system."""
+    lease.require(path)
     atomic.make_folder(os.path.dirname(target))
     try:
         os.replace(path, target)
@@ -50,8 +54,33 @@ def move(path: str, target: str) -> None:
 
 def remove(path: str) -> None:
     """Delete a file, if it is there."""
+    lease.require(path)
     with contextlib.suppress(FileNotFoundError):
         os.remove(path)
+
+
+def read(path: str) -> bytes:
+    """Return a file's bytes as they are now, even if another machine has just changed them."""
+    deadline = time.monotonic() + _STALE_SECONDS
+    while True:
+        try:
+            with open(path, "rb") as file:
+                inodes.fresh_stat(file.fileno())
+                return file.read()
+        except OSError as error:
+            # Another machine has replaced the file, and this one still remembers the old one.
+            if error.errno != errno.ESTALE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+def fresh_stat(path: str) -> os.stat_result:
+    """Return a file's status as it is now. A plain ``stat`` may be answered from a cache."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return inodes.fresh_stat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def local_path(path: str | os.PathLike[str]) -> str:

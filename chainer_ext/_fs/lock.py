@@ -1,8 +1,9 @@
-"""Keeps a second job out of a folder. The kernel drops the lock of a process that dies.
+"""Keeps a second job out of a folder, and takes over the folder of a job that has died.
 
-It is a POSIX record lock, which works over NFS and is not inherited by loader workers. Some
-file systems keep such a lock within one machine. So the holder also signs the file, and a process
-that finds another machine's signature still in force warns.
+The folder belongs to the job whose ``lease`` is in it. That job also holds a POSIX record lock,
+which the kernel drops when a process dies, and which loader workers do not inherit. Where a
+newcomer is sure to see that lock, it knows at once whether the holder is alive. Elsewhere it
+watches whether the lease is renewed, and so needs no clock in common with the holder.
 """
 
 from __future__ import annotations
@@ -12,19 +13,24 @@ import errno
 import fcntl
 import json
 import os
-import sys
 import time
-from typing import Any, Iterator
+from typing import Iterator
 
-from chainer_ext._fs import atomic
-from chainer_ext._fs.urls import redact
+from chainer_ext._fs import atomic, lease
+from chainer_ext._fs import note as notes
+from chainer_ext._fs.lease import lost
+from chainer_ext._fs.note import Note, describe, read_note
 from chainer_ext._log import logger
 
-FILE_NAME = ".chainer_ext.lock"
-FORMAT = 1
+__all__ = ["FILE_NAME", "FolderInUseError", "hold", "holder", "lost"]
+
+FILE_NAME = notes.LOCK_FILE
+#: A job whose lock cannot be seen counts as dead after this long without renewing its lease.
+SILENCE_SECONDS = 50.0
 
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
 _WAIT_SECONDS = 2.0
+_POLL_SECONDS = 0.1
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
 # It stays open until the last hold in this process ends.
 _held: dict[str, _Hold] = {}
@@ -32,134 +38,211 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 class FolderInUseError(RuntimeError):
-    """Another process holds the folder's lock."""
-
-
-class _Hold:
-    """This process's lock on one folder, and the number of `hold` blocks that share it."""
-
-    def __init__(self, path: str, directory: str) -> None:
-        self.count = 0
-        with contextlib.ExitStack() as stack:
-            try:
-                atomic.make_folder(directory)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                stack.callback(os.close, descriptor)
-                _take(descriptor, directory)
-                _warn_of_other_machine(descriptor, directory)
-                stack.enter_context(_signed(descriptor))
-            except OSError as error:
-                logger.warning(
-                    "%s cannot be locked (%s). Make sure that no other job uses it.",
-                    directory,
-                    error.strerror,
-                )
-            self.descriptors = stack.pop_all()
+    """Another process holds the folder."""
 
 
 @contextlib.contextmanager
 def hold(directory: str | os.PathLike[str]) -> Iterator[None]:
-    """Lock the folder for the block. It is created if need be. Without locks, only warn.
+    """Hold the folder for the block. It is created if need be. If it is read-only, only warn.
+
+    Taking it over from a dead job on another machine takes `SILENCE_SECONDS`.
 
     Raises:
-        RuntimeError: If another process holds it.
+        FolderInUseError: If another process holds it.
     """
-    path = _path(directory)
-    if path not in _held:
-        _held[path] = _Hold(path, os.fspath(directory))
-    shared = _held[path]
+    folder = os.path.realpath(directory)
+    if folder not in _held:
+        _held[folder] = _Hold(os.fspath(directory))
+    shared = _held[folder]
     shared.count += 1
     try:
         yield
     finally:
         shared.count -= 1
-        if not shared.count:
-            _held.pop(path, None)  # A forked child has none.
-            shared.descriptors.close()
+        if not shared.count and _held.get(folder) is shared:  # A forked child has none.
+            del _held[folder]
+            shared.release()
 
 
 def holder(directory: str | os.PathLike[str]) -> str | None:
-    """Describe the process that has locked the folder, or return ``None`` if we see no lock."""
-    path = _path(directory)
-    if path in _held:
+    """Describe the process that holds the folder, or return ``None`` if none seems to be alive.
+
+    This does not wait, so it judges a job on another machine by that machine's clock.
+    """
+    folder = os.path.realpath(directory)
+    if folder in _held:
         return f"process {os.getpid()} on {os.uname().nodename}"
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if not _try_lock(file.fileno(), fcntl.LOCK_SH):
-            return _read_holder(file.fileno())
+    with contextlib.suppress(OSError, TypeError), open(_lock_path(folder), "rb") as file:
+        note = read_note(_lease_path(folder))
+        if _is_copy(file.fileno(), folder):
+            return None
+        alive = _is_alive(note, file.fileno(), _try_lock(file.fileno(), fcntl.LOCK_SH))
+        if alive is None and note:
+            alive = time.time() - note.get("renewed", 0) < SILENCE_SECONDS
+        if alive:
+            return describe(note or notes.parse_note(file.fileno()))
     return None
 
 
-def _path(directory: str | os.PathLike[str]) -> str:
-    return os.path.join(os.path.realpath(directory), FILE_NAME)
+class _Hold:
+    """This process's hold on one folder, and the number of `hold` blocks that share it."""
+
+    def __init__(self, directory: str) -> None:
+        self.count = 0
+        self._shown, self._folder = directory, os.path.realpath(directory)
+        self._note = notes.new_note(directory)
+        self._descriptor = -1
+        self._lease: lease.Lease | None = None
+        try:
+            atomic.make_folder(directory)
+            self._take()
+        except OSError as error:
+            logger.warning(
+                "%s cannot be locked (%s). Make sure that no other job uses it.",
+                *(directory, error.strerror),
+            )
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        if self._lease is not None:
+            with contextlib.suppress(OSError):
+                if (read_note(_lease_path(self._folder)) or {}).get("token") == self._note["token"]:
+                    self._sign({**self._note, "released": True})
+            self._lease.end()
+        self._close()
+
+    def _take(self) -> None:
+        self._open()
+        if _is_copy(self._descriptor, self._folder):
+            self._remove_lease()
+            self._open(anew=True)
+        while self._lease is None:
+            dead, is_locked = self._wait_until_free()
+            if dead is not None:
+                self._remove_lease()
+            if is_locked is not None:
+                self._note["lock_scope"] = notes.lock_scope(self._descriptor)
+            with contextlib.suppress(FileExistsError):  # Another newcomer was quicker.
+                self._lease = lease.Lease(self._folder, self._note)
+        earlier = dead or notes.parse_note(self._descriptor)
+        if earlier.get("host") not in (None, self._note["host"]) and not earlier.get("released"):
+            logger.warning("%s is taken over from %s.", self._shown, describe(earlier))
+        if dead:
+            # If it is only cut off, a rename that it has already sent must find nothing to rename.
+            atomic.sweep(self._folder, evicted=dead.get("machine"))
+        # Some file systems keep a dead machine's lock for good.
+        if is_locked is False or os.fstat(self._descriptor).st_nlink > 1:
+            self._open(anew=True)
+            is_locked = _try_lock(self._descriptor, fcntl.LOCK_EX)
+        if is_locked is None:
+            logger.info("%s cannot be locked, so only its lease keeps others out.", self._shown)
+        self._sign(self._note)
+
+    def _wait_until_free(self) -> tuple[Note | None, bool | None]:
+        """Return the lease of the dead holder if it left one, and the result of `_try_lock`."""
+        started, first, has_said = time.monotonic(), None, False
+        while True:
+            self._open()  # Another newcomer may have replaced the file.
+            is_locked = _try_lock(self._descriptor, fcntl.LOCK_EX)
+            note = read_note(_lease_path(self._folder))
+            self._refuse_same_step(note or {})
+            alive = _is_alive(note, self._descriptor, is_locked)
+            first, waited = first or note, time.monotonic() - started
+            if alive is False or (alive is None and note == first and waited > SILENCE_SECONDS):
+                return note, is_locked
+            if waited > _WAIT_SECONDS and (alive or (note and note != first)):
+                user = describe(note or notes.parse_note(self._descriptor))
+                raise FolderInUseError(
+                    f"{self._shown} is in use by {user}. Stop that job, or give this one a folder "
+                    "of its own."
+                )
+            if waited > 2 * lease.RENEW_SECONDS and not has_said:
+                has_said = True
+                logger.info(
+                    "%s was held by %s. Waiting up to %g s to see whether that job is alive.",
+                    *(self._shown, describe(note or {}), SILENCE_SECONDS),
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _refuse_same_step(self, note: Note) -> None:
+        message = notes.same_step_message(self._shown, self._note, note)
+        if message is None:
+            return
+        # The task that got the folder must fail too, or it would train and be requeued alone.
+        if not note.get("released"):
+            self._remove_lease()
+            with contextlib.suppress(OSError):
+                self._sign({**self._note, "released": True})
+                lease.create(_lease_path(self._folder), {**self._note, "released": True})
+        raise FolderInUseError(message)
+
+    def _open(self, *, anew: bool = False) -> None:
+        self._close()
+        if anew:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_lock_path(self._folder))
+        self._descriptor = os.open(_lock_path(self._folder), os.O_RDWR | os.O_CREAT, 0o666)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+    def _remove_lease(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_lease_path(self._folder))
+
+    def _sign(self, note: Note) -> None:
+        with contextlib.suppress(OSError):  # On a full disk the lock holds without its note.
+            # Padded over the last note, as some file systems cannot truncate.
+            size = os.fstat(self._descriptor).st_size
+            os.pwrite(self._descriptor, json.dumps(note).encode().ljust(size), 0)
 
 
-def _try_lock(descriptor: int, mode: int) -> bool:
+def _is_alive(note: Note | None, descriptor: int, is_locked: bool | None) -> bool | None:
+    """Return whether the folder's holder is alive, or ``None`` if only time can tell.
+
+    Args:
+        note: The folder's lease. A job that wrote format 1 has none.
+        descriptor: The lock's file.
+        is_locked: What `_try_lock` gave for it.
+    """
+    if note is None or note.get("released"):
+        return is_locked is False
+    scope = note.get("lock_scope") if note else notes.LOCAL_DISK  # A power cut can empty it.
+    sees_lock = is_locked is not None and scope == notes.lock_scope(descriptor)
+    if sees_lock and (not is_locked or scope == notes.LOCAL_DISK):
+        return not is_locked
+    pid = note.get("pid")
+    if note.get("machine") != notes.machine() or not isinstance(pid, int):
+        return False if sees_lock else None
+    if pid == os.getpid() or not atomic.is_running(pid):
+        return False
+    # If its lock is free, then an outage has dropped it, or the id is now another process's.
+    return None if is_locked else True
+
+
+def _is_copy(descriptor: int, folder: str) -> bool:
+    """Return whether the lock's file is another folder's, as it is after ``cp -al``."""
+    own = notes.folder_id(folder)
+    is_shared = os.fstat(descriptor).st_nlink > 1
+    return is_shared and notes.parse_note(descriptor).get("folder", own) != own
+
+
+def _try_lock(descriptor: int, mode: int) -> bool | None:
+    """Return whether we got the lock, or ``None`` if the file system has no locks."""
     try:
         fcntl.lockf(descriptor, mode | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        raise
+        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
     return True
 
 
-def _take(descriptor: int, directory: str) -> None:
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while not _try_lock(descriptor, fcntl.LOCK_EX):
-        if time.monotonic() > deadline:
-            raise FolderInUseError(
-                f"{directory} is in use by {_read_holder(descriptor)}. Stop that job, or give "
-                "this one a folder of its own."
-            )
-        time.sleep(0.02)
+def _lock_path(folder: str) -> str:
+    return os.path.join(folder, FILE_NAME)
 
 
-def _warn_of_other_machine(descriptor: int, directory: str) -> None:
-    note, here = _read_note(descriptor), os.uname().nodename
-    if note.get("host", here) != here and not note.get("released"):
-        logger.warning(
-            "%s was locked by %s, which has not released it. If that job has died, all is well. If "
-            "it still runs, this file system's locks hold on one machine only: stop one job.",
-            directory,
-            _read_holder(descriptor),
-        )
-
-
-@contextlib.contextmanager
-def _signed(descriptor: int) -> Iterator[None]:
-    """Name this process in the lock's file, and mark that as released after the block."""
-    note = {
-        "format": FORMAT,
-        "pid": os.getpid(),
-        "host": os.uname().nodename,
-        "since": time.strftime("%Y-%m-%d %H:%M:%S"),
-        "command": " ".join(map(redact, sys.argv))[:200],
-    }
-    _write_note(descriptor, note)
-    try:
-        yield
-    finally:
-        # Not from a forked child, and not over the note of a machine that got in as well.
-        if os.getpid() == note["pid"] and _read_note(descriptor) == note:
-            _write_note(descriptor, {**note, "released": True})
-
-
-def _write_note(descriptor: int, note: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):  # On a full disk the lock holds without its note.
-        # Padded over the last note, as some file systems cannot truncate.
-        os.pwrite(descriptor, json.dumps(note).encode().ljust(os.fstat(descriptor).st_size), 0)
-
-
-def _read_note(descriptor: int) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(os.pread(descriptor, 4096, 0)))
-    return {}
-
-
-def _read_holder(descriptor: int) -> str:
-    try:
-        return "process {pid} on {host} ({command}, since {since})".format_map(
-            _read_note(descriptor)
-        )
-    except KeyError:
-        return "another process"
+def _lease_path(folder: str) -> str:
+    return os.path.join(folder, lease.FILE_NAME)

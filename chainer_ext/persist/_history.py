@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any, Iterable, Mapping
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, lease
 from chainer_ext._log import logger
 from chainer_ext._store.plain import to_json
 
@@ -96,7 +96,9 @@ class History:
             return
         self._encode_rows()
         data = "".join(self._lines[self._written :]).encode()
+        atomic.unshare(self._path)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            lease.require(self._path)
             file.seek(min(self._offset, os.fstat(file.fileno()).st_size))
             file.write(data)
             file.flush()

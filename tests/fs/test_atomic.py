@@ -143,7 +143,7 @@ def test_a_live_writers_temporaries_are_never_swept(folder, stalled, monkeypatch
         assert "snapshot" not in path.name
         os.utime(path, (0, 0))
     if elsewhere:
-        monkeypatch.setattr(atomic, "_machine", lambda: "elsewhere")
+        monkeypatch.setattr(atomic, "this_machine", lambda: "elsewhere")
     atomic.sweep(folder)
     process.communicate()
     assert process.returncode == 0
@@ -317,7 +317,7 @@ write_npz("now", dict(a=numpy.ones({items})), keep_previous="before")
 
 def test_the_empty_temporary_of_a_process_that_nobody_has_collected_is_swept(tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        temporary = tmp_path / f".chainer_ext-{atomic._machine()}-{process.pid}-00000000.tmp"
+        temporary = tmp_path / f".chainer_ext-{atomic.this_machine()}-{process.pid}-00000000.tmp"
         temporary.touch()
         atomic.sweep(tmp_path)
         assert temporary.exists()

@@ -54,22 +54,29 @@ class OpenFile:
         unfinished: A writer is at work on it, so it has to be read again even if unchanged.
         fully_read: All that is in it has been read, but perhaps for half an appended line.
         blank: It holds no more than ``[]``.
+        foreign: Its bytes, if nothing in them is a command. It may be someone else's file.
     """
 
     def __init__(self, descriptor: int, content: bytes = b"", base: str | None = None) -> None:
         self.descriptor = descriptor
-        self.inode = os.fstat(descriptor).st_ino
         self.base = base
         self.name: str | None = None
         self.seen: Signature = None
         self.problem: str | None = None
         self.unfinished = self.blank = False
         self.fully_read = True
+        self.foreign = b""
         self.active_at = time.monotonic()
         self._length, self._crc = len(content), zlib.crc32(content)
         self._read_before = base is not None
         self._waiting_since: float | None = None
         self._half_line = False
+
+    def continue_in(self, descriptor: int) -> None:
+        """Reads from this descriptor from now on. The text alone then shows what is new."""
+        with contextlib.suppress(OSError):
+            os.close(self.descriptor)
+        self.descriptor = descriptor
 
     def changed(self) -> bool:
         """Whether `read` may find something new."""
@@ -85,7 +92,7 @@ class OpenFile:
             wait_for_writer: Do not read a text that a writer still has open. Set it when
                 mistaking a part of the text for the whole could cancel or repeat a command.
         """
-        before = signature(os.fstat(self.descriptor))
+        before = signature(inodes.fresh_stat(self.descriptor))
         if self._half_line and before == self.seen and inodes.has_writer(self.descriptor):
             return None
         if before != self.seen:
@@ -117,6 +124,9 @@ class OpenFile:
         self.problem, self.fully_read, self._waiting_since = None, True, None
         self._length, self._crc, self._read_before = len(data), zlib.crc32(data), True
         self.blank = len(data) < 100 and b"".join(data.split()) in (b"", b"[]")
+        if version is not None and version.change is not Change.APPENDED:
+            is_ours = self.blank or any(_is_command(c, receivers) for c in version.commands)
+            self.foreign = b"" if is_ours else data
         return version
 
     def close(self) -> None:
@@ -143,3 +153,7 @@ class OpenFile:
                 )
         change = Change.GROWN if grown else Change.SAVED
         return FileVersion(self, document.parse(data, receivers), change, digest(data))
+
+
+def _is_command(command: Command, receivers: Container[str]) -> bool:
+    return command.uid is not None or (command.name in receivers and command.problem is None)

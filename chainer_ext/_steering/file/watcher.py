@@ -2,6 +2,9 @@
 
 A writer that opened the file before it was replaced, by us or by anyone, goes on writing to the
 old one. So replaced files are kept open and read until nobody can be writing to them.
+
+A network file system may give a new file the inode number of the old one, or one file two numbers.
+So a changed path is always opened anew, and the text decides what is new in it.
 """
 
 from __future__ import annotations
@@ -11,9 +14,9 @@ import os
 import time
 from typing import Container, Iterator
 
-from chainer_ext._fs import atomic, inodes
+from chainer_ext._fs import atomic, inodes, lease
 from chainer_ext._log import logger
-from chainer_ext._steering.command import UnreadableError, new_uid
+from chainer_ext._steering.command import UnreadableError, digest, new_uid
 from chainer_ext._steering.file.open_file import (
     SETTLE_SECONDS,
     FileVersion,
@@ -97,9 +100,9 @@ class FileWatcher:
 
     def refresh(self) -> None:
         """Makes `changed` notice what a ``stat`` alone can miss. Call it once a second."""
-        # Opening makes an NFS client ask the server, instead of its cache of up to a minute.
-        with contextlib.suppress(OSError, UnreadableError):
-            os.close(document.open_file(self.path))
+        _ask_server(self.path)
+        for file in self._replaced:
+            _ask_server(file.name)
         if self._recheck_at is not None and time.monotonic() > self._recheck_at:
             # A second write of the same size may have fallen within one time stamp.
             self._recheck_at, self._read_again = None, True
@@ -112,9 +115,12 @@ class FileWatcher:
             writer = inodes.has_writer(file.descriptor)
             quiet = time.monotonic() - file.active_at
             keep = 1.0 if crowded else _KEEP_BLIND_SECONDS if writer is None else _KEEP_SECONDS
+            is_due = quiet > keep or _has_other_name(file)
+            if is_due:
+                _ask_server(file.name)
             if writer or _changed(file) or (writer is None and quiet < 1):
                 self._being_written.append(file)
-            elif quiet > keep or _moved_by_user(file):
+            elif is_due:
                 self._replaced.remove(file)
                 self._discard(file)
 
@@ -122,6 +128,12 @@ class FileWatcher:
     def fully_read(self) -> bool:
         """Whether all that is in the file has been read, so that it may be replaced."""
         return self.problem is None and (self.current is None or self.current.fully_read)
+
+    def is_shared(self) -> bool:
+        """Whether the file has a second name, as after ``cp -al``. A rewrite ends that."""
+        with contextlib.suppress(OSError):
+            return self.current is not None and os.fstat(self.current.descriptor).st_nlink > 1
+        return False
 
     def is_crowded(self) -> bool:
         """Whether so many replaced files are open that the next rewrite had better wait."""
@@ -141,6 +153,7 @@ class FileWatcher:
             raise
         file.name = name
         try:
+            self._prepare_to_replace()
             now, seen = self._stat(), self._seen
             if now is None or seen is None:
                 done = now == seen and inodes.create(name, path)
@@ -148,7 +161,7 @@ class FileWatcher:
                 # Appends may never pause, and are not lost by going ahead.
                 done = now == seen or (now[0] == seen[0] and now[1] > seen[1])
                 if done:
-                    inodes.exchange(name, path)
+                    inodes.exchange(name, path, self._follow)
         except OSError:
             file.close()
             raise
@@ -165,6 +178,7 @@ class FileWatcher:
         """Takes the file away. What is being written to it is still read."""
         if self.current is not None:
             name = self._hidden(new_uid())
+            self._prepare_to_replace()
             os.rename(os.path.realpath(self.path), name)
             self._switch_to(None, name)
 
@@ -189,21 +203,40 @@ class FileWatcher:
         return os.path.join(folder, f".{name}.replaced-{suffix}")
 
     def _open(self) -> None:
-        opened, self.problem = None, None
+        descriptor, self.problem = None, None
         try:
-            opened = OpenFile(document.open_file(self.path))
+            descriptor = document.open_file(self.path)
         except FileNotFoundError:
             pass
         except (UnreadableError, OSError) as error:
             self.problem = str(error)
-        if opened and self.current and opened.inode == self.current.inode:
-            opened.close()
+        if descriptor is not None and self.current and _may_be_same(descriptor, self.current):
+            self.current.continue_in(descriptor)
             return
         if self.current is not None:
             # Its writer has saved over it, so a complaint about it is out of date.
             self.current.problem, self.current.active_at = None, time.monotonic()
             self._replaced.append(self.current)
-        self.current = opened
+        self.current = None if descriptor is None else OpenFile(descriptor)
+
+    def _prepare_to_replace(self) -> None:
+        """Checks that the folder is still ours, and copies a text that holds no command."""
+        lease.require(self.path)
+        if self.current is not None and self.current.foreign:
+            copy = f"{self.path}.unread-{digest(self.current.foreign)[:8]}"
+            atomic.write_bytes(copy, self.current.foreign)
+            logger.warning("Nothing in %s is a command. Its text is kept as %s.", self.path, copy)
+            self.current.foreign = b""
+
+    def _follow(self, name: str) -> None:
+        """Goes on reading the current file under the name that it gets as it is replaced."""
+        if self.current is not None:
+            with contextlib.suppress(OSError, UnreadableError):
+                self.current.continue_in(document.open_file(name))
+                self.current.name = name
+                # FUSE renames onto a file that is still open in two steps, and an append between
+                # them would be lost. This call gives it the time to close the old name.
+                _ask_server(name)
 
     def _read(self, file: OpenFile, wait_for_writer: bool) -> Iterator[FileVersion]:
         try:
@@ -228,16 +261,11 @@ class FileWatcher:
 
     def _switch_to(self, file: OpenFile | None, name: str) -> None:
         """Makes ``file`` the current file; ``name`` holds the one that it displaced."""
+        self._follow(name)
         old, self.current = self.current, file
         if old is not None:
             old.active_at = time.monotonic()
             self._replaced.append(old)
-        with contextlib.suppress(OSError):
-            inode = os.stat(name).st_ino
-            if old is not None and inode == old.inode:
-                old.name = name
-            else:
-                self._keep(name)
         # Both files are looked at once more: a writer may have been quicker than we are.
         self._seen = _NEVER_SEEN if file else None
         self._read_again, self._recheck_at = True, None
@@ -270,10 +298,28 @@ def _changed(file: OpenFile) -> bool:
         return False
 
 
-def _moved_by_user(file: OpenFile) -> bool:
-    """Whether the user renamed it, as to ``commands.bak``. Edits there are not commands."""
+def _ask_server(path: str | None) -> None:
+    """Makes the next ``stat`` true. A network file system may cache one for up to a minute."""
+    if path is not None:
+        with contextlib.suppress(OSError, UnreadableError):
+            descriptor = document.open_file(path)
+            try:
+                inodes.fresh_stat(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _may_be_same(descriptor: int, file: OpenFile) -> bool:
+    """Whether a descriptor may be of this file. If not, both must be read."""
     with contextlib.suppress(OSError):
-        return file.name is None and os.fstat(file.descriptor).st_nlink > 0
+        return os.path.sameopenfile(descriptor, file.descriptor)
+    return True  # The old one is stale, so there is nothing more to read from it.
+
+
+def _has_other_name(file: OpenFile) -> bool:
+    """Whether it is also a file such as ``commands.bak``. Edits there are not commands."""
+    with contextlib.suppress(OSError):
+        return os.fstat(file.descriptor).st_nlink > (0 if file.name is None else 1)
     return True
 
 
