@@ -60,7 +60,6 @@ setup(
         "chainer_ext.demo": ["*.csv.gz", "*.txt"],
     },
     install_requires=[
-        "charset-normalizer>=3.3",
         "cloudpickle>=2",
         "isal>=1.7",
         "numpy>=1.20",

@@ -163,15 +163,30 @@ def test_a_write_that_crosses_our_rewrite_is_heard(run, monkeypatch, how, step):
     assert run.go().marks == [0, 1, 2]
 
 
+def test_a_file_system_with_no_inode_numbers_runs_each_command_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(inodes, "_libc", None)
+    monkeypatch.setattr(os.path, "sameopenfile", lambda *descriptors: True)
+    run = Run(tmp_path)
+    run.at(2, run.append, "mark 1\n").at(5, lambda: run.save(run.file.read_text() + "mark 2\n"))
+    assert run.at(8, run.append, "mark 3\n").at(9, run.save, "mark 4\n").go().marks == [1, 2, 3, 4]
+
+
+def test_a_file_in_which_nothing_is_a_command_is_copied_before_a_rewrite(run):
+    text = "runs = {};\nplot(runs);\n"
+    run.write(text)
+    assert run.at(5, run.append, "mark 1\n").go().marks == [1]
+    assert [path.read_text() for path in run.out.glob("commands.unread-*")] == [text]
+
+
 def test_powershell_may_append_utf16_to_the_file_that_the_run_wrote(run):
     run.at(2, run.append, "mark 1\n").at(5, run.append, "mark 2\r\n".encode("utf-16-le"))
     assert run.go().marks == [1, 2]
 
 
-def test_letters_that_were_not_read_as_unicode_get_a_warning(tmp_path, caplog):
-    text = "# 学習率を下げる\nmark 1\nmark '学習を止める'\n"
-    assert run_with(tmp_path, text.encode("cp932")).marks == [1, "学習を止める"]
-    assert re.findall(r"Read as (\w+): mark (.)", caplog.text) == [("cp932", '"')]
+def test_letters_in_another_encoding_harm_only_the_command_that_has_them(tmp_path):
+    run = run_with(tmp_path, "# 学習率を下げる\nmark 1\nmark '学習を止める'\n".encode("cp932"))
+    assert run.marks == [1]
+    assert "save it as UTF-8" in run.bodies()[1]["message"]
 
 
 def test_half_a_line_is_not_run_while_its_writer_is_at_work(tmp_path):

@@ -62,9 +62,27 @@ def test_what_windows_tools_write_is_read(content):
     assert meaning(content) == [RATE, STOP]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp932"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_japanese_body_keeps_its_text(encoding):
     assert meaning('tell "学習を止める"\n'.encode(encoding)) == [("tell", "学習を止める", None)]
+
+
+@pytest.mark.parametrize("letters", ["½", "×", "5€", "é", "±1", "\ufffd", "学"])
+def test_valid_utf_8_is_read_as_utf_8(letters):
+    assert meaning(f"# {letters}\nstop\n") == [("stop", None, None)]
+    assert meaning(f'tell "{letters}"\n') == [("tell", letters, None)]
+
+
+@pytest.mark.parametrize(("letters", "encoding"), [("止める", "cp932"), ("5€", "cp1252")])
+def test_a_command_in_another_encoding_fails_alone_and_names_the_cause(letters, encoding):
+    tell, stop = parse(f'tell "{letters}"\nstop # {letters}\n'.encode(encoding))
+    assert "save it as UTF-8" in tell.problem
+    assert (stop.name, stop.problem) == ("stop", None)
+
+
+def test_json_that_another_encoding_breaks_names_the_cause():
+    with pytest.raises(UnreadableError, match=r"line 1.*save it as UTF-8"):
+        parse("[{“name”: “stop”}]".encode("cp1252"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])

@@ -10,13 +10,11 @@ import json
 import os
 import re
 import stat
-from typing import TYPE_CHECKING, Container
+from typing import Container
 
+from chainer_ext._fs import inodes
 from chainer_ext._steering.command import Command, UnreadableError
 from chainer_ext._steering.parse import entries, relaxed_json
-
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
 
 MAX_BYTES = 16 * 2**20
 MAX_ENTRIES = 100_000
@@ -25,8 +23,8 @@ MAX_UNANSWERED = 20_000
 # Without the limit, 16 MiB of `1,` stalls a run for a minute.
 MAX_MARKS = 2_000_000
 
-_UTFS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_ENCODINGS = [*_UTFS, "cp932", "cp1252"]
+_NOT_UNICODE = "the file has letters in another encoding than UTF-8; save it as UTF-8"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f]")
 # Blanks, comments and the fences of pasted Markdown. The bound keeps the regex engine's stack
 # small on a file of nothing but comments.
@@ -47,9 +45,21 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
     Raises:
         UnreadableError: The file as a whole cannot be trusted.
     """
-    if not data:
-        return []
-    text, encoding = _text(data)
+    text, undecoded = _UNDECODED.subn("\ufffd", _decode(data))
+    if not undecoded:
+        return _parse_text(text, receivers)
+    # Such letters do no harm in a comment. A command that has one fails.
+    try:
+        commands = _parse_text(text, receivers)
+    except UnreadableError as error:
+        raise UnreadableError(f"{error}; {_NOT_UNICODE}") from None
+    return [
+        command._replace(problem=_NOT_UNICODE) if "\ufffd" in str(command.entry()) else command
+        for command in commands
+    ]
+
+
+def _parse_text(text: str, receivers: Container[str]) -> list[Command]:
     if control := _CONTROL.search(text):
         cause = f"the control character {control.group()!r} has no place in a text file"
         raise UnreadableError.at(text, control.start(), cause)
@@ -86,8 +96,6 @@ def parse(data: bytes, receivers: Container[str] = ()) -> list[Command]:
             unanswered += command.response is None
             if unanswered > MAX_UNANSWERED:
                 raise UnreadableError.at(text, start, f"over {MAX_UNANSWERED} commands are waiting")
-            if encoding not in _UTFS and not json.dumps(item, ensure_ascii=False).isascii():
-                command = command._replace(extra={**command.extra, "read_as": encoding})
             commands.append(command)
     return commands
 
@@ -98,30 +106,21 @@ def encode_line(line: str, after: bytes) -> bytes:
     Raises:
         UnreadableError: ``after`` is not text.
     """
-    if not after:
-        return f"{line}\n".encode()
-    match = _decode(after)
-    encoding = match.encoding
-    if encoding in ("utf_16", "utf_32"):  # These codecs would write a second BOM.
-        encoding += "_le" if after.startswith(b"\xff") else "_be"
-    line_end = "" if str(match).endswith("\n") else "\n"
+    encoding = json.detect_encoding(after).replace("-sig", "")
+    if encoding in ("utf-16", "utf-32"):  # These codecs would write a second BOM.
+        encoding += "-le" if after.startswith(b"\xff") else "-be"
+    line_end = "\n" if after and not _decode(after).endswith("\n") else ""
     return f"{line_end}{line}\n".encode(encoding)
 
 
-def _decode(data: bytes) -> CharsetMatch:
-    import charset_normalizer
-
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if match is None:
-        raise UnreadableError("it is not text in one known encoding; save it as UTF-8")
-    return match
-
-
-def _text(data: bytes) -> tuple[str, str]:
-    """The file's text, with a line feed for every kind of line end, and its encoding."""
-    match = _decode(data)
+def _decode(data: bytes) -> str:
+    """The file's text, with a line feed for every kind of line end."""
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        raise UnreadableError("it is not text in one encoding; save it as UTF-8") from None
     # DOS tools end a file with Ctrl-Z.
-    return str(match).rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), match.encoding
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def open_file(path: str) -> int:
@@ -151,7 +150,7 @@ def read_bytes(descriptor: int) -> bytes:
         UnreadableError: It is too large, or the disk fails.
     """
     try:
-        size = os.fstat(descriptor).st_size
+        size = inodes.fresh_stat(descriptor).st_size
         if size > MAX_BYTES:
             raise UnreadableError(f"it is over the limit of {MAX_BYTES >> 20} MiB ({size} bytes)")
         return os.pread(descriptor, size, 0)
