@@ -99,6 +99,24 @@ def resolve(loop: Loop, body: object) -> dict[str, object]:
     }
 
 
+def require_change(loop: Loop, body: object) -> None:
+    """Refuses a request for the values that are set already, unless it is in ChainerUI's form.
+
+    Call it just before a new command runs, and not for a decision that is applied again.
+
+    Raises:
+        CommandError: It would change nothing, or cannot be carried out.
+    """
+    optimizers, same = targets(loop), []
+    for target, wanted in plan(loop, body)[0].items():
+        known = current(optimizers[target])
+        if any(value != known[key] for key, value in wanted.items()):
+            return
+        same += [f"{key} is {value} already" for key, value in wanted.items()]
+    if "optimizer" not in _fields(body):
+        raise CommandError(f"this changes nothing: {', '.join(same) or 'no value is given'}")
+
+
 def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Checks a request, and changes nothing.
 
@@ -136,7 +154,8 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
             values.refuse_schedule_in({word: value})
             unknown[typed] = word, optimizers[target]
     ignored = [typed for typed in unknown if fields["hyperparam"][typed] is not None]
-    if not changes or (ignored and not any(changes.values())):
+    # ChainerUI names the optimizer, and expects unknown keys to be skipped.
+    if not changes or (ignored and not ("optimizer" in fields and any(changes.values()))):
         raise CommandError(_no_such_key(*unknown[(ignored or list(unknown))[0]]))
     return changes, ignored
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 
+from chainer_ext._fs import atomic, files
 from chainer_ext._steering import heartbeat
 from chainer_ext._steering.command import Command, Response, UnreadableError, new_uid, now
 from chainer_ext._steering.folder import Folder
@@ -14,6 +14,8 @@ from chainer_ext._steering.parse import document
 
 _POLL_SECONDS = 0.02
 _STATE_SECONDS = 0.2
+# A network file system may show that a run has ended before it shows the run's last response.
+_LAST_RESPONSE_SECONDS = 1.5
 
 
 def state(folder: Folder) -> str | None:
@@ -41,6 +43,7 @@ def send(folder: Folder, command: Command, *, live: bool) -> Command:
         addition = document.encode_line(json.dumps([command.entry()]), after=data)
     except UnreadableError as error:
         raise ValueError(f"{folder.commands} cannot be read: {error}. Nothing was sent.") from None
+    atomic.unshare(folder.commands)
     with open(folder.commands, "ab", buffering=0) as file:
         file.write(addition)
     return command
@@ -54,11 +57,13 @@ def wait(folder: Folder, command: Command, timeout: float | None) -> Response:
     """
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     journal, journal_size = Journal(folder.journal, read=False), 0
-    checked_at, run = 0.0, None
+    checked_at, alive_at, run = 0.0, time.monotonic(), None
     while True:
         # The state is read first, so a run that answers and then ends counts as having answered.
         if time.monotonic() - checked_at > _STATE_SECONDS:
             checked_at, run = time.monotonic(), state(folder)
+            if run not in (heartbeat.STOPPED, heartbeat.DEAD):
+                alive_at = checked_at
         if (size := _size(folder.journal)) != journal_size:
             journal, journal_size = Journal(folder.journal), size
         record = journal.records.get(str(command.uid))
@@ -69,7 +74,7 @@ def wait(folder: Folder, command: Command, timeout: float | None) -> Response:
                 return record.command.response
         elif record is not None and record.uid not in journal.waiting:
             raise ValueError(f"`{command}` was deleted from {folder.commands} before it ran.")
-        elif run in (heartbeat.STOPPED, heartbeat.DEAD):
+        elif checked_at - alive_at > _LAST_RESPONSE_SECONDS:
             raise ValueError(f"The run is {run}, and `{command}` has not run. It stays queued.")
         elif time.monotonic() > deadline:
             raise ValueError(f"No response within {timeout:g} s. `{command}` stays queued.")
@@ -78,6 +83,6 @@ def wait(folder: Folder, command: Command, timeout: float | None) -> Response:
 
 def _size(path: str) -> int:
     try:
-        return os.path.getsize(path)
-    except FileNotFoundError:
+        return files.fresh_stat(path).st_size
+    except OSError:  # It is missing, or a launch on another machine is replacing it.
         return 0

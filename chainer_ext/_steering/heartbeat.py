@@ -14,7 +14,7 @@ import time
 from typing import Any, Callable
 from weakref import WeakMethod
 
-from chainer_ext._fs import atomic, lock
+from chainer_ext._fs import atomic, files, lock
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._steering.folder import Folder
 from chainer_ext._store.formats import require_known_format
@@ -128,8 +128,7 @@ def furthest_possible(folder: Folder, unit: str) -> float:
 
 def _load(folder: Folder) -> dict[str, Any] | None:
     try:
-        with open(folder.heartbeat, "rb") as file:
-            beat: dict[str, Any] = json.load(file)
+        beat: dict[str, Any] = json.loads(files.read(folder.heartbeat))
         require_known_format(f"{folder.heartbeat} is of format version", beat["version"], VERSION)
         return {**beat, "state": str(beat["state"]), "time": float(beat["time"])}
     except SnapshotError:

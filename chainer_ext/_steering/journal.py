@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import zlib
 from typing import Any, NamedTuple
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, files, lease
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._steering.command import DECISIONS, STOP, SUCCESS, Command, Schedule, new_uid, now
 from chainer_ext._steering.decision import Decision
@@ -21,6 +23,8 @@ from chainer_ext._store.lineage import Lineage
 FORMAT = "chainer_ext.commands-journal"
 VERSION = 1
 
+# The last field of a line is the CRC-32 of all that stands before it. Older lines have none.
+_CHECKSUM = re.compile(rb', "crc": (\d+)}$')
 _NULL = type(None)
 # A line in which one of these fields has another type is damaged.
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
@@ -131,12 +135,11 @@ class Journal:
         self.starts: list[dict[str, Any]] = []
         self.end: dict[str, Any] | None = None
         self.revision = self.answers = self.answers_in_file = self.damaged_lines = 0
+        self._first_damaged_line = 0
         self._unreplaced: str | None = None
         self._ends_within_a_text = False
         self._content = bytearray()
-        self._synced = 0
-        self._name_is_synced = False
-        self._cut_at: int | None = 0
+        self._written = self._synced = 0
         if read:
             self._read()
         if not self._content:
@@ -156,7 +159,8 @@ class Journal:
         """Applies an event. It reaches the disk with the next `flush`."""
         fields = {"event": event, **fields}
         self._apply(fields)
-        self._content += json.dumps(fields).encode() + b"\n"
+        line = json.dumps(fields).encode()[:-1]
+        self._content += line + b', "crc": %d}\n' % zlib.crc32(line)
 
     def receive(
         self, command: Command, base: str | None = None, appended: bool = False
@@ -186,39 +190,59 @@ class Journal:
         """Whether the text with this digest was the last one read, with no rewrite since."""
         return digest == self._unreplaced or self._ends_within_a_text
 
+    def require_whole(self) -> None:
+        """Raises `SnapshotError` if a line was damaged, as it may have held a decision."""
+        if self.damaged_lines:
+            raise SnapshotError(
+                f"{self.path} is damaged in line {self._first_damaged_line}, so a resume might "
+                "repeat a command or lose a decision. Put back a copy of the file. Or delete it: "
+                "the run then keeps the decisions in its snapshot, and names the later ones."
+            )
+
     def flush(self, *, durable: bool = True) -> None:
         """Appends the events that the file lacks. If the file was deleted, that is all of them.
 
         Raises:
-            OSError: The disk is full or gone. Nothing is forgotten.
+            OSError: The disk is full or gone, or the folder is lost. Nothing is forgotten.
         """
         if self._synced == len(self._content) and os.path.exists(self.path):
             return
-        if self._cut_at is not None and os.path.exists(self.path):
-            atomic.truncate(self.path, self._cut_at)
-        with open(self.path, "ab") as file:
-            self._cut_at = None
-            size = file.tell()
-            self._name_is_synced &= size > 0
-            file.write(self._content[size:])
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-                if not self._name_is_synced:
-                    atomic.sync_folder(os.path.dirname(self.path))
-                self._synced, self._name_is_synced = len(self._content), True
+        # A launch starts with a file of its own. So a line that a kill cut short is gone, and an
+        # append of an earlier job that an outage has delayed goes to the old file.
+        if not (self._written and self._append(durable)):
+            atomic.write_bytes(self.path, bytes(self._content))
+            durable = True
+        self._written = len(self._content)
+        if durable:
+            self._synced = self._written
+
+    def _append(self, durable: bool) -> bool:
+        """Returns false instead if the file is gone, cut, or shared with a copy of the folder."""
+        try:
+            with open(self.path, "r+b") as file:
+                status = os.fstat(file.fileno())
+                if status.st_size < self._written or status.st_nlink > 1:
+                    return False
+                lease.require(self.path)
+                file.seek(self._written)
+                file.write(self._content[self._written :])
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+        except FileNotFoundError:
+            return False
+        return True
 
     def _read(self) -> None:
         try:
-            with open(self.path, "rb") as file:
-                content = file.read()
+            content = files.read(self.path)
         except FileNotFoundError:
             return
         # A kill can cut the last line short. Nothing had acted on that event yet.
         content = content[: content.rfind(b"\n") + 1]
-        for line in content.splitlines():
+        for number, line in enumerate(content.splitlines(), 1):
             try:
-                event = json.loads(line)
+                event = _decode(line)
                 if event["event"] == "header":
                     subject = f"{self.path} is of format version"
                     require_known_format(subject, event["version"], VERSION)
@@ -230,8 +254,9 @@ class Journal:
                 raise
             except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
                 self.damaged_lines += 1
+                self._first_damaged_line = self._first_damaged_line or number
         self._content += content
-        self._synced = self._cut_at = len(content)
+        self._synced = len(content)
 
     def _apply(self, event: dict[str, Any]) -> None:
         kind = event["event"]
@@ -352,6 +377,16 @@ class Journal:
             draft = self.drafts.setdefault(base, Draft())
             draft.typed.append(uid)
             draft.last_save.append(uid)
+
+
+def _decode(line: bytes) -> Any:
+    checksum = _CHECKSUM.search(line)
+    if checksum is None:
+        return json.loads(line)
+    fields = line[: checksum.start()]
+    if zlib.crc32(fields) != int(checksum[1]):
+        raise ValueError("bad checksum")
+    return json.loads(fields + b"}")
 
 
 def _check_types(event: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ import os
 import time
 from typing import Container
 
-from chainer_ext._fs import atomic
+from chainer_ext._fs import atomic, lease
 from chainer_ext._log import logger
 from chainer_ext._steering.command import Command, Response
 from chainer_ext._steering.file.open_file import WRITER_WAIT_SECONDS, FileVersion
@@ -38,6 +38,8 @@ class CommandQueue:
 
     def __init__(self, folder: Folder, receivers: Container[str]) -> None:
         self.folder = folder
+        with contextlib.suppress(OSError):
+            atomic.unshare(folder.commands)
         self.watcher = FileWatcher(folder.commands, receivers)
         self.journal = Journal(folder.journal)
         self._receivers = receivers
@@ -47,10 +49,12 @@ class CommandQueue:
         self.disk_problem: str | None = None
 
     def resume(self) -> None:
-        """Continues with the commands and the journal that the last launch left."""
-        if self.journal.damaged_lines:
-            count = self.journal.damaged_lines
-            logger.warning("Skipped %d damaged line(s) of %s.", count, self.journal.path)
+        """Continues with the commands and the journal that the last launch left.
+
+        Raises:
+            SnapshotError: The journal is damaged.
+        """
+        self.journal.require_whole()
         for version in self.watcher.leftovers():
             # The file that a fresh start displaced is the earlier run's, and may still be there.
             listed = (c for c in version.commands if c.response or c.revision)
@@ -92,12 +96,14 @@ class CommandQueue:
 
     def bring_back(self, run: str) -> bool:
         """Continues with a run whose commands a fresh start has moved aside, if this is one."""
+        self.journal.require_whole()  # The damage may hide that this is the run's own journal.
         for path in glob.glob(glob.escape(self.folder.commands) + ".[0-9]*.journal"):
             journal = Journal(path)
             if journal.run == run:
                 break
         else:
             return False
+        journal.require_whole()
         self.start_fresh()
         queued, self.journal = self.journal.waiting.values(), journal
         for record in queued:
@@ -121,6 +127,7 @@ class CommandQueue:
         """Takes in all that is new in the file and the inbox."""
         for version in self.watcher.versions(wait_for_writer=bool(self.journal.records)):
             self._merge(version)
+        self._outdated |= self.watcher.is_shared() and bool(self.journal.listed())
         posted = list(self.folder.posted(self._receivers))
         for _, command in posted:
             if command.uid not in self.journal.records:
@@ -204,11 +211,6 @@ class CommandQueue:
         if file is not None:
             file.base = result.base
         self._outdated |= bool(version.commands or self.journal.waiting)
-        if guessed := [record for record in result.new if "read_as" in record.command.extra]:
-            logger.warning(
-                "Read as %s: %s. If that is not what was typed, use JSON's \\u escapes.",
-                *(guessed[0].command.extra["read_as"], _names(guessed)),
-            )
         if result.cancelled:
             logger.info("Cancelled, as no longer in the file: %s.", _names(result.cancelled))
         if result.repeated and version.change is Change.SAVED:
@@ -232,6 +234,8 @@ class CommandQueue:
         logger.warning("This run starts afresh: an earlier run's commands are moved to %s.", aside)
 
     def _disk_failed(self, error: OSError) -> None:
+        if isinstance(error, lease.FolderLostError):
+            return  # The run is about to stop, with this error.
         problem = f"responses cannot be written to {self.folder.directory}: {error.strerror}"
         if problem != self.disk_problem:
             logger.warning("Commands still run, but their %s. Trying again each second.", problem)

@@ -1,7 +1,11 @@
 """The journal's state is the same when read back, whatever a kill or the disk did to its file."""
 
+import os
+from pathlib import Path
+
 import pytest
 
+from chainer_ext import SnapshotError
 from chainer_ext._steering.command import Command, Schedule
 from chainer_ext._steering.journal import Journal
 
@@ -36,6 +40,27 @@ def test_a_line_cut_short_is_dropped_and_later_events_follow_cleanly(journal):
     again.flush()
     last = Journal(journal.path)
     assert (last.damaged_lines, [c.name for c in listed(last)]) == (0, ["mark", "mark", "stop"])
+
+
+def test_no_damaged_byte_changes_a_command_unnoticed(journal):
+    data = Path(journal.path).read_bytes()
+    for index in range(0, len(data) - 1, 3):
+        Path(journal.path).write_bytes(data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :])
+        again = Journal(journal.path)
+        if again.damaged_lines:
+            with pytest.raises(SnapshotError, match=f"line {len(data[: index + 1].splitlines())},"):
+                again.require_whole()
+        else:
+            assert (again.run, listed(again)) == (journal.run, listed(journal))
+
+
+def test_a_hard_linked_copy_does_not_change_with_the_journal(journal, tmp_path):
+    os.link(journal.path, tmp_path / "copy")
+    before = (tmp_path / "copy").read_bytes()
+    journal.receive(Command("stop"))
+    journal.flush()
+    assert (tmp_path / "copy").read_bytes() == before
+    assert listed(Journal(journal.path)) == listed(journal)
 
 
 def test_a_deleted_journal_is_written_again_in_full(journal, tmp_path):
