@@ -37,9 +37,11 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 _MPI_MODULES = ("chainermn.communicators.", "mpi4py.", "chainer_ext._mpi.ranks")
 _MPI_CALL = re.compile(r"\.(all_?(reduce|gather|toall)|barrier|bcast|gather|scatter|recv)", re.I)
 _WRITING_MODULE = "chainer_ext._npz.writer"
+# A save may wait for a thread that is in one of these.
+_SAVING_MODULES = ("chainer_ext._npz.", "chainer_ext._mirror.")
 
 _steps = 0
-_saves = 0
+_saves = _restores = 0
 _reporting = False
 
 
@@ -51,7 +53,8 @@ class RankStatus(NamedTuple):
         size: The number of ranks in the training.
         beat: Grows with each report. It stands still if the process is stopped or holds the GIL.
         steps: How often this process has arrived at a safe point.
-        saving: Whether a save is in progress.
+        saved_bytes: Changes for as long as a save reads or writes.
+        restoring: Whether a snapshot is being restored.
         waiting: Whether the training's thread is in a call that waits for other ranks.
         where: The file and line at which that thread is.
     """
@@ -61,7 +64,8 @@ class RankStatus(NamedTuple):
     size: int
     beat: int
     steps: int
-    saving: bool
+    saved_bytes: int
+    restoring: bool
     waiting: bool
     where: str
 
@@ -74,13 +78,24 @@ def step() -> None:
 
 @contextlib.contextmanager
 def saving() -> Iterator[None]:
-    """Mark a save, which is no hang however long it takes."""
+    """Mark a save, which is no hang for as long as it goes on reading or writing."""
     global _saves
     _saves += 1
     try:
         yield
     finally:
         _saves -= 1
+
+
+@contextlib.contextmanager
+def restoring() -> Iterator[None]:
+    """Mark a restore, as in a rollback. Like the set-up, it is no hang however long it takes."""
+    global _restores
+    _restores += 1
+    try:
+        yield
+    finally:
+        _restores -= 1
 
 
 @contextlib.contextmanager
@@ -98,9 +113,13 @@ def reporting(ranks: Ranks) -> Iterator[None]:
     training_thread = threading.get_ident()
 
     def report() -> None:
+        saved_bytes = 0
         for beat in itertools.count():
             frames = sys._current_frames()
-            writing = any(map(_is_writing, frames.values()))
+            # A background write, or `save_npz`, is a save too.
+            if _saves or any(_is_in(frame, _WRITING_MODULE) for frame in frames.values()):
+                counted = _bytes_moved(frames, training_thread)
+                saved_bytes = beat if counted is None else counted
             waiting, where = _locate(frames.get(training_thread))
             del frames  # They would keep the training's arrays alive.
             status = RankStatus(
@@ -109,7 +128,8 @@ def reporting(ranks: Ranks) -> Iterator[None]:
                 ranks.size,
                 beat,
                 _steps,
-                _saves > 0 or writing,
+                saved_bytes,
+                _restores > 0,
                 waiting,
                 where,
             )
@@ -135,11 +155,28 @@ def reporting(ranks: Ranks) -> Iterator[None]:
             faulthandler.unregister(STACK_SIGNAL)
 
 
-def _is_writing(frame: FrameType | None) -> bool:
-    """Whether this thread is writing an npz file: in the background, or for ``save_npz``."""
-    while frame is not None and frame.f_globals.get("__name__") != _WRITING_MODULE:
+def _is_in(frame: FrameType | None, modules: str | tuple[str, ...]) -> bool:
+    """Whether a thread is inside a module whose name starts like this."""
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(modules):
         frame = frame.f_back
     return frame is not None
+
+
+def _bytes_moved(frames: dict[int, FrameType], training_thread: int) -> int | None:
+    """Return what the saving threads have read and written, or ``None`` if Linux does not say.
+
+    The process's own count would not do, as the heartbeat writes during a hang too.
+    """
+    total = 0
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        if thread.ident == training_thread or _is_in(frame, _SAVING_MODULES):
+            try:
+                with open(f"/proc/self/task/{thread.native_id}/io") as file:
+                    total += sum(map(int, re.findall(r"[rw]char: (\d+)", file.read())))
+            except OSError:
+                return None
+    return total
 
 
 def _locate(frame: FrameType | None) -> tuple[bool, str]:

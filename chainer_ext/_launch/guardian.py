@@ -56,7 +56,8 @@ class StopRequest:
 
 def run(supervise: Callable[[StopRequest], int], clean_up: Callable[[], object]) -> int:
     """Call ``supervise`` in the inner process, and return its status once no process is left."""
-    numbers: list[int] = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    # LSF sends SIGUSR2 ten minutes before its time limit.
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         numbers.append(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # Each process takes them when it is ready.

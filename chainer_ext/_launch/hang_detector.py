@@ -76,8 +76,8 @@ class HangDetector:
         for rank in sorted(self._ranks.values(), key=lambda rank: rank.status.rank):
             trainings[rank.status.training].append(rank)
         for training, ranks in trainings.items():
-            if any(rank.status.saving for rank in ranks):
-                # A save counts as progress only for as long as every rank still answers.
+            if any(rank.status.restoring for rank in ranks):
+                # A restore counts as progress only for as long as every rank still answers.
                 all_heard_at = min(rank.heard_at for rank in ranks)
                 self._progress_at[training] = max(self._progress_at[training], all_heard_at)
             if self._clock - self._progress_at[training] > self._timeout:
@@ -94,7 +94,7 @@ class HangDetector:
             if rank.pid is not None and not psutil.pid_exists(rank.pid):
                 continue
             last = earlier.get(path)
-            if last is None or last.status.steps != rank.status.steps:
+            if last is None or _work_done(last.status) != _work_done(rank.status):
                 self._progress_at[rank.status.training] = self._clock
             elif last.status.beat == rank.status.beat:
                 rank.heard_at = last.heard_at
@@ -128,6 +128,10 @@ class HangDetector:
         if unheard:
             return unheard, "all others are waiting; it is on another machine, or has ended"
         return [], "each one is waiting for another"
+
+
+def _work_done(status: RankStatus) -> tuple[int, int]:
+    return status.steps, status.saved_bytes
 
 
 def _stacks(rank: _Rank) -> str:

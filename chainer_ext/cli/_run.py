@@ -19,8 +19,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] [--hang-timeout SECONDS] "
         "-- COMMAND ...",
         description="Start a command, such as `mpiexec -n 4 python train.py`. SIGTERM, SIGINT, "
-        "SIGUSR1 and SIGHUP make its training save and stop, under any MPI. No process is left "
-        "behind. The exit status is 75 if the run was interrupted and saved, else the command's.",
+        "SIGUSR1, SIGUSR2 and SIGHUP make its training save and stop, under any MPI. No process is "
+        "left behind. The exit status is 75 if the run was interrupted and saved, else the "
+        "command's.",
     )
     parser.add_argument(
         "--grace",
@@ -42,7 +43,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         default=math.inf,
         metavar="SECONDS",
         help="treat a training that finishes no iteration for this long as crashed: name the rank "
-        "that lags, print stacks and kill the job. Set-up and saving do not count",
+        "that lags, print stacks and kill the job. Set-up and a save that advances do not count",
     )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to start")
     parser.set_defaults(run=functools.partial(_run, parser))

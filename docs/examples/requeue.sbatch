@@ -7,11 +7,11 @@
 
 launcher=(mpiexec -n "$SLURM_NTASKS")
 if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ]; then
-    launcher=(srun --kill-on-bad-exit=1)  # Add the --mpi=... that your MPI needs.
+    launcher=(srun --kill-on-bad-exit=1)  # Add the --mpi=... that your MPI needs, such as pmix.
 fi
 
 # In the background, because bash runs a trap only between commands.
-chainer-ext run --grace 110 --restarts 2 -- "${launcher[@]}" python train.py &
+chainer-ext run --grace 110 --restarts 2 --hang-timeout 1800 -- "${launcher[@]}" python train.py &
 job=$!
 
 # USR1: the time limit is near. TERM: scancel, or a preemption, which Slurm requeues by itself.
