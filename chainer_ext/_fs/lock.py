@@ -31,6 +31,8 @@ SILENCE_SECONDS = 50.0
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
 _WAIT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
+# These errors pass, and a job that went on without the folder's lease would then write there.
+_OUTAGES = errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
 # It stays open until the last hold in this process ends.
 _held: dict[str, _Hold] = {}
@@ -49,6 +51,7 @@ def hold(directory: str | os.PathLike[str]) -> Iterator[None]:
 
     Raises:
         FolderInUseError: If another process holds it.
+        OSError: If its file system does not answer.
     """
     folder = os.path.realpath(directory)
     if folder not in _held:
@@ -96,14 +99,14 @@ class _Hold:
         try:
             atomic.make_folder(directory)
             self._take()
-        except OSError as error:
+        except BaseException as error:
+            if not isinstance(error, OSError) or error.errno in _OUTAGES:
+                self.release()
+                raise
             logger.warning(
                 "%s cannot be locked (%s). Make sure that no other job uses it.",
                 *(directory, error.strerror),
             )
-        except BaseException:
-            self.release()
-            raise
 
     def release(self) -> None:
         if self._lease is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -47,8 +48,10 @@ def read_note(path: str) -> Note | None:
     try:
         with open(path, "rb") as file:
             return parse_note(file.fileno())
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):  # Stale: another machine has removed it.
+            return None
+        raise
 
 
 def parse_note(descriptor: int) -> Note:

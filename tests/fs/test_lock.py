@@ -181,6 +181,15 @@ def test_tasks_of_one_slurm_step_in_one_folder_all_fail(folder, monkeypatch):
         assert not (folder / "snapshot").exists()
 
 
+def test_an_outage_lets_no_job_in_without_a_lease(folder, monkeypatch):
+    def disconnected(*args):
+        raise OSError(errno.ENOTCONN, "not connected")
+
+    monkeypatch.setattr(os, "open", disconnected)
+    with pytest.raises(OSError, match="not connected"), lock.hold(folder):
+        pass
+
+
 def test_no_argument_is_stored(folder, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["/jobs/train.py", "--api-key", "hunter2"])
     with lock.hold(folder):
