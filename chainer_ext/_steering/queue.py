@@ -18,7 +18,7 @@ from chainer_ext._fs import atomic, lease
 from chainer_ext._log import logger
 from chainer_ext._steering.command import Command, Response
 from chainer_ext._steering.file.open_file import WRITER_WAIT_SECONDS, FileVersion
-from chainer_ext._steering.file.reconcile import Change, merge, revision_id
+from chainer_ext._steering.file.reconcile import Change, merge, note_rewrite, revision_id
 from chainer_ext._steering.file.render import Renderer
 from chainer_ext._steering.file.watcher import FileWatcher
 from chainer_ext._steering.folder import Folder
@@ -55,12 +55,16 @@ class CommandQueue:
             SnapshotError: The journal is damaged.
         """
         self.journal.require_whole()
+        versions = self._first_versions()
+        # First, or a line that came too late for the last rewrite would seem deleted from it.
+        for version in versions:
+            note_rewrite(self.journal, version.commands)
         for version in self.watcher.leftovers():
             # The file that a fresh start displaced is the earlier run's, and may still be there.
             listed = (c for c in version.commands if c.response or c.revision)
             if all(command.uid in self.journal.records for command in listed):
                 self._merge(version)
-        for version in self._first_versions():
+        for version in versions:
             found = version.change is Change.SAVED
             self._merge(version._replace(change=Change.FOUND) if found else version)
         self._outdated |= bool(self.journal.waiting)

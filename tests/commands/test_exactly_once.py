@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import threading
 
 import pytest
@@ -161,6 +162,19 @@ def test_a_write_that_crosses_our_rewrite_is_heard(run, monkeypatch, how, step):
     run.at(2, run.append, "mark 0\n").at(5, run.append, "mark 1\n")
     run.at(5, monkeypatch.setattr, *step, cross)
     assert run.go().marks == [0, 1, 2]
+
+
+def test_a_line_that_crosses_a_rewrite_outlasts_a_kill_right_after_it(tmp_path, monkeypatch):
+    def cross_and_copy(*args):
+        monkeypatch.undo()
+        run.append("mark 2\n")
+        inodes.exchange(*args)
+        shutil.copytree(run.out, tmp_path / "killed", ignore=shutil.ignore_patterns("*.tmp"))
+
+    run = Run(tmp_path / "first")
+    run.at(5, run.append, "mark 1\n").at(5, monkeypatch.setattr, inodes, "exchange", cross_and_copy)
+    run.managed(trigger=None)
+    assert Run(tmp_path / "killed").managed().marks == [1, 2]
 
 
 def test_a_file_system_with_no_inode_numbers_runs_each_command_once(tmp_path, monkeypatch):

@@ -117,9 +117,8 @@ def merge(
         else:
             base = _resembled_draft(journal, typed, change, digest)
         # A leftover may be a rewrite that a kill kept from ever taking the file's place.
-        if revision and revision > journal.revision and change is not Change.LEFTOVER:
-            # The run was killed between rewriting the file and recording that.
-            journal.add("shown", revision=revision)
+        if change is not Change.LEFTOVER:
+            note_rewrite(journal, commands)
     fresh = base is None
     result = MergeResult(base or (_DRAFT + new_uid() if typed else None))
     earlier = {} if change is Change.APPENDED else _typed_before(journal, base, change)
@@ -148,6 +147,13 @@ def merge(
             if uids or result.base in journal.drafts:
                 journal.add("saved", base=result.base, uids=uids, digest=digest)
     return result
+
+
+def note_rewrite(journal: Journal, commands: Sequence[Command]) -> None:
+    """Records the rewrite that these entries are from, if a kill kept the run from doing so."""
+    revision = _revision(journal, commands)
+    if revision is not None and revision > journal.revision:
+        journal.add("shown", revision=revision)
 
 
 def _revision(journal: Journal, commands: Sequence[Command]) -> int | None:
