@@ -1,11 +1,11 @@
-"""The import hook that lets the real Chainer 7 load on today's Python and NumPy.
+"""The import hook that lets Chainer 7 and its libraries load on today's Python and NumPy.
 
 It changes a few expressions in a few of Chainer's modules as they are compiled. No file is
 edited, no bytecode is cached, line numbers stay, and NumPy itself is left as it is. Where Chainer
-imports by itself, every module loads as if there were no hook.
+imports by itself, each of its modules loads as if there were no hook.
 
-``chainer_ext.pth`` puts a stub on ``sys.meta_path`` that imports this module only once Chainer is
-being imported, so other programs never pay for it.
+``chainer_ext.pth`` puts a stub on ``sys.meta_path`` that imports this module only once Chainer or
+one of its libraries is being imported, so other programs never pay for it.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ import os
 import sys
 import warnings
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Sequence
+
+from chainer_ext._compat import library_patches
 
 SWITCH = "CHAINER_EXT_NO_IMPORT_HOOK"
 
@@ -76,8 +78,19 @@ class _PatchingLoader(SourceFileLoader):
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
+class _LibraryLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.get_source(self.name) or ""
+        patched = library_patches.patch(self.name, source)
+        if patched == source:
+            super().exec_module(module)  # This one can use cached bytecode.
+        else:
+            vars(module).update(library_patches.helpers())
+            exec(compile(patched, self.path, "exec", dont_inherit=True), vars(module))
+
+
 class ChainerExtFinder:
-    """Has the modules in :data:`SOURCE_PATCHES` loaded with their patches.
+    """Has the modules in :data:`SOURCE_PATCHES`, and the libraries, loaded with their patches.
 
     The stub in ``chainer_ext.pth`` has the same class name, by which :func:`install` finds it.
     """
@@ -86,13 +99,15 @@ class ChainerExtFinder:
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        """Returns the spec of a module that needs a patch, and ``None`` for any other."""
-        if name not in SOURCE_PATCHES or is_switched_off() or not is_needed():
+        """Returns the spec of a module that may need a patch, and ``None`` for any other."""
+        is_library = name.partition(".")[0] in library_patches.PACKAGES
+        if is_switched_off() or not (is_library or (name in SOURCE_PATCHES and is_needed())):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
-        spec.loader = _PatchingLoader(name, spec.loader.path)
+        loader = _LibraryLoader if is_library else _PatchingLoader
+        spec.loader = loader(name, spec.loader.path)
         return spec
 
 

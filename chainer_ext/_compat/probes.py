@@ -79,6 +79,16 @@ def probe_chainer() -> Finding:
     return _ask(_HOOKED + _CHAINER)
 
 
+def probe_library(name: str) -> Finding:
+    """Imports one of Chainer's libraries, given by its name on the package index."""
+    module = name.replace("-", "_")
+    importlib.invalidate_caches()  # It may have been installed a moment ago.
+    if not importlib.util.find_spec(module):
+        return Finding(False, f"it is not installed; run `chainer-ext setup {name}`")
+    version = f"importlib.metadata.version({name!r})"
+    return _ask(f"{_HOOKED}import importlib.metadata, {module}; answer = {version}")
+
+
 def probe_plain_import() -> Finding:
     """Imports Chainer as a script does that has not imported ``chainer_ext``."""
     return _ask("import chainer; answer = chainer.__version__")
