@@ -21,6 +21,7 @@ LAYERS = [
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
     {"demo", "iterators"},
+    {"_attach"},
     {"cli"},
     {"__main__"},
 ]
@@ -35,6 +36,7 @@ WITHOUT_CHAINER = {
     "_steering",
     "_launch",
     "_inspect",
+    "_attach",
     "cli",
 }
 

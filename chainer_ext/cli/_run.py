@@ -7,8 +7,16 @@ import contextlib
 import functools
 import math
 import os
+import sys
+
+from chainer_ext import _attach
 
 _SHORTEST_HANG_TIMEOUT = 0.1
+_NOTHING_PROTECTED = (
+    "chainer-ext run: the command ran no Chainer Trainer, so nothing was protected. For a training "
+    "loop of the script's own, use chainer_ext.Run."
+)
+_UNLESS_ELSEWHERE = " Ignore this if rank 0 ran on another machine."
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -17,7 +25,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "run",
         help="start a job, and turn TERM, INT and USR1 into a clean save",
         usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] [--hang-timeout SECONDS] "
-        "-- COMMAND ...",
+        "[--attach [--seed N] [--out DIR] [--mirror URL]] -- COMMAND ...",
         description="Start a command, such as `mpiexec -n 4 python train.py`. SIGTERM, SIGINT, "
         "SIGUSR1 and SIGHUP make its training save and stop, under any MPI. No process is left "
         "behind. The exit status is 75 if the run was interrupted and saved, else the command's.",
@@ -44,6 +52,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help="treat a training that finishes no iteration for this long as crashed: name the rank "
         "that lags, print stacks and kill the job. Set-up and saving do not count",
     )
+    _attach.add_arguments(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to start")
     parser.set_defaults(run=functools.partial(_run, parser))
 
@@ -58,15 +67,25 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         parser.error("give a command, as in `chainer-ext run -- mpiexec -n 4 python train.py`")
+    if variables := _attach.from_arguments(parser, args):
+        os.environ.update(variables)
+        words = _attach.forwarding(words, variables)
     folder = tempfile.mkdtemp(prefix="chainer-ext-run-")
     command = JobCommand(words, os.path.join(folder, "events"))
     with open(command.events_path, "wb") as file:
         file.write(b"\n")  # Takes a block now, so that events still fit once the disk is full.
     limits = supervisor.Limits(args.grace, args.restarts, args.hang_timeout)
-    return guardian.run(
-        lambda stop: supervisor.supervise(command, stop, limits),
-        lambda: shutil.rmtree(folder, ignore_errors=True),
-    )
+
+    def supervise(stop: guardian.StopRequest) -> int:
+        status = supervisor.supervise(command, stop, limits)
+        has_started = status not in (126, 127)
+        if args.attach and has_started and os.path.getsize(command.events_path) == 1:
+            elsewhere = _UNLESS_ELSEWHERE if command.may_have_rank_0_elsewhere() else ""
+            with contextlib.suppress(OSError):
+                print(_NOTHING_PROTECTED + elsewhere, file=sys.stderr, flush=True)
+        return status
+
+    return guardian.run(supervise, lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def seconds(text: str) -> float:

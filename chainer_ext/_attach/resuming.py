@@ -1,0 +1,59 @@
+"""Chooses between our newest snapshot and the state that the script has set up."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+import chainer_ext
+from chainer_ext._attach import seed_file
+from chainer_ext._attach.seeding import world_rank
+from chainer_ext._log import logger
+from chainer_ext._mirror.remote import RemoteFolder
+from chainer_ext._store import catalog
+
+if TYPE_CHECKING:
+    from chainer_ext import Manager
+
+
+def resume(manager: Manager, trainer: Any, seed: int, mirror: str | None) -> None:
+    """Resume if there is a snapshot of ours to go on from. Otherwise record the seed."""
+    try:
+        resumed = _decline(manager) if _keeps_scripts_state(trainer, mirror) else manager.resume()
+    except chainer_ext.SnapshotError as error:
+        recorded = seed_file.read(trainer.out) if "other examples" in str(error) else None
+        if recorded not in (None, seed):
+            error.args = (
+                f"{error} If the script splits or shuffles its data at random, launch it with "
+                f"`--attach --seed {recorded}`, the seed that this training began with.",
+            )
+        raise
+    if not resumed and world_rank() == 0:
+        seed_file.write(trainer.out, seed)
+        logger.info("Protecting the training in %s, with --seed %d.", trainer.out, seed)
+
+
+def _keeps_scripts_state(trainer: Any, mirror: str | None) -> bool:
+    """Whether ``Manager.resume`` would load a file that it must not load here.
+
+    That is a snapshot of ours that is older than the one the script has loaded. It is also any of
+    stock Chainer's: the script decides whether to load those, and they do not resume exactly.
+    """
+    files = catalog.scan(trainer.out)
+    for file in files:
+        if file.record is not None and file.record.reason != "stock":
+            return bool(trainer.updater.iteration > file.record.iteration)
+    ours_is_damaged = any(os.path.basename(f.path).startswith("trainer_snapshot") for f in files)
+    if not files or ours_is_damaged:
+        return False
+    return mirror is None or not RemoteFolder(mirror).snapshots()
+
+
+def _decline(manager: Manager) -> bool:
+    # All ranks must call resume or none, and they may see different files. Rank 0's path decides.
+    with tempfile.TemporaryDirectory() as empty:
+        try:
+            return manager.resume(empty)
+        except FileNotFoundError:
+            return False
