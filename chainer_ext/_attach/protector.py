@@ -59,10 +59,18 @@ class Protector:
                 if place.mirror is not None:
                     kwargs["mirror"] = place.mirror
             initialize(manager, tag, trainer, *args, **kwargs)
-            if is_scripts and world_rank() == 0 and seed_file.read(trainer.out) is None:
-                seed_file.write(trainer.out, self._settings.seed)
+            if is_scripts:
+                self._keep_seed(manager, trainer)
 
         manager_class.__init__ = noting_init
+
+    def _keep_seed(self, manager: Any, trainer: Any) -> None:
+        from chainer_ext._attach import resuming  # It imports NumPy.
+
+        seed = self._settings.seed
+        manager.resume = resuming.naming_the_first_seed(trainer, seed)(manager.resume)
+        if world_rank() == 0 and seed_file.read(trainer.out) is None:
+            seed_file.write(trainer.out, seed)
 
     def _take(self, trainer: Any) -> Place:
         self._managed.add(trainer)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterator
 
 import chainer_ext
 from chainer_ext._attach import seed_file
@@ -19,8 +20,18 @@ if TYPE_CHECKING:
 
 def resume(manager: Manager, trainer: Any, seed: int, mirror: str | None) -> None:
     """Resume if there is a snapshot of ours to go on from. Otherwise record the seed."""
-    try:
+    with naming_the_first_seed(trainer, seed):
         resumed = _decline(manager) if _keeps_scripts_state(trainer, mirror) else manager.resume()
+    if not resumed and world_rank() == 0:
+        seed_file.write(trainer.out, seed)
+        logger.info("Protecting the training in %s, with --seed %d.", trainer.out, seed)
+
+
+@contextlib.contextmanager
+def naming_the_first_seed(trainer: Any, seed: int) -> Iterator[None]:
+    """Add the recorded seed to the message of a resume that is refused for its examples."""
+    try:
+        yield
     except chainer_ext.SnapshotError as error:
         recorded = seed_file.read(trainer.out) if "other examples" in str(error) else None
         if recorded not in (None, seed):
@@ -29,9 +40,6 @@ def resume(manager: Manager, trainer: Any, seed: int, mirror: str | None) -> Non
                 f"`--attach --seed {recorded}`, the seed that this training began with.",
             )
         raise
-    if not resumed and world_rank() == 0:
-        seed_file.write(trainer.out, seed)
-        logger.info("Protecting the training in %s, with --seed %d.", trainer.out, seed)
 
 
 def _keeps_scripts_state(trainer: Any, mirror: str | None) -> bool:

@@ -84,9 +84,13 @@ class _LibraryLoader(SourceFileLoader):
         patched = library_patches.patch(self.name, source)
         if patched == source:
             super().exec_module(module)  # This one can use cached bytecode.
-        else:
-            vars(module).update(library_patches.helpers())
-            exec(compile(patched, self.path, "exec", dont_inherit=True), vars(module))
+            return
+        with warnings.catch_warnings():
+            # With no cache, each launch would warn again of the escapes in their docstrings.
+            warnings.filterwarnings("ignore", ".*invalid escape sequence")
+            code = compile(patched, self.path, "exec", dont_inherit=True)
+        vars(module).update(library_patches.helpers())
+        exec(code, vars(module))
 
 
 class ChainerExtFinder:
