@@ -74,12 +74,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     command = JobCommand(words, os.path.join(folder, "events"))
     with open(command.events_path, "wb") as file:
         file.write(b"\n")  # Takes a block now, so that events still fit once the disk is full.
+    empty_size = os.path.getsize(command.events_path)
     limits = supervisor.Limits(args.grace, args.restarts, args.hang_timeout)
 
     def supervise(stop: guardian.StopRequest) -> int:
         status = supervisor.supervise(command, stop, limits)
-        has_started = status not in (126, 127)
-        if args.attach and has_started and os.path.getsize(command.events_path) == 1:
+        has_failed = status != 0 and not stop.signal  # It may not have got as far as its Trainer.
+        if args.attach and not has_failed and os.path.getsize(command.events_path) == empty_size:
             elsewhere = _UNLESS_ELSEWHERE if command.may_have_rank_0_elsewhere() else ""
             with contextlib.suppress(OSError):
                 print(_NOTHING_PROTECTED + elsewhere, file=sys.stderr, flush=True)

@@ -105,6 +105,12 @@ def test_a_script_without_a_trainer_is_pointed_to_run(tmp_path):
     assert "chainer_ext.Run" in process.output
 
 
+def test_a_script_that_fails_early_is_not_pointed_to_run(tmp_path):
+    process = harness.Process([*RUN, "--", sys.executable, "-c", "exit(3)"], tmp_path)
+    process.wait(3)
+    assert process.output == ""
+
+
 def test_open_mpi_is_told_to_pass_the_variables_to_other_machines(tmp_path):
     # As on another machine, its rank gets only the variables that are named with -x.
     launcher = tmp_path / "mpiexec"
