@@ -50,6 +50,7 @@ def test_a_relaunch_without_a_seed_resumes_a_signalled_script_exactly(tmp_path, 
     harness.assert_identical(weights(tmp_path), weights(unbroken))
 
 
+@pytest.mark.long
 def test_a_restart_after_a_kill_ignores_the_scripts_inexact_snapshots(tmp_path, unbroken):
     output = run(tmp_path, "--seed 0 --restarts 1", "--signal-at 12 --kill")
     assert "Restart 1 of 1" in output
@@ -86,7 +87,7 @@ def test_a_new_machine_resumes_from_the_mirror(tmp_path, unbroken):
     harness.assert_identical(weights(tmp_path / "new"), weights(unbroken))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_newer_of_our_snapshot_and_the_scripts_file_wins(tmp_path, unbroken):
     resume = f"--resume {unbroken}/result/snapshot_iter_"
     run(tmp_path, arguments=f"{resume}5 --signal-at 7", expect=75)
@@ -113,7 +114,7 @@ def test_trainers_with_one_out_each_resume_from_their_own_state(tmp_path, option
     assert numpy.array_equal(harness.read_npz(written)["predictor/0/W"], last)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_scripts_own_manager_is_used_and_gets_out(tmp_path, unbroken):
     run(tmp_path, "--seed 0 --out kept", "--manager --signal-at 7", expect=75)
     assert run(tmp_path, "--out kept", "--manager").count("Resumed from") == 1
@@ -121,7 +122,7 @@ def test_the_scripts_own_manager_is_used_and_gets_out(tmp_path, unbroken):
     harness.assert_identical(weights(tmp_path), weights(unbroken))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_run_method_of_a_subclass_is_called_once(tmp_path):
     output = run(tmp_path, arguments="--subclass --signal-at 7", expect=75)
     assert output.count("the subclass's run") == 1
