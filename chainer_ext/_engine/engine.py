@@ -30,6 +30,7 @@ from chainer_ext._engine.member import Member
 from chainer_ext._engine.resuming import Request
 from chainer_ext._engine.signals import SignalWatch, hide_traceback
 from chainer_ext._engine.uploads import Uploads
+from chainer_ext._fs import lock
 from chainer_ext._log import logger
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks, mark_collective
@@ -352,6 +353,8 @@ class Engine:
     def _serve_members(self) -> bool:
         """Agree on all ranks' requests in one reduction, and handle them. Says if there was one."""
         progress.step()
+        if error := lock.lost():
+            raise error
         members, ranks, self._went_back = self._polled, self.ranks, False
         if members is None:
             members = self._polled = [
@@ -378,6 +381,7 @@ class Engine:
                 member.handle(request)
         return True
 
+    @progress.restoring()
     def _restore(
         self, find: snapshots.Find, request: Request, state: LoopState, is_live: bool = False
     ) -> Restored | None:

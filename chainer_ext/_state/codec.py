@@ -16,7 +16,7 @@ import pickle
 import re
 import sys
 import types
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Generic, Iterable, Mapping
 
 import numpy
 
@@ -300,7 +300,8 @@ class StateDecoder(columns.ColumnDecoder):
 
 def is_plain_class(kind: Any) -> bool:
     """Say whether an instance's attributes are all its state. A ``__new__`` may keep more."""
-    has_no_new = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    # Before Python 3.9, every generic class has a `__new__`.
+    has_no_new = kind.__new__ in (object.__new__, Generic.__new__) or kind is types.SimpleNamespace
     return has_no_new and bool(kind.__flags__ & _IS_SUBCLASSABLE)
 
 

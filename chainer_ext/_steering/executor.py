@@ -18,8 +18,8 @@ from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._mpi.ranks import mark_collective
-from chainer_ext._steering import job_status, rollback_runner
-from chainer_ext._steering.command import ROLLBACK, Command, to_json
+from chainer_ext._steering import adjust, job_status, rollback_runner
+from chainer_ext._steering.command import ADJUST, ROLLBACK, Command, to_json
 from chainer_ext._steering.dispatcher import Dispatcher, describe
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.parse import lines
@@ -216,6 +216,10 @@ class Steering(member.Member):
             raise LookupError(f"{command.name} has no receiver here; add it on every rank")
         if isinstance(receiver, BuiltIn):
             receiver.check(self._engine, command.body)
+            # Only rank 0 knows whether a new `set` overrides one that is still to be applied again.
+            root = self._root if command.name == ADJUST and command.uid else None
+            if root and not root.replay.overridden_by(ADJUST, command.body):
+                adjust.require_change(self._loop, command.body)
 
     def _try_on_all(self, function: Callable[[], object]) -> tuple[object, str | None]:
         """Calls ``function`` on every rank. Returns its value here, and any rank's error text."""
