@@ -17,11 +17,13 @@ from typing import Any, Callable, ContextManager, Mapping
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout, reports, stop_triggers
+from chainer_ext._chainer.shifts import ShiftScales
+from chainer_ext._chainer.snapshot_files import SnapshotFiles
 from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
 from chainer_ext._chainer.trigger_proxy import TriggerProxy
-from chainer_ext._engine.checkpointer import INTERRUPTED, Save
+from chainer_ext._engine.checkpointer import Checkpointer, Save
 from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.loop import Loop, Progress, Restored
@@ -31,7 +33,7 @@ from chainer_ext._fs import scratch
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, Ranks, aborting_if_other_groups_wait, find_ranks
 from chainer_ext._state.stateful import Notes
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import INTERRUPTED, Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 BUILD_A_NEW_TRAINER = (
@@ -79,6 +81,7 @@ class TrainerAdapter(Loop, Member):
         self._state: RunState = (
             TrainerState(trainer, self.stop_condition) if self._is_real else StandInState(trainer)
         )
+        self._shift_scales = self._state.more_parts["run/shift_scales"] = ShiftScales(trainer)
         self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
@@ -122,14 +125,16 @@ class TrainerAdapter(Loop, Member):
         if not self._extensions and not self._is_in_our_run:
             self._close()
 
-    def resume(self, find: snapshots.Find, request: Request) -> Restored | None:
+    def resume(
+        self, find: snapshots.Find, request: Request, checkpointer: Checkpointer
+    ) -> Restored | None:
         """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
         if not self._is_real or self.has_run:
             raise RuntimeError(
                 f"Resume a Trainer before its run(), not during or after it. {BUILD_A_NEW_TRAINER}"
             )
         self.install()
-        return self.engine.resume(find, request)
+        return self.engine.resume(find, request, checkpointer)
 
     def track(self, objects: Mapping[str, object]) -> None:
         """Add the script's own objects to the state."""
@@ -176,8 +181,8 @@ class TrainerAdapter(Loop, Member):
             found = {"main": updater.get_optimizer("main")}
         return {name: layout.unwrap(optimizer) for name, optimizer in found.items()}
 
-    def shifters(self, optimizer: Any) -> Mapping[str, str]:
-        return layout.shifters(self.trainer, optimizer)
+    def note_set(self, optimizer: Any, key: str, old: Any, new: Any) -> str | None:
+        return self._shift_scales.note_set(optimizer, key, old, new)
 
     def metrics(self) -> Mapping[str, Any]:
         return getattr(self.trainer, "observation", {})
@@ -276,6 +281,7 @@ class TrainerAdapter(Loop, Member):
         if not engine.is_running:
             self.has_run = True
             engine.join(self)
+            engine.join(SnapshotFiles(engine, trainer))
             engine.begin([self.prepare() if self.prepare else None])
         outcome = engine.step()
         if engine.seeds_cuda and outcome is None:

@@ -14,15 +14,12 @@ from chainer_ext._fs import scratch
 from chainer_ext._mirror.download import fetch_newest
 from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._store.catalog import SnapshotFile
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import FINISHED, PERIODIC, ROLLBACK, Record
+from chainer_ext._store.results import NOTE, bring_along
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 if TYPE_CHECKING:
     from chainer_ext._engine.engine import Engine
-
-# How a run ends, and the other reasons in a snapshot's record.
-FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
-PERIODIC, ROLLBACK, ABANDONED, COMMAND = "periodic", "rollback", "abandoned", "command"
 
 Trigger = Optional[Callable[[], bool]]
 
@@ -132,6 +129,12 @@ class Checkpointer(member.Member):
         save, timer = self.plan(reason), self._timer
         if save is None:
             return None
+        if reason == ROLLBACK and self.engine.restored is not None:
+            # The result files have yet to follow.
+            results = self.engine.restored.record.notes.get(NOTE, {})
+            if self.engine.ranks.rank == 0:
+                bring_along(self.engine.restored.path, results, save.store.directory)
+            save = save._replace(notes={**save.notes, NOTE: results})
         retry = None if timer is None else timer.retry
         options = save.options._replace(
             in_background=in_background, on_failure=retry, only_if=only_if

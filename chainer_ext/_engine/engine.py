@@ -21,8 +21,8 @@ import os
 import time
 from typing import Callable, Iterable
 
-from chainer_ext._engine import history, launcher_events, probe, progress, resuming
-from chainer_ext._engine.checkpointer import FINISHED, INTERRUPTED, STOPPED, Checkpointer, Save
+from chainer_ext._engine import history, launcher_events, probe, progress, resuming, script_end
+from chainer_ext._engine.checkpointer import Checkpointer, Save
 from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.interrupter import Interrupter
 from chainer_ext._engine.loop import Loop, LoopState, Restored
@@ -36,10 +36,20 @@ from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks, mark_collective
 from chainer_ext._state import stateful
 from chainer_ext._state.stateful import Notes
-from chainer_ext._store import snapshot_store
-from chainer_ext._store.catalog import SnapshotFile
+from chainer_ext._store import earlier_runs, results, snapshot_store
+from chainer_ext._store.catalog import OLDER, SnapshotFile
 from chainer_ext._store.lineage import Lineage
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import (
+    ABANDONED,
+    FINISHED,
+    INTERRUPTED,
+    ROLLBACK,
+    START,
+    STOPPED,
+    Record,
+)
+from chainer_ext._store.results import ResultFiles
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 # A snapshot holds the weights and, typically, two moments of each.
 _SNAPSHOT_BYTES_PER_WEIGHT_BYTE = 3
@@ -89,6 +99,8 @@ class Engine:
         self._locks: dict[int, contextlib.ExitStack] = {}
         self._order_at_launch = -1
         self._has_begun = self._has_stepped = self._went_back = self._saves_last = False
+        self._has_others = self._is_rolled_back = False
+        self._result_ids: dict[str, object] = {}
 
     @functools.cached_property
     def ranks(self) -> Ranks:
@@ -139,15 +151,26 @@ class Engine:
             self._opened = stack.pop_all()
 
     def resume(
-        self, find: snapshots.Find, request: Request, state: LoopState | None = None
+        self, find: snapshots.Find, request: Request, checkpointer: Checkpointer
     ) -> Restored | None:
-        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none."""
-        self.request, state = request, state or self.loop.state
+        """Restore the snapshot that ``find`` leads to. Returns ``None`` if there is none.
+
+        Args:
+            checkpointer: The one whose folder the run is to go on in.
+        """
+        self.request, state = request, checkpointer.state
         self.ranks.require_same(["a resume"])
         self.ranks.run_on_all(lambda: state.note_script(request.allow_pickle))
         restored = self._restore(find, request, state)
-        if restored is not None:
-            self._order_at_launch = restored.record.order
+        if restored is None:
+            return None
+        if request.names(restored.path):
+            path, record, _ = self.ranks.on_root(lambda: self._make_newest(restored, checkpointer))
+            assert record is not None
+            self.restored = restored._replace(path=path, record=record)
+            self.lineage = Lineage.of(record)
+        assert self.restored is not None
+        self._order_at_launch = self.restored.record.order
         return restored
 
     def begin(
@@ -221,6 +244,7 @@ class Engine:
         # The other ranks wait, as a launcher may kill the job once one of them has exited.
         self.ranks.run_on_all(lambda: self.uploads.finish(outcome))
         self.outcome = outcome
+        script_end.note_interruption(False)
         if self.is_open:
             self._announce(outcome, [path for path in paths if path is not None])
         return outcome
@@ -275,6 +299,7 @@ class Engine:
 
     def interrupted(self, has_saved: bool = False) -> InterruptedError:
         """Return the error that ends an interrupted run, and tell the launcher."""
+        script_end.note_interruption(True)
         # With nothing saved, a requeued job would start afresh for ever.
         if self.ranks.rank == 0 and (has_saved or self._saves_last):
             launcher_events.emit("interrupted")
@@ -305,22 +330,75 @@ class Engine:
         absolute = os.path.abspath(path)
         if self.is_running:
             self._start_uploads()
+        folder = earlier_runs.run_folder_of(absolute)
+        kept = self._keep_results(folder) if self.ranks.rank == 0 else {}
 
         def on_saved() -> None:
+            if self._has_others and save.reason not in (START, ABANDONED, ROLLBACK):
+                self._remove_other_histories()
             launcher_events.emit(f"saved {record.iteration} {absolute}")
             self.longest_save = max(self.longest_save, time.monotonic() - started)
             if save.options.on_saved is not None:
                 save.options.on_saved()
             self.uploads.offer(absolute)
+            if self._result_ids.get(folder, {}) != kept:
+                self._result_ids[folder] = kept
+                with contextlib.suppress(OSError):
+                    results.delete_unnamed(folder)
 
         snapshots.save(
             self.ranks,
             save.store,
             lambda: stateful.capture(state.parts()),
-            record._replace(notes={**record.notes, **save.notes}),
+            record._replace(notes={**record.notes, results.NOTE: kept, **save.notes}),
             save.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
         )
         return path
+
+    def save_start(self) -> None:
+        """Give rollbacks a snapshot to go back to, in ``older``, where a resume does not look."""
+        for checkpointer in self.checkpointers[:1] if self.lineage else []:
+            assert self.lineage is not None
+            unit = "step" if self.loop.unit == "step" else "iter"
+            name = (
+                f"snapshot_{unit}_{self.loop.progress().iteration}.start-{self.lineage.branch}.npz"
+            )
+            store = SnapshotStore(checkpointer.store.path(OLDER))
+            self.save(Save(store, SaveOptions(name, in_background=True), START), checkpointer.state)
+
+    def result_names(self, owner: str) -> set[str]:
+        """Return an owner's files in the restored snapshot, and in the history that it has left."""
+        notes = self.restored.record.notes if self.restored else {}
+        return {
+            name
+            for key in (results.NOTE, "left_results")
+            for name in notes.get(key, {}).get(owner, ())
+        }
+
+    def put_back(
+        self, files: ResultFiles, spare: Callable[[str], bool] = lambda path: False
+    ) -> None:
+        """Make an owner's result files those of the snapshot that has just been restored.
+
+        Args:
+            spare: Says of a path that it is to be left alone.
+        """
+        restored = self.restored
+        if self.ranks.rank > 0 or restored is None or results.NOTE not in restored.record.notes:
+            return
+        if restored.record.iteration == self.loop.progress().iteration:
+            notes = restored.record.notes
+            saved = notes[results.NOTE].get(files.owner, {})
+            saved = {
+                n: id for n, id in saved.items() if not spare(os.path.join(files.directory, n))
+            }
+            is_back = self._is_rolled_back or bool(notes.get("left_results"))
+            results.put_back(restored.path, saved, files, is_back)
+
+    def _keep_results(self, folder: str) -> dict[str, dict[str, str]]:
+        snapshot_store.wait_for_writer()  # It may be deleting the links that no snapshot names.
+        owners = filter(None, (member.results() for member in self._members))
+        return {files.owner: ids for files in owners if (ids := results.keep(folder, files))}
 
     def restore_live(self, candidates: list[SnapshotFile]) -> None:
         """In a running loop, restore the first undamaged one of rank 0's candidates."""
@@ -329,7 +407,8 @@ class Engine:
 
     def after_rollback(self) -> None:
         """Tell the members that the run has gone back, and have the safe point passed again."""
-        self.stopping, self.outcome, self._went_back = False, None, True
+        self.stopping, self.outcome = False, None
+        self._went_back = self._is_rolled_back = True
         for member in self._members:
             member.after_rollback()
 
@@ -397,6 +476,24 @@ class Engine:
         self.loop.after_restore(restored, is_live)
         return restored
 
+    def _make_newest(self, restored: Restored, checkpointer: Checkpointer) -> SnapshotFile:
+        file = SnapshotFile(restored.path, restored.record)
+        if not checkpointer.is_on:
+            return file
+        newest = history.make_newest(
+            checkpointer.folder(), file, self.ranks.size, checkpointer.names_for
+        )
+        if newest is not file:
+            self.uploads.start([checkpointer], newest.path)
+            self.uploads.finish(None)
+        return newest
+
+    def _remove_other_histories(self) -> None:
+        if self.lineage is not None:
+            folders = [checkpointer.folder() for checkpointer in self.checkpointers]
+            history.remove_others(folders, self.lineage, self.restored and self.restored.path)
+        self._has_others = False
+
     def _choose_history(self) -> None:
         folders = [checkpointer.folder() for checkpointer in self.checkpointers]
         restored, iteration = self.restored, self.loop.progress().iteration
@@ -411,6 +508,15 @@ class Engine:
             in_use = restored.path if restored else None
             self.ranks.on_root(lambda: history.set_aside(folders, lineage, in_use))
         self._saves_last = any(it.saves_last for it in self.checkpointers)
+        # A fresh start leaves the old run in place until it has saved. So does a run whose own
+        # snapshot is in another folder than the one that a resume looks in.
+        main = os.path.abspath(folders[0].directory) if folders else None
+        is_at_home = (
+            restored is not None and os.path.dirname(os.path.abspath(restored.path)) == main
+        )
+        self._has_others = True
+        if is_at_home and restored is not None and self.lineage == Lineage.of(restored.record):
+            self.ranks.on_root(self._remove_other_histories)
 
     def _start_uploads(self) -> None:
         if self.ranks.rank == 0:

@@ -1,15 +1,25 @@
-"""Decides, when a run begins, whether it continues its folders' history or starts another."""
+"""Which history a run is in, and that its folders hold no other.
+
+A history begins with a fresh start, or branches off where a run goes back. The newest snapshot in
+a folder names the history that the folder is in. So going back is recorded by saving the restored
+state as the newest snapshot, before anything else acts on it. A resume, the Snapshotter's "last",
+the decisions in force, the result files and the mirror then all follow from that one file.
+
+Only rank 0 calls these functions.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from chainer_ext._log import logger
-from chainer_ext._store import catalog, earlier_runs
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._store import catalog, earlier_runs, opening, results
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
-from chainer_ext._store.snapshot_store import wait_for_writer
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 
 class RunFolder(NamedTuple):
@@ -25,6 +35,57 @@ class RunFolder(NamedTuple):
     kind: str
     way_back: str
     is_main: bool
+
+
+def make_newest(
+    folder: RunFolder,
+    restored: catalog.SnapshotFile,
+    world_size: int,
+    names_for: Callable[[Record], tuple[str, str | None]],
+) -> catalog.SnapshotFile:
+    """Save a snapshot that the script has named as the folder's newest, unless it is that already.
+
+    Returns:
+        The file that the run now goes on from.
+    """
+    store, (path, record, _) = SnapshotStore(folder.directory), restored
+    assert record is not None
+    with store.locked():
+        newest = _newest_undamaged(store, folder.kind)
+        if newest is not None and newest.identity == record.identity:
+            return restored
+        lineage = _new_history([folder], restored)
+        set_aside([folder], lineage, path)
+        notes = {**record.notes, **lineage.notes(), "left_results": {}}
+        notes["was_set_aside"] = earlier_runs.is_set_aside(path)
+        notes["went_back"] = newest is not None and not lineage.includes(newest)
+        if newest is not None and notes["went_back"] and Lineage.of(newest).includes(record):
+            notes["left_results"] = newest.notes.get(results.NOTE, {})
+        record = record._replace(
+            notes=notes, world_size=record.world_size if record.order else world_size
+        )
+        results.bring_along(path, notes.get(results.NOTE, {}), folder.directory)
+        name, previous = names_for(record)
+        store.save_again(path, record, SaveOptions(name, previous=previous))
+        remove_others([folder], lineage, path)
+        if notes["was_set_aside"]:
+            earlier_runs.bring_back(folder.directory, folder.kind, lineage)
+        return catalog.examine(store.path(name)) or restored
+
+
+def _newest_undamaged(store: SnapshotStore, kind: str) -> Record | None:
+    with contextlib.suppress(SnapshotError):
+        if found := opening.open_first_undamaged(store.newest_first(), kind):
+            found.archive.close()
+            return found.record
+    return None
+
+
+def remove_others(folders: list[RunFolder], lineage: Lineage, in_use: str | None) -> None:
+    """Take other histories' snapshots out of the folders, now that ``lineage`` has one."""
+    for folder in dict.fromkeys(folders):
+        with contextlib.suppress(OSError):  # The next launch tries again.
+            earlier_runs.remove_others(folder.directory, folder.kind, lineage, in_use)
 
 
 def lineage_to_continue(
@@ -54,11 +115,10 @@ def lineage_to_continue(
     }
     lineage = _continued(saved, iteration, restored) or _new_history(folders, restored)
     set_aside(folders, lineage, restored.path if restored else None)
-    for folder in dict.fromkeys(folders) if restored else ():
-        if restored and earlier_runs.is_set_aside(restored.path):
+    for folder in dict.fromkeys(folders) if restored and restored.record else ():
+        # The files of a Snapshotter beside a Manager come back with the Manager's.
+        if restored and restored.record and restored.record.notes.get("was_set_aside"):
             earlier_runs.bring_back(folder.directory, folder.kind, lineage)
-        if not folder.is_main:
-            _warn_of_other_runs_files(folder, lineage, iteration)
     return lineage
 
 
@@ -76,21 +136,6 @@ def set_aside(folders: list[RunFolder], lineage: Lineage, in_use: str | None) ->
                 kept.folder,
                 folder.way_back.format(kept.folder),
             )
-
-
-def _warn_of_other_runs_files(folder: RunFolder, lineage: Lineage, iteration: int) -> None:
-    """Name the numbered files that the run has passed, and so will never replace."""
-    names = [
-        os.path.basename(path)
-        for path, record, _ in earlier_runs.replaceable(folder.directory, folder.kind)
-        if record and record.iteration < iteration and not lineage.includes(record)
-        if catalog.NUMBERED_NAME.fullmatch(os.path.basename(path))
-    ]
-    if names:
-        logger.warning(
-            "%d file(s) in %s, such as %s, are another run's and not from this run's past.",
-            *(len(names), folder.directory, names[0]),
-        )
 
 
 def _continued(

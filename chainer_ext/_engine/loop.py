@@ -158,9 +158,9 @@ class Loop(Protocol):
     def optimizers(self) -> Mapping[str, Any]:
         """Return what ``set`` changes, by name and without ChainerMN's wrappers."""
 
-    def shifters(self, optimizer: Any) -> Mapping[str, str]:
-        """Return, for each hyperparameter that an extension overwrites, that extension's name."""
-        return {}
+    def note_set(self, optimizer: Any, key: str, old: Any, new: Any) -> str | None:
+        """Called when ``set`` has changed a hyperparameter. Returns a note for the user, if any."""
+        return None
 
     def metrics(self) -> Mapping[str, object]:
         """Return the latest reported values."""

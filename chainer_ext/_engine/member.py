@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from chainer_ext._store.results import ResultFiles
+
 # The order in which members act. Records and commands come first, so that any snapshot of this
 # point includes them. An interruption is only noted here; the loop ends after the last member.
 RECORDS = 10
@@ -42,6 +44,10 @@ class Member:
     def notes(self) -> Mapping[str, Any]:
         """Return entries for the record of a snapshot that is taken now."""
         return {}
+
+    def results(self) -> ResultFiles | None:
+        """Return the files that are to go back with the run. Only rank 0 is asked."""
+        return None
 
     def after_rollback(self) -> None:
         """Called when the run has gone back, and the files on disk have followed."""

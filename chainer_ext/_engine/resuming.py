@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from chainer_ext._engine.checkpointer import FINISHED
 from chainer_ext._engine.loop import Loop, LoopState, Restored
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
@@ -14,7 +13,7 @@ from chainer_ext._state import stateful
 from chainer_ext._state.codec import summary
 from chainer_ext._state.stateful import Loading, Notes
 from chainer_ext._store import finite
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import FINISHED, Record
 
 
 class Request(NamedTuple):
@@ -30,6 +29,10 @@ class Request(NamedTuple):
     accept_changes: bool = False
     is_named: bool = False
     fallback: str | os.PathLike[str] | None = None
+
+    def names(self, path: str) -> bool:
+        """Say whether the script has named this snapshot, also as its fallback."""
+        return self.is_named or _is_in(path, self.fallback)
 
     @property
     def is_strict(self) -> bool:

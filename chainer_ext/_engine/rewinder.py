@@ -6,7 +6,6 @@ import contextlib
 import os
 from typing import Callable, Iterator
 
-from chainer_ext._engine.checkpointer import ABANDONED, ROLLBACK
 from chainer_ext._engine.engine import Engine
 from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
@@ -14,7 +13,7 @@ from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog, earlier_runs, opening
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import ABANDONED, ROLLBACK, START, Record
 from chainer_ext._store.snapshot_store import SnapshotStore
 
 RecordTest = Callable[[Record], bool]
@@ -105,7 +104,8 @@ class Rewinder:
         if os.path.basename(parent) == catalog.OLDER:
             folder = os.path.dirname(parent)
             staying = [record for _, record in self._list(folder) if not is_abandoned(record)]
-            if not any(record.iteration == start.iteration for record in staying):
+            is_there = any(record.iteration == start.iteration for record in staying)
+            if not is_there and start.reason != START:
                 # A resume does not look in `older`.
                 name = f"itr_{start.notes['itr']}.npz" if "itr" in start.notes else name
                 files.copy(start_path, os.path.join(folder, name))

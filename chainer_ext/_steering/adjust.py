@@ -69,14 +69,14 @@ def adjust(loop: Loop, body: object) -> dict[str, Any]:
     notes = []
     for target, wanted in six.iteritems(changes):
         optimizer = optimizers[target]
-        shifters = loop.shifters(optimizer)
+        before = current(optimizer)
         for key, value in six.iteritems(wanted):
             if isinstance(optimizer.hyperparam, MutableMapping):
                 optimizer.hyperparam[key] = value
             else:
                 setattr(optimizer.hyperparam, key, value)
-            if key in shifters:
-                notes.append(f"{shifters[key]} will overwrite {key} the next time that it runs")
+            if note := loop.note_set(optimizer, key, before[key], value):
+                notes.append(note)
         answers[target] = describe(optimizer)
     answer: dict[str, Any] = {"targets": answers}
     if len(answers) == 1:

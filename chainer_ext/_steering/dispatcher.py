@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
 import weakref
 from typing import Any, Mapping
 
+from chainer_ext._engine import script_end
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.rewinder import Rewinder
+from chainer_ext._fs import lock
 from chainer_ext._log import logger
 from chainer_ext._steering import adjust, replay, takeover
 from chainer_ext._steering import receivers as our_receivers
@@ -30,7 +33,7 @@ from chainer_ext._steering.command import (
 from chainer_ext._steering.decision import fingerprint
 from chainer_ext._steering.folder import Folder
 from chainer_ext._steering.heartbeat import BEAT_SECONDS, Heartbeat, furthest_possible
-from chainer_ext._steering.journal import CommandRecord
+from chainer_ext._steering.journal import CommandRecord, Journal
 from chainer_ext._steering.queue import CommandQueue
 from chainer_ext._steering.receivers import BuiltIn, Receiver
 from chainer_ext._steering.replay import Replay
@@ -42,6 +45,9 @@ from chainer_ext._steering.summary import Summarizer
 
 _NEVER = float("inf")
 _NAN_TRIES = 3
+# Where `on_nan` goes back to must not depend on when snapshots were taken. Weights usually grow
+# for some time before they overflow, so it is well before that.
+_NAN_DISTANCE = 1000
 
 
 class Dispatcher:
@@ -59,6 +65,7 @@ class Dispatcher:
     ) -> None:
         loop = engine.loop
         self._engine, self._loop, self._receivers = engine, loop, receivers
+        script_end.run_now(folder.journal)
         self.queue = queue = CommandQueue(folder, receivers)
         state = SavedState.from_text(saved)
         takeover.take_over(queue, engine, state)
@@ -200,6 +207,9 @@ class Dispatcher:
         logger.warning("The weights are not finite at iteration %d. Running: %s.", iteration, lines)
         journal.add("diverged", tries=tries, furthest=max(iteration, journal.nan_iteration))
         for command in commands:
+            if self.is_rollback(command) and not command.body:
+                target = max(journal.nan_iteration - _NAN_DISTANCE, 0)
+                command = command._replace(body={"iteration": target})
             self.queue.receive(command._replace(extra={"sent_by": "on_nan"}))
         return None
 
@@ -304,7 +314,12 @@ class Dispatcher:
                 self.queue.read()
                 self.queue.write_file(now=True)
             self.queue.read()
-            self.queue.journal.add("end", time=now(), over=over, stop_holds=error is not None)
+            journal = self.queue.journal
+            is_stopped = journal.stop is not None
+            journal.add("end", time=now(), over=over, stop_holds=is_stopped or error is not None)
+            if is_stopped and error is None:
+                lift = functools.partial(_lift_stop, self.queue.folder, journal.size)
+                script_end.on_normal_end(self.queue.folder.journal, lift)
             self.queue.flush()
             with contextlib.suppress(Exception):
                 self._heartbeat.report = {**self._report(), "error": error}
@@ -373,6 +388,16 @@ def describe(error: BaseException) -> str:
         text = str(error).encode(errors="replace").decode()[:2000]
         return text if isinstance(error, CommandError) else f"{type(error).__name__}: {text}"
     return type(error).__name__
+
+
+def _lift_stop(folder: Folder, size: int) -> None:
+    """Lets the next launch train on, unless another has used the journal since it had this size."""
+    with contextlib.suppress(OSError, lock.FolderInUseError):
+        if os.path.getsize(folder.journal) == size:
+            with lock.hold(folder.directory):
+                journal = Journal(folder.journal)
+                journal.add("end", time=now(), over=True, stop_holds=False)
+                journal.flush()
 
 
 def _release(heartbeat: Heartbeat, queue: CommandQueue) -> None:

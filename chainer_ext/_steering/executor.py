@@ -12,7 +12,6 @@ import os
 from typing import Any, Callable, Container, Mapping, Sequence
 
 from chainer_ext._engine import member
-from chainer_ext._engine.checkpointer import Save
 from chainer_ext._engine.engine import Engine
 from chainer_ext._fs import atomic
 from chainer_ext._fs.files import local_path
@@ -26,7 +25,6 @@ from chainer_ext._steering.parse import lines
 from chainer_ext._steering.receivers import BuiltIn, Receiver, unknown
 from chainer_ext._steering.saved_state import SavedCommands
 from chainer_ext._steering.snapshot_note import NOTE_KEY
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 # The request of a rank whose weights are not finite. It outranks 1, which is any other work.
 _NOT_FINITE = 2
@@ -99,22 +97,20 @@ class Steering(member.Member):
 
     def handle(self, request: int) -> None:
         """Reads the file, runs the commands that are due, and writes their responses."""
-        is_first = not self._begun
-        if is_first:
+        if not self._begun:
             self.take_over()
+            self._save_start()
         with self._root.lock if self._root else contextlib.nullcontext():
             if request == _NOT_FINITE:
                 self._queue_on_nan(self._root)
             self._run_due(self._root)
-            if is_first and any(command.name == ROLLBACK for command in self._on_nan):
-                self._save_start()
 
     def _save_start(self) -> None:
+        """Make sure that the run can go back to here, at its start or after a reshard."""
         engine, root = self._engine, self._root
-        if engine.checkpointers and not engine.ranks.on_root(lambda: root and root.can_roll_back()):
-            name = f"snapshot_iter_{self._loop.progress().iteration}.npz"
-            store = SnapshotStore(os.path.join(self._loop.directories()[0], "older"))
-            self._try_on_all(lambda: engine.save(Save(store, SaveOptions(name), "start")))
+        is_possible = engine.checkpointers and self._loop.obstacle_to_rollback() is None
+        if is_possible and not engine.ranks.on_root(lambda: root and root.can_roll_back()):
+            engine.save_start()
 
     def run_now(self) -> None:
         """Outside a loop: runs what is due, and returns with the responses in the file."""

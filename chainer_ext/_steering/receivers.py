@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
-from chainer_ext._engine.checkpointer import COMMAND
 from chainer_ext._engine.engine import Engine
 from chainer_ext._steering import adjust, rollback
 from chainer_ext._steering.command import (
@@ -22,6 +21,7 @@ from chainer_ext._steering.command import (
     shorten,
 )
 from chainer_ext._steering.parse import values
+from chainer_ext._store.record import COMMAND
 
 Receiver = Callable[[Any, Any], Any]
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Mapping, NamedTuple
 
 from chainer_ext._engine.loop import Progress
-from chainer_ext._steering.command import CommandError, Schedule
+from chainer_ext._steering.command import SET_LENGTH, CommandError, Schedule
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
 from chainer_ext._steering.parse import values
@@ -51,8 +52,8 @@ class RoutePlanner:
 
     Args:
         lineage: The history that the run is in.
-        automatic: Whether ``on_nan`` is asking. What it decided at the target on an earlier try is
-            then kept, so that ``set lr*=0.5`` halves the rate again.
+        automatic: Whether ``on_nan`` is asking. The decisions at the target are then kept, so that
+            ``set lr*=0.5`` halves the rate again on a second try. So is every ``until``.
     """
 
     def __init__(
@@ -62,7 +63,10 @@ class RoutePlanner:
         starts = [
             _Start(file, record, note)
             for file in files
-            if (record := file.record) and record.is_finite and record.order
+            if (record := file.record)
+            and record.is_finite
+            and record.order
+            and record.reason != "stock"
             if lineage and lineage.includes(record)
             if (note := matching_note(record, journal.decisions))
         ]
@@ -86,6 +90,10 @@ class RoutePlanner:
         """
         if target is None:
             return self._to_newest(now.iteration if reach is None else now.iteration + 1)
+        if self._automatic and self._starts and target.key == "iteration":
+            # A kill may have taken the run back further. An old folder may not reach so far.
+            target = target._replace(value=max(target.value, self._starts[-1].record.iteration))
+            return self.route(target, self._kept(target))
         furthest = max(getattr(point, target.key) for point in (now, *self._journal.decisions[-1:]))
         if target.value > max(furthest, reach[target.key] if reach else 0):
             raise CommandError(
@@ -98,7 +106,8 @@ class RoutePlanner:
 
     def route(self, target: Schedule, kept: list[Decision]) -> Route:
         """The route to ``target`` with these decisions. It may have no snapshot."""
-        usable = [s for s in self._starts if s.note.applied <= len(kept) and _leads_to(s, target)]
+        same = sum(itertools.takewhile(bool, map(operator.eq, kept, self._journal.decisions)))
+        usable = [s for s in self._starts if s.note.applied <= same and _leads_to(s, target)]
         return Route(target, kept, [start.file for start in usable])
 
     def _to_newest(self, before: int) -> Route:
@@ -116,23 +125,22 @@ class RoutePlanner:
     def _kept(self, target: Schedule, at_least: int = 0) -> list[Decision]:
         def stays(decision: Decision) -> bool:
             at = getattr(decision, target.key)
-            if at == target.value and self._automatic:
-                record = self._journal.records.get(decision.uid)
-                return record is not None and record.command.is_automatic
-            return bool(at < target.value)
+            return bool(at < target.value or (at == target.value and self._automatic))
 
         decisions = self._journal.decisions
-        return [*decisions[:at_least], *itertools.takewhile(stays, decisions[at_least:])]
+        kept = [*decisions[:at_least], *itertools.takewhile(stays, decisions[at_least:])]
+        later = decisions[len(kept) :] if self._automatic else []
+        return kept + [decision for decision in later if decision.name == SET_LENGTH]
 
     def _reach(self) -> str:
         if not self._starts:
             return "the run has no snapshot with finite weights to go back to"
 
-        def earliest(start: _Start) -> int:
-            applied = self._journal.decisions[: start.note.applied]
-            return max([start.record.iteration, *(d.iteration + 1 for d in applied[-1:])])
+        return f"the run can go back as far as iteration {min(map(self._earliest, self._starts))}"
 
-        return f"the run can go back as far as iteration {min(map(earliest, self._starts))}"
+    def _earliest(self, start: _Start) -> int:
+        applied = self._journal.decisions[: start.note.applied]
+        return max([start.record.iteration, *(d.iteration + 1 for d in applied[-1:])])
 
 
 def _leads_to(start: _Start, target: Schedule) -> bool:

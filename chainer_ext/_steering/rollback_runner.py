@@ -123,7 +123,7 @@ class _Leader:
     def _record(self, route: Route, saved: SavedState, set_aside: str | None) -> None:
         journal, restored, target = self._journal, self._engine.restored, route.target
         assert restored is not None
-        dropped = journal.decisions[len(route.kept) :]
+        dropped = [decision for decision in journal.decisions if decision not in route.kept]
         if journal.stop is not None:
             dropped.append(journal.stop)
         records = [journal.records.get(decision.uid) for decision in dropped]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from chainer_ext._engine.checkpointer import STOPPED
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.rewinder import Rewinder
 from chainer_ext._log import logger
@@ -45,11 +44,9 @@ def take_over(queue: CommandQueue, engine: Engine, saved: SavedState) -> None:
             )
     else:
         queue.start_fresh()
-    restored = engine.restored
-    stopped = restored is not None and restored.record.reason == STOPPED
     lineage = None if queue.journal.must_rewind else engine.lineage
     progress = engine.loop.progress()._asdict()
-    queue.journal.add("start", time=now(), **progress, after_stop=stopped, lineage=lineage)
+    queue.journal.add("start", time=now(), **progress, lineage=lineage)
 
 
 def is_loaded(engine: Engine, saved: SavedState) -> bool:
@@ -113,7 +110,7 @@ def _align_decisions(queue: CommandQueue, engine: Engine, saved: SavedState) -> 
     former = None  # The decisions of a branch that the run had left, and now returns to.
     if restored and journal.lineage and not journal.lineage.includes(restored.record):
         former = journal.left_branches.get(Lineage.of(restored.record).branch)
-    if _is_going_back(engine):
+    if _is_going_back(engine, journal):
         decisions = applied
     elif former is not None and follows(former):
         decisions = former
@@ -132,9 +129,11 @@ def _align_decisions(queue: CommandQueue, engine: Engine, saved: SavedState) -> 
         logger.warning("Going on from iteration %d drops: %s.", iteration, listing(dropped))
 
 
-def _is_going_back(engine: Engine) -> bool:
+def _is_going_back(engine: Engine, journal: Journal) -> bool:
     """Whether the script chose a snapshot that is older than the newest undamaged one."""
     lineage, restored = engine.lineage, engine.restored
+    if restored is not None and restored.record.notes.get("went_back"):
+        return not (journal.lineage and journal.lineage.includes(restored.record))
     if lineage is None or (restored and Lineage.of(restored.record).branch == lineage.branch):
         return False
 

@@ -1,22 +1,22 @@
 """Sets aside, in ``earlier_runs/N``, the snapshots that a new history of a run would replace.
 
-They get a second name and also stay where they are, so that a resume finds the old run until the
-new one has saved.
+They first get a second name, and leave the folder only once the new history has a snapshot there.
+So a resume finds the old run until then.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-from typing import NamedTuple
+from typing import Collection, Mapping, NamedTuple
 
 from chainer_ext._fs import atomic, files
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.lineage import Lineage
-from chainer_ext._store.record import Record
-from chainer_ext._store.run_archive import RunArchive
+from chainer_ext._store.record import ABANDONED, FINISHED, START, STOPPED, Record
+from chainer_ext._store.run_archive import EarlierRun, RunArchive, Worth
 
 
 class SetAside(NamedTuple):
@@ -37,18 +37,14 @@ def replaceable(directory: str, kind: str) -> list[SnapshotFile]:
 
 
 def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -> SetAside | None:
-    """Keep the snapshots that saves in the history ``lineage`` could replace or delete.
+    """Keep the snapshots that are not of the history ``lineage``.
 
     Returns ``None`` if there are none, as after an ordinary resume.
 
     Args:
         in_use: The file that the new history starts from. Its own folder is not pruned.
     """
-    top = replaceable(directory, kind)
-    older = replaceable(os.path.join(directory, catalog.OLDER), kind)
-    others = {
-        path: record for path, record, _ in top + older if record and not lineage.includes(record)
-    }
+    top, others = replaceable(directory, kind), _others(directory, kind, lineage)
     unreadable = [
         path
         for path, _, problem in catalog.scan(directory)
@@ -62,34 +58,85 @@ def set_aside(directory: str, kind: str, lineage: Lineage, in_use: str | None) -
     archive = RunArchive(directory)
     kept = {number: _identities(archive.folder_of(number)) for number in archive.numbers()}
     latest = Lineage.of(top[0].record) if top and top[0].record else Lineage.new()
-    # Files of yet earlier runs were set aside in their time, unless someone has since copied
-    # snapshots into the folder. So check those that the very next save would delete.
-    at_risk = {file.path for file in older} | set(filter(catalog.is_managers, others))
     leaving = {
         path: record
         for path, record in others.items()
-        if latest.includes(record)
-        or (path in at_risk and not any(_identity(record) in run for run in kept.values()))
+        if latest.includes(record) or not any(record.identity in run for run in kept.values())
     }
     if not leaving:
         return None
-    newest = max(map(_identity, leaving.values()))
+    newest = max(record.identity for record in leaving.values())
     # A launch that was killed before its first save has set the very same run aside.
     number = next((n for n, run in kept.items() if max(run, default=None) == newest), None)
+    return _link_into(archive, number, {**leaving, **dict.fromkeys(unreadable)}, in_use)
+
+
+def remove_others(directory: str, kind: str, lineage: Lineage, in_use: str | None) -> None:
+    """Take the snapshots of other histories out of the folder, having set them aside."""
+    if others := _others(directory, kind, lineage):
+        set_aside(directory, kind, lineage, in_use)
+        _remove(others)
+
+
+def move_aside(directory: str, snapshots: list[SnapshotFile]) -> SetAside:
+    """Set these snapshots aside as one run, and take them out of the folder."""
+    records = {path: record for path, record, _ in snapshots}
+    kept = _link_into(RunArchive(directory), None, records, None)
+    _remove(records)
+    return kept
+
+
+def _others(directory: str, kind: str, lineage: Lineage) -> dict[str, Record]:
+    found = replaceable(directory, kind) + replaceable(os.path.join(directory, catalog.OLDER), kind)
+    records = {path: record for path, record, _ in found if record is not None}
+    histories = {lineage, *(Lineage.of(it) for it in records.values() if it.reason != START)}
+    for path, record in list(records.items()):
+        # The start of a launch that saved nothing else holds no training.
+        if record.reason == START and not any(it.includes(record) for it in histories):
+            files.remove(path)
+            del records[path]
+    return {path: record for path, record in records.items() if not lineage.includes(record)}
+
+
+def _link_into(
+    archive: RunArchive,
+    number: int | None,
+    records: Mapping[str, Record | None],
+    in_use: str | None,
+) -> SetAside:
     number = number or archive.next_number()
-    folder = archive.folder_of(number)
+    folder, directory = archive.folder_of(number), os.path.dirname(archive.path)
+    known = {path: record for path, record in records.items() if record is not None}
     # Newest first, so that a folder which a kill leaves incomplete is found again.
-    for path in [*sorted(leaving, key=lambda path: -leaving[path].order), *unreadable]:
+    for path in sorted(records, key=lambda path: -known[path].order if path in known else 0):
         files.link(path, os.path.join(folder, os.path.relpath(path, directory)))
     archive.sync(number)
 
-    def length(run: str) -> int | None:
-        if in_use is not None and os.path.realpath(in_use).startswith(os.path.realpath(run) + "/"):
-            return None
-        return max((file.record.iteration for file in _all_in(run) if file.record), default=None)
+    def describe(run: str) -> EarlierRun | None:
+        is_in_use = in_use and os.path.realpath(in_use).startswith(os.path.realpath(run) + "/")
+        return None if is_in_use else _describe([it.record for it in _all_in(run) if it.record])
 
-    archive.prune(number, length, _delete_snapshots)
-    return SetAside(folder, max(record.iteration for record in leaving.values()))
+    archive.prune(number, describe, _delete_snapshots)
+    return SetAside(folder, max((record.iteration for record in known.values()), default=None))
+
+
+def _describe(records: list[Record]) -> EarlierRun | None:
+    if not records:
+        return None
+    last, iterations = max(records, key=lambda it: it.identity), max(it.iteration for it in records)
+    # A loop that calls `save_itr_params` does not say when it has finished.
+    ends = [it for it in records if it.reason in (FINISHED, STOPPED) or it.kind == "params"]
+    if any(record.is_finite for record in ends):
+        return EarlierRun(Worth.COMPLETE, iterations)
+    is_leftover = last.reason == ABANDONED or not last.is_finite
+    return EarlierRun(Worth.LEFTOVER if is_leftover else Worth.INTERRUPTED, iterations)
+
+
+def _remove(paths: Collection[str]) -> None:
+    for path in paths:
+        files.remove(path)
+    for folder in set(map(os.path.dirname, paths)):
+        atomic.sync_folder(folder)
 
 
 def bring_back(directory: str, kind: str, lineage: Lineage) -> None:
@@ -120,6 +167,22 @@ def is_set_aside(path: str) -> bool:
     return RunArchive.NAME in os.path.abspath(path).split(os.sep)[-4:-2]
 
 
+def run_folder_of(path: str) -> str:
+    """Return the folder of the run that a snapshot belongs to, also from a subfolder of ours."""
+    folder = os.path.dirname(os.path.abspath(path))
+    if os.path.basename(folder) == catalog.OLDER:
+        folder = os.path.dirname(folder)
+    parent = os.path.dirname(folder)
+    return os.path.dirname(parent) if os.path.basename(parent) == RunArchive.NAME else folder
+
+
+def all_snapshots(directory: str) -> list[SnapshotFile]:
+    """List a folder's snapshots, with the older ones and those of its earlier runs."""
+    archive = RunArchive(directory)
+    folders = [directory, *map(archive.folder_of, archive.numbers())]
+    return [file for folder in folders for file in _all_in(folder)]
+
+
 def _set_aside_unreadable(directory: str, paths: list[str]) -> SetAside | None:
     """Keep files that are damaged, or of a later release's format, and may yet be of use."""
     archive = RunArchive(directory)
@@ -144,16 +207,11 @@ def snapshot_paths(folder: str) -> set[str]:
 
 def _all_in(folder: str) -> list[SnapshotFile]:
     found = catalog.scan(folder) + catalog.scan(os.path.join(folder, catalog.OLDER))
-    return [file for file in found if file.record is None or file.record.kind != "params"]
-
-
-def _identity(record: Record) -> tuple[int, float, int]:
-    """Return what is equal in copies of a snapshot, and greater in a newer one."""
-    return record.order, record.time, record.iteration
+    return [file for file in found if file.record is None or file.record.reason != "Persist"]
 
 
 def _identities(folder: str) -> set[tuple[int, float, int]]:
-    return {_identity(file.record) for file in _all_in(folder) if file.record}
+    return {file.record.identity for file in _all_in(folder) if file.record}
 
 
 def _delete_snapshots(folder: str) -> None:

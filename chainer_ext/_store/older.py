@@ -11,7 +11,7 @@ from typing import NamedTuple
 from chainer_ext._fs import atomic, files
 from chainer_ext._store import catalog
 from chainer_ext._store.lineage import Lineage
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import START, Record
 from chainer_ext._store.retention import least_missed
 
 
@@ -52,15 +52,16 @@ class OlderSnapshots:
         return next((file for file in own if file.record and file.record.is_finite), None)
 
     def prune(self, limit: OlderLimit) -> None:
-        """Delete what is beyond the limit, and other histories' files, which were set aside."""
+        """Delete what is beyond the limit."""
         own = {}
         for path, record in self._deletable():
             if self._lineage.includes(record):
                 own[record.iteration] = path
-            else:
-                files.remove(path)
         sizes = {iteration: os.path.getsize(path) for iteration, path in own.items()}
-        while len(sizes) > limit.files or sum(sizes.values()) > limit.size:
+        # The run's start always stays, and counts towards the limit.
+        starts = [path for path, it, _ in self._list() if it and it.reason == START]
+        count, size = limit.files - len(starts), limit.size - sum(map(os.path.getsize, starts))
+        while sizes and (len(sizes) > count or sum(sizes.values()) > size):
             iteration = least_missed(sorted(sizes), self._newest.iteration)
             files.remove(own[iteration])
             del sizes[iteration]
@@ -82,6 +83,7 @@ class OlderSnapshots:
             (path, record)
             for path, record, _ in self._list()
             if record is not None and record.order and record.kind == self._newest.kind
+            if record.reason != START
             if needed is None or path != needed.path
             if os.path.basename(path).endswith(f"_{record.iteration}.npz")
         ]

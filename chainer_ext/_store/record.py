@@ -17,6 +17,16 @@ PREFIX = "_chainer_ext/"
 RECORD_KEY = PREFIX + "record"
 # Matches the start of the keys of any rank but 0.
 OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
+# How a run ends, and the other reasons in a snapshot's record.
+FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
+PERIODIC, ROLLBACK, ABANDONED, COMMAND, START = (
+    "periodic",
+    "rollback",
+    "abandoned",
+    "command",
+    "start",
+)
+
 # A Snapshotter's record holds every reported metric, and ParameterStatistics reports thousands.
 MAX_BYTES = 16 << 20
 MAX_VALUES = 200_000
@@ -49,6 +59,8 @@ _NOTE_TYPES: dict[str, tuple[type, ...]] = {
     "branch": (str,),
     "ancestors": (list,),
     "auto": (dict, type(None)),
+    "results": (dict,),
+    "left_results": (dict,),
 }
 
 
@@ -78,6 +90,11 @@ class Record(NamedTuple):
     def is_finite(self) -> bool:
         """Whether the weights are free of NaN and infinities. True if the file does not say."""
         return self.notes.get("finite") is not False
+
+    @property
+    def identity(self) -> tuple[int, float, int]:
+        """What is equal in copies of a snapshot, and greater in a newer one."""
+        return self.order, self.time, self.iteration
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that is stored under ``RECORD_KEY``."""
@@ -133,6 +150,10 @@ def _wrong_fields(record: Record) -> Iterator[str]:
             yield name
     if any(type(score) not in _NUMBER for score in record.notes.get("metrics", {}).values()):
         yield "metric"
+    for name in ("results", "left_results"):
+        for ids in record.notes.get(name, {}).values():
+            if type(ids) is not dict or any(type(id) is not str for id in ids.values()):
+                yield name
     for pair in record.notes.get("ancestors", ()):
         if not isinstance(pair, list) or list(map(type, pair)) != [str, int]:
             yield "ancestor"

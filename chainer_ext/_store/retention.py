@@ -115,6 +115,14 @@ class Retention:
             del self._scores[n]
         return unwanted
 
+    def would_rank(self, number: int, score: float | None) -> bool:
+        """Say whether a file with this score would be among the best."""
+        best = self._best
+        if best is None or (standing := best.standing(score, number)) is None:
+            return False
+        others = (best.standing(it, n) for n, it in self._scores.items() if n < number)
+        return sum(other < standing for other in others if other is not None) < best.keep
+
     def _rewind(self) -> None:
         self._reached = -math.inf
         self._ahead = sorted(self._scores, reverse=True)

@@ -1,16 +1,31 @@
-"""Numbered folders for the files of earlier runs, which a new run would otherwise replace."""
+"""Numbered folders for the files of earlier runs, and the one rule for which are deleted."""
 
 from __future__ import annotations
 
+import enum
 import os
 import re
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from chainer_ext._fs import atomic
-from chainer_ext._store.retention import Leaderboard
+from chainer_ext._log import logger
 
 # A job that crashes and restarts for a whole night must not fill the disk.
-_LONGEST_KEPT = 3
+_UNFINISHED_KEPT = 3
+_COMPLETE_KEPT, _COMPLETE_BYTES = 100, 50 << 30
+
+
+class Worth(enum.Enum):
+    """What became of an earlier run. Each kind has a budget of its own."""
+
+    LEFTOVER = "abandoned by a rollback, or not finite"
+    INTERRUPTED = "interrupted"
+    COMPLETE = "finished or stopped"
+
+
+class EarlierRun(NamedTuple):
+    worth: Worth
+    iterations: int
 
 
 class RunArchive:
@@ -35,29 +50,52 @@ class RunArchive:
         atomic.sync_folder(os.path.dirname(self.path))
 
     def prune(
-        self, newest: int, length_of: Callable[[str], int | None], delete: Callable[[str], None]
+        self,
+        newest: int,
+        describe: Callable[[str], EarlierRun | None],
+        delete: Callable[[str], None],
     ) -> None:
-        """Delete all but the newest and the three longest, of which the earlier of equals stays.
+        """Delete the runs that are over their kind's budget. The ``newest`` always stays.
+
+        Of the leftovers, the latest few stay. Of the interrupted runs, the longest few do. Complete
+        runs stay until there are too many or they are too large, and then the oldest go.
 
         Args:
-            length_of: The iterations of the run in a folder, or ``None`` if it must never go.
+            describe: Describes the run in a folder, or returns ``None`` if it must never go.
             delete: Deletes the run in a folder.
         """
-        lengths = {n: length_of(self.folder_of(n)) for n in self.numbers() if n != newest}
-        ranks = [(-length, n) for n, length in lengths.items() if length is not None]
-        for _, number in Leaderboard(_LONGEST_KEPT).add(*ranks):
+        numbers = sorted(set(self.numbers()) - {newest}, reverse=True)
+        runs = {n: run for n in numbers if (run := describe(self.folder_of(n))) is not None}
+        of = {worth: [n for n in runs if runs[n].worth is worth] for worth in Worth}
+        of[Worth.INTERRUPTED].sort(key=lambda n: (-runs[n].iterations, n))
+        unwanted = of[Worth.LEFTOVER][_UNFINISHED_KEPT:] + of[Worth.INTERRUPTED][_UNFINISHED_KEPT:]
+        size = 0
+        for count, number in enumerate(of[Worth.COMPLETE]):
+            # The budget is checked before a run is counted, so even one huge run stays.
+            if count >= _COMPLETE_KEPT or size > _COMPLETE_BYTES:
+                unwanted.append(number)
+            size += _size_of(self.folder_of(number))
+        for number in unwanted:
             delete(self.folder_of(number))
+            logger.info(
+                "Deleted %s, a run of %d iterations that was %s, as enough such runs are kept.",
+                *(self.folder_of(number), runs[number].iterations, runs[number].worth.value),
+            )
 
     def summary(self) -> str:
         """Say how much is kept here, for a warning."""
-        sizes = {}
-        for folder, _, names in os.walk(self.path):
-            for status in (os.lstat(os.path.join(folder, name)) for name in names):
-                sizes[status.st_ino] = status.st_size
-        megabytes = sum(sizes.values()) / 1e6
+        megabytes = _size_of(self.path) / 1e6
         return f"{self.path} now holds {len(self.numbers())} run(s) in {megabytes:,.1f} MB."
 
     def numbers(self) -> list[int]:
         """List the numbers that are in use."""
         names = os.listdir(self.path) if os.path.isdir(self.path) else []
         return [int(name) for name in names if re.fullmatch("[1-9][0-9]*", name)]
+
+
+def _size_of(top: str) -> int:
+    sizes = {}
+    for folder, _, names in os.walk(top):
+        for status in (os.lstat(os.path.join(folder, name)) for name in names):
+            sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())

@@ -11,6 +11,7 @@ from typing import Callable, Iterator, NamedTuple
 from chainer_ext._fs import atomic, files, lock, scratch
 from chainer_ext._log import logger
 from chainer_ext._npz import background
+from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
 from chainer_ext._store import catalog, finite, tree
 from chainer_ext._store.catalog import OLDER, SnapshotFile
@@ -153,6 +154,14 @@ class SnapshotStore:
             if options.only_if is None:
                 write_or_warn(arrays)
 
+    def save_again(self, path: str, record: Record, options: SaveOptions) -> None:
+        """Write a snapshot's arrays as the folder's newest, with another record."""
+        with Archive(path) as archive:
+            keys = [key for key in archive.members if key != RECORD_KEY]
+            # It has just been restored, so it has no pickle unless the user allows that.
+            arrays = {key: archive.read(key, allow_pickle=True) for key in keys}
+        self.save(arrays, record, options)
+
     def _write(
         self, folder: str, arrays: tree.Arrays, record: Record, options: SaveOptions
     ) -> None:
@@ -186,10 +195,8 @@ class SnapshotStore:
                 logger.warning(
                     "The disk is full, so a snapshot in %s is deleted.", self.path(OLDER)
                 )
-        with contextlib.suppress(OSError):  # The next save tries again.
-            if previous and pushed_out and not rotates and not is_ours:
-                files.remove(previous)
-            if options.older is not None:
+        if options.older is not None:
+            with contextlib.suppress(OSError):  # The next save tries again.
                 older.prune(options.older)
         if is_first_bad:
             logger.warning(

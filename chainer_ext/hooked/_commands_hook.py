@@ -6,7 +6,6 @@ import os
 from typing import TYPE_CHECKING, Any, ClassVar, Mapping, Sequence
 
 from chainer_ext._chainer.metrics import scalars
-from chainer_ext._engine.checkpointer import PERIODIC
 from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
 from chainer_ext._steering import adjust, replay
@@ -14,6 +13,7 @@ from chainer_ext._steering import receivers as our_receivers
 from chainer_ext._steering.executor import Steering, read_on_nan
 from chainer_ext._steering.receivers import Receiver
 from chainer_ext._steering.saved_state import SavedCommands
+from chainer_ext._store.record import PERIODIC
 from chainer_ext.hooked._driver import Driver, SafePointHook
 from chainer_ext.hooked._state import HookedState
 

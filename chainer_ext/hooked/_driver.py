@@ -11,7 +11,6 @@ from typing import Any, Iterator, Mapping
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._engine import resuming
-from chainer_ext._engine.checkpointer import ABANDONED, FINISHED, INTERRUPTED
 from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.loop import Loop, Progress, Restored
@@ -19,6 +18,7 @@ from chainer_ext._engine.signals import STOP_SIGNALS, SignalWatch
 from chainer_ext._mpi.ranks import CommArgument, find_ranks, mark_collective
 from chainer_ext._state.stateful import Notes
 from chainer_ext._steering.command import CommandError
+from chainer_ext._store.record import ABANDONED, FINISHED, INTERRUPTED
 from chainer_ext.hooked._checkpoint_hook import LambdaCheckpointHook
 from chainer_ext.hooked._epoch_loop import EpochLoop, LoopPosition
 from chainer_ext.hooked._hook import Hook, ShutdownRequest, call_at_exception

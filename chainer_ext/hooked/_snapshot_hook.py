@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._engine import checkpointer
-from chainer_ext._engine.checkpointer import COMMAND, ROLLBACK, Checkpointer, Save, Trigger
+from chainer_ext._engine.checkpointer import Checkpointer, Save, Trigger
 from chainer_ext._engine.clocks import find_deadline, timer_for
 from chainer_ext._engine.resuming import Request
 from chainer_ext._fs import scratch
 from chainer_ext._fs.files import local_path
-from chainer_ext._store.lineage import Lineage
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import COMMAND, Record
 from chainer_ext._store.retention import require_count
 from chainer_ext._store.snapshot_store import SaveOptions
 from chainer_ext.hooked._driver import SafePointHook
@@ -118,8 +117,10 @@ class SnapshotHook(SafePointHook):
         """
         driver, earlier = self._driver, self._driver.main_state
         request = Request(allow_pickle, reshard, accept_changes, bool(path), fallback)
-        find = functools.partial(self._checkpointer().candidates, path, fallback)
-        is_restored = driver.engine.resume(find, request, self._state) is not None
+        snapshots = self._checkpointer()
+        snapshots.is_on = not self._iterator.config.get("test_mode")
+        find = functools.partial(snapshots.candidates, path, fallback)
+        is_restored = driver.engine.resume(find, request, snapshots) is not None
         driver.main_state = self._state if is_restored else earlier
         return is_restored
 
@@ -171,11 +172,11 @@ class _StepSnapshots(Checkpointer):
         return f"snapshot_step_{record.iteration}.npz", None
 
     def plan(self, reason: str) -> Save | None:
-        if reason == ROLLBACK:
-            return None  # The restored snapshot stays in the folder.
         step, restored = self.engine.loop.progress().iteration, self.engine.restored
         is_restored = restored is not None and restored.record.iteration == step
-        if reason == COMMAND or (restored and is_restored and restored.record.notes["commanded"]):
+        if reason == COMMAND or (
+            restored and is_restored and restored.record.notes.get("commanded")
+        ):
             self._commanded_step = step
         prune = None if self.keep is None else self._prune
         options = SaveOptions(f"snapshot_step_{step}.npz", on_saved=prune)
@@ -193,9 +194,6 @@ class _StepSnapshots(Checkpointer):
                 if record is not None and record.kind == self.engine.loop.kind
                 if _NAME.fullmatch(os.path.basename(path))
             ]
-            lineage = Lineage.of(files[0][1]) if files else Lineage.new()
-            # After going back, the abandoned files go first. They have been set aside.
-            files.sort(key=lambda file: not lineage.includes(file[1]))
             for name, record in files[self.keep :]:
                 if not record.notes.get("commanded"):
                     self.store.prune(name)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Iterable, NoReturn
 
 from chainer_ext._compat import require_chainer
 from chainer_ext._engine import checkpointer
-from chainer_ext._engine.checkpointer import FINISHED, STOPPED, Trigger
+from chainer_ext._engine.checkpointer import Trigger
 from chainer_ext._engine.clocks import Deadline, count_and_unit, find_deadline, timer_for
 from chainer_ext._engine.resuming import Request
 from chainer_ext._log import logger
 from chainer_ext._mpi.ranks import CommArgument, mark_collective
 from chainer_ext._state.stateful import Value
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import FINISHED, STOPPED, Record
 from chainer_ext.manager import _result
 from chainer_ext.manager._latest import LatestSnapshots, checked_arguments
 from chainer_ext.manager._series import series_of
@@ -158,7 +158,9 @@ class Manager:
             FileNotFoundError: If there is nothing at ``path``.
         """
         request = Request(allow_pickle, reshard, accept_changes, bool(path), fallback)
-        snapshot = self._adapter.resume(lambda: self._snapshots.candidates(path, fallback), request)
+        snapshot = self._adapter.resume(
+            lambda: self._snapshots.candidates(path, fallback), request, self._snapshots
+        )
         if snapshot is None:
             return False
         ranks = self._engine.ranks

@@ -8,11 +8,12 @@ import os
 import pickle
 from typing import Any, Dict, Mapping
 
-from chainer_ext._engine.checkpointer import INTERRUPTED, Checkpointer
+from chainer_ext._engine.checkpointer import Checkpointer
 from chainer_ext._engine.member import Member
 from chainer_ext._fs import atomic
 from chainer_ext._log import logger
 from chainer_ext._store.plain import without_arrays
+from chainer_ext._store.record import INTERRUPTED
 
 Result = Dict[str, Any]
 INTERIM_RESULT = "interim_result.pickle"  # Where HDNNP keeps it, in trainer.out.

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Iterable, Sequence
 
 from chainer_ext._engine import checkpointer, resuming
-from chainer_ext._engine.checkpointer import FINISHED, INTERRUPTED, Trigger
+from chainer_ext._engine.checkpointer import Trigger
 from chainer_ext._engine.clocks import count_and_unit, find_deadline, timer_for
 from chainer_ext._engine.resuming import Request
 from chainer_ext._fs import scratch
@@ -17,6 +17,7 @@ from chainer_ext._fs.files import local_path
 from chainer_ext._mpi.ranks import CommArgument
 from chainer_ext._steering import receivers
 from chainer_ext._steering.executor import Steering, read_on_nan
+from chainer_ext._store.record import FINISHED, INTERRUPTED
 from chainer_ext.manager._latest import LatestSnapshots, checked_arguments
 from chainer_ext.manager._plain_loop import PlainLoop
 
@@ -117,7 +118,9 @@ class Run:
             raise RuntimeError("Call resume() once, and before the first step().")
         self._loop.state.forget_script()
         request = Request(allow_pickle, reshard, accept_changes, bool(path), fallback)
-        restored = self._engine.resume(lambda: self._snapshots.candidates(path, fallback), request)
+        restored = self._engine.resume(
+            lambda: self._snapshots.candidates(path, fallback), request, self._snapshots
+        )
         self._begin()
         self._pass_safe_point()
         return restored is not None

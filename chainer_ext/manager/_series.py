@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from chainer_ext._engine.checkpointer import FINISHED, STOPPED
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import FINISHED, STOPPED, Record
 
 
 @dataclasses.dataclass

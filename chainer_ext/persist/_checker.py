@@ -13,7 +13,6 @@ from chainer_ext._chainer import conversion
 from chainer_ext._compat import require_chainer
 from chainer_ext._fs import atomic, scratch
 from chainer_ext._fs.files import local_path
-from chainer_ext._log import logger
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._npz.reader import Archive
 from chainer_ext._store.params import Pickled
@@ -132,11 +131,21 @@ class Checker:
 
     @property
     def model(self) -> Link | None:
-        """A new copy of the trained model, on the CPU. Setting it stores an untrained one."""
+        """A new copy of the trained model, on the CPU. Setting it stores an untrained one.
+
+        Raises:
+            SnapshotError: If its run has not finished.
+        """
         files = self.files
         weights = next((name for name in ("final_state", "init_state") if name in files), None)
         if weights is None or not {"model", "model_class"} & set(files):
             return None
+        if weights == "init_state" and _documents.read_note(self._marker).get("run"):
+            raise SnapshotError(
+                f"The run in {self._path} has not finished, so it has no trained model yet. Resume "
+                "it, or take its latest weights from a snapshot with `chainer-ext export`. Its "
+                f"checkpoints are: {', '.join(self.checkpoints.files[-20:]) or 'none'}."
+            )
         if self._allow_pickle:
             require_chainer()
         model = self._read("model") if "model" in files else self._build()
@@ -147,13 +156,6 @@ class Checker:
             wrapped = all(key.startswith(("predictor/", "_")) for key in archive.members)
             prefix = "predictor/" if wrapped and not hasattr(model, "predictor") else ""
             conversion.load_into(archive, {prefix: model}, self._allow_pickle)
-        if weights == "init_state" and "describe" in files:
-            logger.warning(
-                "The run in %s has not finished, so this model has its initial weights. "
-                "Its checkpoints are: %s.",
-                self._path,
-                ", ".join(self.checkpoints.files[-20:]) or "none",
-            )
         return model
 
     @model.setter

@@ -75,7 +75,9 @@ class EarlierRuns:
 
     def _prune(self, newest: int) -> None:
         self._archive.prune(
-            newest, _length_if_unfinished, lambda folder: shutil.rmtree(folder, ignore_errors=True)
+            newest,
+            _describe_if_unfinished,
+            lambda folder: shutil.rmtree(folder, ignore_errors=True),
         )
 
     def _clear(self) -> int | None:
@@ -129,7 +131,9 @@ class EarlierRuns:
             keep = files.copy if path.endswith(_history.FILE_NAME) else files.link
             keep(path, self._in(archived, path))
         finished_at = _documents.read_note(self._marker)["finished_at"]
-        _documents.write_note(os.path.join(archived, MARKER), finished_at=finished_at, run=number)
+        _documents.write_note(
+            os.path.join(archived, MARKER), finished_at=finished_at, run=number, is_copy=True
+        )
         self._archive.sync(number)
         if finished_at is None:
             self._prune(number)
@@ -166,10 +170,13 @@ def _is_irreplaceable(path: str) -> bool:
     return is_foreign or name == "final_state" + _values.SUFFIX
 
 
-def _length_if_unfinished(archived: str) -> int | None:
+def _describe_if_unfinished(archived: str) -> run_archive.EarlierRun | None:
     with contextlib.suppress(OSError, SnapshotError):
         is_open = _documents.read_note(os.path.join(archived, MARKER)).get("finished_at", 0) is None
         has_snapshots = earlier_runs.snapshot_paths(archived)
         if is_open and not has_snapshots and "final_state" not in _values.names_in(archived):
-            return _history.length(os.path.join(archived, _history.FILE_NAME))
+            is_copy = _documents.read_note(os.path.join(archived, MARKER)).get("is_copy")
+            worth = run_archive.Worth.LEFTOVER if is_copy else run_archive.Worth.INTERRUPTED
+            length = _history.length(os.path.join(archived, _history.FILE_NAME))
+            return run_archive.EarlierRun(worth, length)
     return None

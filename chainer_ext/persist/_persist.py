@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Union
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._compat import require_chainer
-from chainer_ext._engine.checkpointer import INTERRUPTED
 from chainer_ext._engine.member import Member
 from chainer_ext._fs import scratch
 from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
+from chainer_ext._store.record import INTERRUPTED
+from chainer_ext._store.results import ResultFiles
 from chainer_ext._store.retention import Best
 from chainer_ext.persist import _ranking, _values
 from chainer_ext.persist._checker import Checker, folder_of
@@ -200,6 +201,8 @@ class Persist:
         self._recorder = Recorder(checker, trainer, model, self._header, saved)
         self._checker, self._is_live = checker, True
         if self._recorder.is_open:
+            if adapter is not None and self._recorder.start:
+                adapter.engine.put_back(_results_in(checker))
             self._rankings(self._recorder)
 
     def step_forward(
@@ -389,12 +392,23 @@ class _Recording(Member):
     def begin(self) -> None:
         self._persist._begin(self._adapter)
 
+    def results(self) -> ResultFiles | None:
+        checker = self._persist._checker
+        return None if checker is None else _results_in(checker)
+
     def after_rollback(self) -> None:
         self._persist._roll_back(self._adapter)
 
     def end(self, outcome: str) -> None:
         if outcome != INTERRUPTED:
             self._adapter.ranks.run_on_all(lambda: self._persist.after_proc(self._adapter.trainer))
+
+
+def _results_in(checker: Checker) -> ResultFiles:
+    names = [
+        f"checkpoints/{name}{_values.SUFFIX}" for name in _values.names_in(checker.checkpoints.path)
+    ]
+    return ResultFiles(f"Persist {checker.model_name}", checker.path, [*names, "init_state.npz"])
 
 
 def _identity(path: str) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from chainer_ext._store import catalog
 from chainer_ext._store.catalog import NUMBERED_NAME, SnapshotFile
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SnapshotStore
 
@@ -40,6 +41,9 @@ def candidates(folder: str, itr: int | str) -> list[SnapshotFile]:
     if isinstance(itr, int):
         return [_by_number(folder, itr)]
     ours = [file for file in SnapshotStore(folder).newest_first() if _is_ours(file.path)]
+    if records := [file.record for file in ours if file.record is not None]:
+        lineage = Lineage.of(records[0])  # Another run's files may not have left yet.
+        ours = [file for file in ours if file.record is None or lineage.includes(file.record)]
     garage = _garage_files(folder)
     files = catalog.highest_number_first(ours + garage)
     if itr == "first":

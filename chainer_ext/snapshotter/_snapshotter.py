@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import os
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple
 
 from chainer_ext._chainer import conversion, metrics
 from chainer_ext._engine.resuming import Request
@@ -15,6 +15,7 @@ from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
+from chainer_ext._npz.arrays import is_finite
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._store import catalog
 from chainer_ext._store.params import pack
@@ -100,7 +101,8 @@ class Snapshotter:
         self._background = background
         self._comm = comm
         self._policy: TrainerPolicy | None = None
-        self._has_saved = False
+        self._last_itr: int | None = None
+        self._weights: set[str] = set()
         if own_rank(comm) == 0:
             atomic.make_folder(folder)
 
@@ -127,10 +129,10 @@ class Snapshotter:
             params: Any value. ``keep_best`` looks for its metric here, by key or by a path of keys.
         """
         itr, series = _whole(itr), self._series
-        names = series.names(itr)
-        if not names:
+        if not series.names(0):
             return
-        rank, is_first, self._has_saved = own_rank(self._comm), not self._has_saved, True
+        before, self._last_itr = self._last_itr, itr
+        rank, is_first = own_rank(self._comm), before is None
         if is_first and rank == 0:
             atomic.sweep(series.store.directory)
         if is_first and rank == 1 and self._comm is None:
@@ -140,14 +142,21 @@ class Snapshotter:
             )
         if rank > 0:
             return
-        scores = self._scores(params)
-        snapshots.save(
-            Ranks(),
-            series.store,
-            lambda: pack(params, conversion.state_of),
-            Record("params", itr, reason=f"itr {itr}", notes={"itr": itr, "metrics": scores}),
-            series.options(itr, names, scores)._replace(in_background=self._background),
-        )
+        if before is None or itr < before:
+            series.set_aside_from(itr)
+        scores = self._scores(params, series.names(itr))
+        if names := series.names(itr, scores):
+            arrays = pack(params, conversion.state_of)
+            options = series.options(itr, names, scores)
+            snapshots.save(
+                Ranks(),
+                series.store,
+                lambda: arrays,
+                Record("params", itr, reason=f"itr {itr}", notes={"itr": itr, "metrics": scores}),
+                options._replace(
+                    in_background=self._background, is_weight=self._is_weight(params, arrays)
+                ),
+            )
 
     def load(
         self,
@@ -192,7 +201,10 @@ class Snapshotter:
 
         find = functools.partial(self._find_trainer, _finding.parse(itr))
         request = Request(allow_pickle, accept_changes=accept_changes, is_named=itr != "last")
-        return TrainerAdapter.of(trainer, self._comm).resume(find, request) is not None
+        adapter = TrainerAdapter.of(trainer, self._comm)
+        policy = TrainerPolicy(adapter, self._series, self._unit, self._background)
+        policy.is_on = self.snapshot_mode != "none"
+        return adapter.resume(find, request, policy) is not None
 
     def initialize(self, trainer: Trainer) -> None:
         """Prepare to save the trainer. The trainer calls this."""
@@ -232,12 +244,22 @@ class Snapshotter:
             )
         return usable
 
-    def _scores(self, params: Any) -> dict[str, float]:
+    def _is_weight(self, params: Any, arrays: Mapping[str, Any]) -> Callable[[str], bool]:
+        """The weights are those of the links or, with no link, the arrays that were once finite."""
+        leaves = _leaves(params, "", 4)
+        links = {f"{path}/".lstrip("/"): it for path, it in leaves if conversion.is_link(it)}
+        if links:
+            return set(conversion.weights_of(links)).__contains__
+        unknown = (key for key in arrays.keys() - self._weights if arrays[key].size > 1)
+        self._weights = self._weights.union(key for key in unknown if is_finite(arrays[key]))
+        return self._weights.__contains__
+
+    def _scores(self, params: Any, is_saved: object) -> dict[str, float]:
         best = self._series.best
         if best is None or self._warning is None:
             return {}
         seen = metrics.scalars(dict(_leaves(params, "", best.metric.count("/") + 3)))
-        if not self._series.has_scores:
+        if is_saved and not self._series.has_scores:
             self._warning.see(seen)
             self._warning.conclude()
         score = float(seen.get(best.metric, math.nan))

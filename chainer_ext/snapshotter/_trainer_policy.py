@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from chainer_ext._chainer import metrics
 from chainer_ext._engine import member
-from chainer_ext._engine.checkpointer import INTERRUPTED, ROLLBACK, Checkpointer, Save
+from chainer_ext._engine.checkpointer import Checkpointer, Save
 from chainer_ext._log import logger
+from chainer_ext._store.record import INTERRUPTED, ROLLBACK, Record
 from chainer_ext._store.snapshot_store import SaveOptions
 from chainer_ext.snapshotter import _finding
 from chainer_ext.snapshotter._numbered import NumberedSnapshots
@@ -66,7 +67,7 @@ class TrainerPolicy(Checkpointer):
             for entry in _finding.candidates(self._series.store.directory, "last")[:1]:
                 logger.warning(
                     "Starting afresh, although there is %s, which stays the 'last' until this run "
-                    "passes it. To go on from it, call restore(trainer) before trainer.run().",
+                    "has saved. To go on from it, call restore(trainer) before trainer.run().",
                     entry.path,
                 )
 
@@ -88,7 +89,19 @@ class TrainerPolicy(Checkpointer):
     def _is_due(self) -> bool:
         due, self._due = self._due, False
         # Epochs differ between ranks where shards do, and rank 0's count.
-        return due and self.adapter.ranks.rank == 0 and bool(self._series.names(self._itr()))
+        if not due or self.adapter.ranks.rank > 0:
+            return False
+        self._series.lineage = self.engine.lineage
+        return bool(self._series.names(self._itr(), self._observed() if self._series.best else {}))
+
+    def _observed(self) -> dict[str, float]:
+        observation = metrics.scalars(getattr(self.adapter.trainer, "observation", {}))
+        return {name: float(value) for name, value in observation.items()}
+
+    def names_for(self, record: Record) -> tuple[str, str | None]:
+        itr = record.notes.get("itr", record.iteration)
+        is_last = self._series.mode in ("last", "gap_overwrite")
+        return (_finding.LAST if is_last else _finding.name_of(itr)), None
 
     def plan(self, reason: str) -> Save | None:
         if reason == ROLLBACK:
@@ -138,16 +151,13 @@ class TrainerPolicy(Checkpointer):
 
     def _choose_names(self) -> tuple[int, list[str], dict[str, float]]:
         trainer, series, itr = self.adapter.trainer, self._series, self._itr()
-        seen = {
-            name: float(value)
-            for name, value in metrics.scalars(getattr(trainer, "observation", {})).items()
-        }
+        seen = self._observed()
         scores = {name: value for name, value in seen.items() if not math.isnan(value)}
         if self._called:
             if self._warning is not None and not series.has_scores:
                 self._warning.see(seen, getattr(trainer.updater, "epoch", 0))
-            return itr, series.names(itr), scores
-        names = series.missing(itr, trainer.updater.iteration)
+            return itr, series.names(itr, scores), scores
+        names = series.missing(itr, trainer.updater.iteration, scores)
         if not names:
             series.prune(itr, scores)
         return itr, names, scores

@@ -146,9 +146,9 @@ def test_a_stop_may_carry_a_remark(tmp_path, body):
     assert run_with(tmp_path, f"stop {body}").iteration == 5
 
 
-def test_the_log_tells_of_ignored_keys_and_gives_a_bad_line_as_typed(tmp_path, caplog):
+def test_the_log_tells_of_unknown_keys_and_gives_a_bad_line_as_typed(tmp_path, caplog):
     run_with(tmp_path, "set lr=0.2 momentun=0.5\nset lr 0.3")
-    assert "momentun=0.5 (ignored: ['momentun'])" in caplog.text
+    assert "has no hyperparameter 'momentun'" in caplog.text
     assert "iteration 5: set lr 0.3: expected KEY=VALUE" in caplog.text
 
 

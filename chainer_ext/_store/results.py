@@ -1,0 +1,132 @@
+"""Keeps a run's result files, such as its best model, as they were at each snapshot.
+
+A snapshot's record names each file by its content. The folder `FOLDER` beside the snapshot has a
+hard link to it under that id, so keeping one writes no data. A result file must be replaced
+whole, and never changed in place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Iterable, Mapping, NamedTuple
+
+import xxhash
+
+from chainer_ext._fs import atomic, files
+from chainer_ext._log import logger
+from chainer_ext._store import catalog, earlier_runs
+
+FOLDER, NOTE = ".chainer_ext.results", "results"
+_REPLACED = "replaced"
+_END_BYTES = 256 << 10  # The end of an npz file lists the CRC of each array.
+
+
+class ResultFiles(NamedTuple):
+    """Some files of one owner, by their paths inside ``directory``."""
+
+    owner: str
+    directory: str
+    names: Iterable[str]
+
+
+def keep(run_folder: str, results: ResultFiles) -> dict[str, str]:
+    """Link the files as they are now, and return their ids by name."""
+    ids, kept = {}, _ids_in(run_folder)
+    for name in results.names:
+        path = os.path.join(results.directory, name)
+        with contextlib.suppress(OSError):  # The script may have deleted it.
+            if (id := _id_of(path)) not in kept:
+                files.link(path, os.path.join(run_folder, FOLDER, id))
+                atomic.sync_folder(os.path.join(run_folder, FOLDER))
+            ids[name] = id
+    return ids
+
+
+def put_back(snapshot: str, saved: Mapping[str, str], results: ResultFiles, is_back: bool) -> None:
+    """Make an owner's files what a snapshot has ``saved``.
+
+    Args:
+        is_back: Whether the run has gone back. Later files are then removed, and files that have
+            been deleted return. After a crash they are left as they are, unless all are gone.
+    """
+    run_folder = earlier_runs.run_folder_of(snapshot)
+    paths = {name: os.path.join(results.directory, name) for name in {*saved, *results.names}}
+    present = {name for name in paths if os.path.isfile(paths[name])}
+    for name, path in sorted(paths.items()):
+        kept = os.path.join(run_folder, FOLDER, os.path.basename(saved.get(name, "")))
+        if os.path.isabs(name) or os.pardir in name.split(os.sep):
+            continue
+        if name in present and _id_of(path) == saved.get(name):
+            continue
+        if name not in saved:
+            if is_back and name in present:
+                _take_out(path, name, run_folder)
+        elif not os.path.isfile(kept):
+            logger.warning("%s cannot be put back as it was in %s.", path, snapshot)
+        elif name in present or is_back or not present.intersection(saved):
+            _take_out(path, name, run_folder)
+            files.link(kept, path)
+            atomic.sync_folder(os.path.dirname(path))
+
+
+def bring_along(snapshot: str, notes: Mapping[str, Mapping[str, str]], run_folder: str) -> None:
+    """Link the results that another folder's snapshot names into this folder."""
+    source = os.path.join(earlier_runs.run_folder_of(snapshot), FOLDER)
+    for id in _ids_named(notes):
+        with contextlib.suppress(OSError):
+            files.link(os.path.join(source, id), os.path.join(run_folder, FOLDER, id))
+
+
+def delete_unnamed(run_folder: str) -> None:
+    """Delete the links that no snapshot in the folder names any more."""
+    unnamed = _ids_in(run_folder)
+    for _, record, _ in earlier_runs.all_snapshots(run_folder) if unnamed else []:
+        if record is None:
+            return  # It may yet be mended.
+        unnamed -= _ids_named(record.notes.get(NOTE, {}))
+    for id in unnamed:
+        files.remove(os.path.join(run_folder, FOLDER, id))
+
+
+def _take_out(path: str, name: str, run_folder: str) -> None:
+    if not os.path.isfile(path):
+        return
+    if _id_of(path) in _ids_in(run_folder):
+        files.remove(path)
+        return
+    # No snapshot has this version. The user may have put it there.
+    aside = os.path.join(run_folder, FOLDER, _REPLACED, name)
+    files.move(path, aside)
+    logger.info("%s is newer than the snapshot, and is moved to %s.", path, aside)
+
+
+def _ids_named(notes: Mapping[str, Mapping[str, str]]) -> set[str]:
+    return {os.path.basename(id) for ids in notes.values() for id in ids.values()}
+
+
+def _ids_in(run_folder: str) -> set[str]:
+    folder = os.path.join(run_folder, FOLDER)
+    return set(os.listdir(folder)) - {_REPLACED} if os.path.isdir(folder) else set()
+
+
+def _id_of(path: str) -> str:
+    status = os.stat(path)
+    return _content_id(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _content_id(path: str, size: int, *version: int) -> str:
+    with open(path, "rb") as file:
+        start = file.read(_END_BYTES)
+        file.seek(max(size - _END_BYTES, 0))
+        return f"{size:x}-{xxhash.xxh3_128_hexdigest(start + file.read())}"
+
+
+def is_snapshot(path: str) -> bool:
+    """Say whether one of our snapshots has taken a result file's name."""
+    with contextlib.suppress(FileNotFoundError):
+        found = catalog.examine(path)
+        return bool(found and found.record and found.record.order)
+    return False
