@@ -17,7 +17,7 @@ from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, Ranks, own_rank
 from chainer_ext._npz.arrays import is_finite
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._store import catalog
+from chainer_ext._store import catalog, tree
 from chainer_ext._store.params import pack
 from chainer_ext._store.record import Record
 from chainer_ext._store.retention import Best, require_count
@@ -271,7 +271,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield path, value
     elif depth:
         for key, item in value.items():
-            yield from _leaves(item, f"{path}/{key}" if path else str(key), depth - 1)
+            yield from _leaves(item, tree.join(path, key), depth - 1)
 
 
 def _whole(itr: Any) -> int:

@@ -133,11 +133,11 @@ def test_a_target_picks_among_optimizers(tmp_path):
     assert [(o.alpha, o.beta1) for o in pair.values()] == [(1e-4, 0.9), (0.001, 0.5)]
 
 
-def test_the_response_warns_of_a_shift_that_will_overwrite_the_value(tmp_path):
+def test_the_response_says_that_a_shift_goes_on_from_the_value(tmp_path):
     run = Run(tmp_path)
     run.trainer.extend(extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
     rate, momentum = run.at(5, run.write, "set lr=0.7\nset momentum=0.7").go().bodies()
-    assert "ExponentialShift will overwrite lr" in rate["note"]
+    assert "ExponentialShift goes on from this value, at 7 times" in rate["note"]
     assert "note" not in momentum
 
 

@@ -16,6 +16,7 @@ from commands.rig import planned as with_plan
 import chainer_ext
 import harness
 import rig
+from chainer_ext._engine import script_end
 
 PLAN = "set lr=0.3 at iteration 13\nuntil epoch 5 at iteration 17\nset momentum=0.2 at epoch 3\n"
 FROZEN = harness.FROZEN / "commands_v1"
@@ -137,10 +138,13 @@ def test_the_journal_keeps_a_buffer_saved_between_launches_from_running_again(tm
     assert (run.marks, run.iteration) == ([2], 40)
 
 
-@pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: "", lambda text: None])
+@pytest.mark.parametrize(
+    "damage", [lambda text: text + text[:9], lambda text: "", lambda text: None]
+)
 def test_a_cut_or_lost_journal_repeats_nothing(tmp_path, damage):
     planned(tmp_path, "mark 1\nstop at epoch 1\nmark 2 at epoch 2").managed()
     path = tmp_path / "commands.journal"
+    script_end.run_now(str(path))
     text = damage(path.read_text())
     path.unlink() if text is None else path.write_text(text)
     assert Run(tmp_path).managed().marks == [2]

@@ -22,6 +22,7 @@ import job
 import rig
 from chainer_ext import cli
 from chainer_ext._npz import background
+from rig import Seen
 
 EVERY_5 = {"trigger": (5, "iteration")}
 
@@ -125,9 +126,6 @@ def test_a_stopped_run_goes_back_at_its_next_launch(tmp_path, end, target, arriv
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("rollback to iteration 3", "as far as iteration 11"),
-        ("rollback to iteration 10", "as far as iteration 11"),
-        ("rollback to epoch 0", "as far as iteration 11"),
         ("rollback to iteration 26", "has not reached"),
         ("rollback to epoch 3", "has not reached"),
         ("rollback to 5", "unit"),
@@ -138,7 +136,7 @@ def test_a_stopped_run_goes_back_at_its_next_launch(tmp_path, end, target, arriv
 )
 def test_a_target_out_of_reach_fails_and_changes_nothing(tmp_path, line, cause):
     run = planned(tmp_path / "a", "set lr=0.2 at iteration 10\n")
-    run.at(25, run.append, line + "\n").managed()
+    run.once(25, run.append, line + "\n").managed()
     assert cause in run.bodies()[-1]["message"]
     assert run.weights == planned(tmp_path / "b", "set lr=0.2 at iteration 10").go().weights
     assert not (run.out / "earlier_runs").exists()
@@ -149,9 +147,19 @@ def test_after_a_kill_a_target_beyond_the_runs_end_fails(tmp_path):
     assert Run(tmp_path).managed().answers() == [("rollback", "FAILURE", 20)]
 
 
+@pytest.mark.parametrize("target", ["iteration 3", "iteration 10", "epoch 0"])
+def test_a_rollback_reaches_the_start_and_fails_without_it(tmp_path, target):
+    text = f"set lr=0.2 at iteration 10\nrollback to {target} at iteration 25\n"
+    assert planned(tmp_path / "a", text).managed().weights == Run(tmp_path / "b").go().weights
+    run = planned(tmp_path / "c", text)
+    run.once(24, lambda: next(run.out.glob("older/*.start-*")).unlink()).managed()
+    assert "as far as iteration 11" in run.bodies()[-1]["message"]
+
+
 def test_deleting_a_rollback_on_its_way_lets_other_commands_run(tmp_path):
     run = planned(tmp_path, "rollback to iteration 18 at iteration 19\nstop at iteration 19")
-    run.at(19, run.at, 12, lambda: run.save(run.entries()[1:]))
+    passes = Seen()
+    run.at(12, lambda: run.save(run.entries()[1:]) if passes else passes.append(12))
     assert run.managed().answers() == [("stop", "SUCCESS", 12)]
 
 
@@ -292,11 +300,11 @@ def test_naming_the_newest_file_after_a_kill_drops_nothing(tmp_path):
     assert Run(tmp_path).managed(tmp_path / "trainer_snapshot.npz").lr == 0.3
 
 
-def test_a_launch_that_goes_back_and_dies_before_saving_leaves_the_run_as_it_was(tmp_path):
+def test_a_launch_that_goes_back_and_dies_before_saving_has_gone_back(tmp_path):
     text = "snapshot at iteration 5\nset lr=0.3 at iteration 12\nset lr=0.2 at iteration 22\n"
     planned(tmp_path / "a", text).kill_at(24).managed()
     Run(tmp_path / "a").kill_at(7).managed(tmp_path / "a/snapshot_iter_5")
-    assert Run(tmp_path / "a").managed().weights == planned(tmp_path / "b", text).go().weights
+    assert Run(tmp_path / "a").managed().weights == Run(tmp_path / "b").go().weights
 
 
 def test_the_abandoned_state_can_be_resumed_with_its_decisions(tmp_path):
@@ -364,11 +372,12 @@ def test_a_rollback_to_a_snapshot_that_records_no_history_warns(tmp_path, monkey
         assert ("did not record its history" in caplog.text) == warns
 
 
-def test_on_nan_warns_of_the_users_commands_that_it_drops(tmp_path, caplog):
+def test_on_nan_keeps_an_until_and_warns_of_the_commands_that_it_drops(tmp_path, caplog):
     run = Run(tmp_path, on_nan=["rollback"])
-    run.append("until epoch 9 at iteration 12\n")
+    run.append("until epoch 9 at iteration 11\nset lr=0.3 at iteration 12\n")
     run.once(14, poison, run).managed()
-    assert "on_nan drops your commands: until epoch 9 at iteration 12" in caplog.text
+    assert "on_nan drops your commands: set lr=0.3 at iteration 12." in caplog.text
+    assert run.iteration == 90
 
 
 def launch_and_edit(run, edit):

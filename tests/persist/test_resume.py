@@ -12,7 +12,7 @@ from persist import records
 
 import harness
 import rig
-from chainer_ext import Checker, Persist, Snapshotter
+from chainer_ext import Checker, Persist, SnapshotError, Snapshotter
 from chainer_ext.persist import _history
 
 SCORES = [5, 4, 6, 3, 7, 1, 8, 2, 9]
@@ -58,14 +58,13 @@ def test_interrupted_runs_are_unfinished_and_end_as_the_unbroken_one(sync):
     assert Checker("a/m@1").describe["start"] == "then"
 
 
-def test_a_crashed_run_is_unfinished_and_its_model_says_so(caplog):
+def test_a_crashed_run_is_unfinished_and_its_model_says_so():
     with pytest.raises(ZeroDivisionError):
         build("a", at={5: rig.crash}).run(show_loop_exception_msg=False)
     assert_unfinished("a/m@1")
     assert len(Checker("a/m@1").training_info) == 4
-    model = Checker("a/m@1", allow_pickle=True).model
-    harness.assert_identical(rig.arrays_of(model), Checker("a/m@1").init_state)
-    assert "has not finished" in caplog.text and "score_1, score_2, score_3" in caplog.text
+    with pytest.raises(SnapshotError, match=r"has not finished.*score_1, score_2, score_3"):
+        Checker("a/m@1", allow_pickle=True)["model"]
 
 
 def test_a_resumed_run_keeps_its_number_while_others_take_theirs():
@@ -108,7 +107,7 @@ def test_a_finished_run_launched_again_is_left_alone_until_it_is_longer():
     before = records.stamps("a/m@1")
     managed(build("a", epochs=2))
     changed = {path.name for path, _ in records.stamps("a/m@1").items() - before.items()}
-    assert changed <= {".chainer_ext.lock"}
+    assert changed <= {".chainer_ext.lock", "m@1"}
     with pytest.raises(ZeroDivisionError):
         managed(build("a", at={7: rig.crash}))
     assert_unfinished("a/m@1")

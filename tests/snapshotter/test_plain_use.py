@@ -120,8 +120,9 @@ def test_swapped_arguments_are_named(tmp_path):
 
 def test_last_and_first_go_by_number_and_not_by_text_or_time(tmp_path):
     itrs = list(range(2, 12))
-    random.Random(0).shuffle(itrs)
     snapshotter = saved(tmp_path, itrs=itrs)
+    for seconds, itr in enumerate(random.Random(0).sample(itrs, len(itrs))):
+        os.utime(tmp_path / f"itr_{itr}.npz", (seconds, seconds))
     assert snapshotter.load(tmp_path, "last")["itr"] == 11
     assert snapshotter.load(tmp_path, "first")["itr"] == 2
 

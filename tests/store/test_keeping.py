@@ -15,7 +15,6 @@ import harness
 import job
 import rig
 from chainer_ext import Manager, Persist, Run, Snapshotter
-from chainer_ext._chainer.tracked import TrackedObjects
 from chainer_ext._npz import background
 from chainer_ext._store import catalog, snapshot_store
 from chainer_ext._store.older import OlderLimit
@@ -370,5 +369,8 @@ def test_an_array_that_starts_as_nan_is_not_a_weight(tmp_path):
         run.track(**objects)
         run.step()
     assert catalog.scan(tmp_path)[0].record.is_finite
-    is_weight = TrackedObjects(objects).weight_keys()
-    assert (is_weight("weights"), is_weight("results")) == (True, False)
+    with Run(tmp_path) as run:
+        run.track(**objects)
+        objects["weights"][0] = numpy.inf
+        run.step()
+    assert not catalog.scan(tmp_path)[0].record.is_finite

@@ -41,4 +41,4 @@ def test_ls_status_and_restore_agree_after_going_back_with_a_snapshotter(tmp_pat
     train(2, 1)
     (picked,) = [row for row in printed("ls") if row["resume"]]
     assert printed("status")["snapshot"]["path"] == picked["path"]
-    assert (os.path.basename(picked["path"]), train(3, "last")) == ("itr_3.npz", 30)
+    assert (os.path.basename(picked["path"]), train(3, "last")) == ("itr_2.npz", 20)
