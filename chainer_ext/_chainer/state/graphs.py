@@ -87,7 +87,11 @@ class Graphs(Stateful):
                 place = path, name
                 if place in earlier or type(value) in (chainer.Variable, list, tuple, dict):
                     nodes = _with_graph(value)
-                    was_cut = place in earlier and not nodes and value is not None
+                    was_cut = (
+                        place in earlier
+                        and not nodes
+                        and any(map(_once_had_graph, _variables(value)))
+                    )
                     if was_cut or _lead_to(nodes, earlier.get(place, [])):
                         self._carried.add(place)
                     if nodes:
@@ -107,13 +111,22 @@ class Graphs(Stateful):
         return ", ".join(sorted(map(".".join, self._carried))[:3])
 
 
-def _with_graph(value: Any) -> list[Any]:
-    """Return the nodes of a variable, or of a few in a container, that have a graph."""
+def _variables(value: Any) -> list[Any]:
+    """Return a variable, or the few that are in a container."""
     if type(value) in (list, tuple, dict) and len(value) <= _FEW:
         items = value.values() if isinstance(value, dict) else value
-        return [node for it in items if type(it) is chainer.Variable for node in _with_graph(it)]
-    has_graph = type(value) is chainer.Variable and value._has_chainerx_array is False
-    return [value.node] if has_graph and value.creator_node is not None else []
+    else:
+        items = [value]
+    return [it for it in items if type(it) is chainer.Variable and not it._has_chainerx_array]
+
+
+def _with_graph(value: Any) -> list[Any]:
+    return [it.node for it in _variables(value) if it.creator_node is not None]
+
+
+def _once_had_graph(variable: Any) -> bool:
+    """Tell a variable that was cut from one that an evaluation made without a graph."""
+    return bool(variable.rank)
 
 
 def _lead_to(nodes: list[Any], earlier: list[weakref.ref[Any]]) -> bool:
