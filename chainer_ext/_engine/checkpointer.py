@@ -7,21 +7,30 @@ import os
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional
 
 from chainer_ext._engine import member
-from chainer_ext._engine.clocks import AutoTimer, Timer
+from chainer_ext._engine.clocks import AutoTimer, RefreshTimer, Timer
 from chainer_ext._engine.history import RunFolder
+from chainer_ext._engine.keeper import Keeper
 from chainer_ext._engine.loop import LoopState
 from chainer_ext._fs import scratch
 from chainer_ext._mirror.download import fetch_newest
 from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._store.catalog import SnapshotFile
+from chainer_ext._store.memory import SharedMemory
 from chainer_ext._store.record import FINISHED, PERIODIC, ROLLBACK, Record
 from chainer_ext._store.results import NOTE, bring_along
-from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
+from chainer_ext._store.snapshot_store import (
+    SaveOptions,
+    SnapshotStore,
+    is_writing,
+    wait_for_writer,
+)
 
 if TYPE_CHECKING:
     from chainer_ext._engine.engine import Engine
 
 Trigger = Optional[Callable[[], bool]]
+# What a rank may ask for. A save includes a refresh.
+REFRESH, SAVE = 1, 2
 
 
 class Save(NamedTuple):
@@ -35,6 +44,9 @@ class Save(NamedTuple):
 
 class Checkpointer(member.Member):
     """Saves whenever its trigger fires on any rank, and at the end of the run.
+
+    Under the ``"auto"`` trigger it also refreshes a copy in memory between the saves, which a
+    `Keeper` writes if the training dies.
 
     Args:
         directory: Returns the folder, which a script may change until its run begins.
@@ -69,6 +81,8 @@ class Checkpointer(member.Member):
         self._trigger: Trigger = None
         self.saved_at: int | None = None
         self._timer: Timer | None = None
+        self._refresh: RefreshTimer | None = None  # Both on rank 0 only.
+        self._keeper: Keeper | None = None
 
     @property
     def store(self) -> SnapshotStore:
@@ -101,18 +115,44 @@ class Checkpointer(member.Member):
         self.saved_at = engine.restored.record.iteration if engine.restored else None
         if self.is_on:
             self._start_trigger()
+        if isinstance(self._timer, AutoTimer) and engine.ranks.rank == 0:
+            self._refresh = RefreshTimer() if self.is_on and not scratch.is_in_use() else None
         is_fresh = engine.lineage is None and engine.loop.progress().iteration == 0
         if is_fresh and self.is_on and self.resume_call and engine.ranks.rank == 0:
             self._warn_of_fresh_start()
 
     def poll(self) -> int:
-        return 1 if self._trigger is not None and self._trigger() else 0
+        if self._trigger is not None and self._trigger():
+            return SAVE
+        is_due = self._refresh is not None and self._refresh() and not is_writing()
+        return REFRESH if is_due and self._memory() is not None else 0
 
     def handle(self, request: int) -> None:
-        if self._timer is not None:
+        if self._timer is not None and request == SAVE:
             self._timer.start()
-        if not (self.saves_last and self.engine.is_ending()):
+        if self.saves_last and self.engine.is_ending():
+            return
+        if request == SAVE:
             self.save(PERIODIC, in_background=self.in_background)
+        elif (save := self.plan(PERIODIC)) is not None:
+            with (self._refresh or RefreshTimer()).measuring() as on_held:
+                memory = self._memory()
+                options = save.options._replace(in_background=True, memory=memory, on_held=on_held)
+                notes = {**save.notes, **self._pace()}
+                self.engine.save(Save(save.store, options, PERIODIC, notes), self.state)
+
+    def forget_memory(self) -> None:
+        """Keep the state in memory from being written, as the run has left it behind."""
+        if self._keeper is not None:
+            wait_for_writer()
+            self._keeper.memory.discard()
+
+    def leave(self, error: BaseException | None) -> None:
+        if self.engine.outcome is not None:
+            self.forget_memory()
+        keeper, self._keeper, self._refresh = self._keeper, None, None
+        if keeper is not None and (path := keeper.close()):
+            self.engine.uploads.offer(path)
 
     def after_rollback(self) -> None:
         if self.is_on:
@@ -142,7 +182,10 @@ class Checkpointer(member.Member):
         self.saved_at = self.engine.loop.progress().iteration
         if not isinstance(timer, AutoTimer):
             return self.engine.save(save._replace(options=options), self.state)
-        save = save._replace(notes={**save.notes, **timer.notes()})
+        if in_background and self._refresh is not None and only_if is None:
+            self._refresh.start()
+            options = options._replace(memory=self._memory())
+        save = save._replace(notes={**save.notes, **self._pace()})
         if reason != PERIODIC:
             return self.engine.save(save._replace(options=options), self.state)
         with timer.measuring(save.store.path(options.name), options.on_saved) as on_saved:
@@ -158,6 +201,19 @@ class Checkpointer(member.Member):
         if not self.saves_last or (is_saved and self.state is self.engine.loop.state):
             return None
         return self.save(reason)
+
+    def _memory(self) -> SharedMemory | None:
+        """Return the shared memory. If none can be had, the run goes on without refreshes."""
+        if self._refresh is not None:
+            self._keeper = self._keeper or Keeper.start(self.store.directory)
+            if self._keeper is not None and self._keeper.is_ready():
+                return self._keeper.memory
+            self._refresh = None
+        return None
+
+    def _pace(self) -> dict[str, Any]:
+        interval = self._refresh.interval if self._refresh else None
+        return self._timer.notes(interval) if isinstance(self._timer, AutoTimer) else {}
 
     def _start_trigger(self) -> None:
         trigger = self._make_trigger()

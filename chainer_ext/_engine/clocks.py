@@ -20,6 +20,9 @@ AUTO = "auto"
 SHORTEST_SECONDS, LONGEST_SECONDS = 5.0, 600.0
 SHARE_OF_TIME = 0.01
 BYTES_PER_SECOND = 2e6
+# The same for the copies that it keeps in memory between two saves.
+SHORTEST_REFRESH_SECONDS = 1.0
+REFRESH_SHARE_OF_TIME = 0.009
 
 # The first saves of a launch come sooner, but even they may take only this share of the time.
 _EARLY_SHARE_OF_TIME = 0.1
@@ -111,12 +114,13 @@ class AutoTimer(Timer):
         yield on_saved
         add(time.monotonic() - began)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self, refresh_interval: float | None = None) -> dict[str, Any]:
         """Return the entry for the ``notes`` of a snapshot's record, which ``status`` shows."""
         with self._lock:
             if not self._costs:
                 return {}
-            return {AUTO: {"interval": self._interval(), "cost": self._cost(), "size": self._size}}
+            pace = {"interval": self._interval(), "cost": self._cost(), "size": self._size}
+        return {AUTO: {**pace, "refresh_interval": refresh_interval}}
 
     def _cost(self) -> float:
         # The median, so that one save on a busy disk does not put off the next for minutes.
@@ -130,6 +134,36 @@ class AutoTimer(Timer):
         # No longer than the launch has run, so a job that keeps being killed still makes progress.
         early = max(self._started - self._began, self._cost() / _EARLY_SHARE_OF_TIME)
         return min(self._interval(), max(early, SHORTEST_SECONDS))
+
+
+class RefreshTimer(Timer):
+    """Says when to refresh the state in memory: as often as its share of the time pays for."""
+
+    def __init__(self) -> None:
+        self._pauses: collections.deque[float] = collections.deque(maxlen=_SAVES_REMEMBERED)
+        self._write = 0.0
+        super().__init__(2 * SHORTEST_REFRESH_SECONDS)
+
+    @property
+    def interval(self) -> float:
+        return self._seconds
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[Callable[[], None]]:
+        """Time a refresh's pause, and start again. Gives what the writer thread is to call."""
+        began, training_thread = time.monotonic(), threading.get_ident()
+
+        def on_held() -> None:
+            if threading.get_ident() != training_thread:
+                self._write = time.thread_time()
+
+        yield on_held
+        self._pauses.append(time.monotonic() - began)
+        # The first pays for the buffer's pages, so it counts for a tenth.
+        pause = statistics.median_low(self._pauses) / (10 if len(self._pauses) == 1 else 1)
+        cost = pause + self._write
+        self._seconds = max(SHORTEST_REFRESH_SECONDS, cost / REFRESH_SHARE_OF_TIME)
+        self.start()
 
 
 class Deadline:

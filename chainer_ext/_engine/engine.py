@@ -402,6 +402,8 @@ class Engine:
 
     def restore_live(self, candidates: list[SnapshotFile]) -> None:
         """In a running loop, restore the first undamaged one of rank 0's candidates."""
+        for checkpointer in self.checkpointers:
+            checkpointer.forget_memory()
         request = Request(allow_pickle=bool(self.request and self.request.allow_pickle))
         self._restore(lambda: candidates, request, self.loop.state, is_live=True)
 
@@ -515,8 +517,8 @@ class Engine:
             restored is not None and os.path.dirname(os.path.abspath(restored.path)) == main
         )
         self._has_others = True
-        if is_at_home and restored is not None and self.lineage == Lineage.of(restored.record):
-            self.ranks.on_root(self._remove_other_histories)
+        goes_on = is_at_home and restored and self.lineage == Lineage.of(restored.record)
+        self.ranks.on_root(lambda: self._remove_other_histories() if goes_on else None)
 
     def _start_uploads(self) -> None:
         if self.ranks.rank == 0:

@@ -34,6 +34,9 @@ class FolderLostError(OSError):
 class Lease:
     """This process's lease on one folder. A thread renews it until `end`.
 
+    Args:
+        is_inherited: Go on with the lease that a dead job has left, whose ``note`` this is.
+
     Attributes:
         error: Set once the folder is known to be lost.
 
@@ -41,11 +44,12 @@ class Lease:
         FileExistsError: The folder has a lease already.
     """
 
-    def __init__(self, directory: str, note: Note) -> None:
+    def __init__(self, directory: str, note: Note, is_inherited: bool = False) -> None:
         self.directory = directory
         self.error: FolderLostError | None = None
         self._path, self._note = os.path.join(directory, FILE_NAME), note
-        create(self._path, note)
+        if not is_inherited:
+            create(self._path, note)
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="chainer_ext lease", daemon=True)
         self._thread.start()

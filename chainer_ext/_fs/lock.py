@@ -13,6 +13,7 @@ import errno
 import fcntl
 import json
 import os
+import socket
 import time
 from typing import Iterator
 
@@ -27,10 +28,13 @@ __all__ = ["FILE_NAME", "FolderInUseError", "hold", "holder", "lost"]
 FILE_NAME = notes.LOCK_FILE
 #: A job whose lock cannot be seen counts as dead after this long without renewing its lease.
 SILENCE_SECONDS = 50.0
+#: What a job's keeper runs once the job has died. It may still write one snapshot.
+KEEPER_MODULE = "chainer_ext._engine.keeper"
 
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
 _WAIT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
+_KEEPER_SECONDS = 600.0
 # These errors pass, and a job that went on without the folder's lease would then write there.
 _OUTAGES = errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
@@ -85,6 +89,44 @@ def holder(directory: str | os.PathLike[str]) -> str | None:
         if alive:
             return describe(note or notes.parse_note(file.fileno()))
     return None
+
+
+def token_of(directory: str) -> str | None:
+    """Return what identifies this process's lease on a folder, if it has one."""
+    held = _held.get(os.path.realpath(directory))
+    return str(held._note["token"]) if held and held._lease else None
+
+
+@contextlib.contextmanager
+def inherit(folder: str, token: str) -> Iterator[None]:
+    """Hold a dead job's lease for the block, unless another job has come first."""
+    note = read_note(_lease_path(folder)) or {}
+    if note.get("token") != token:
+        raise FolderInUseError(f"{folder} is no longer the dead job's.")
+    with contextlib.ExitStack() as stack:
+        stack.callback(lease.Lease(folder, note, is_inherited=True).end)
+        atomic.sweep(folder)
+        yield
+
+
+def keepers_mark(token: str) -> socket.socket:
+    """Return what a keeper holds open, so that a newcomer on its machine waits for it.
+
+    It is a name that the kernel frees with its last holder. Nothing listens on it.
+    """
+    with contextlib.ExitStack() as stack:
+        mark = stack.enter_context(socket.socket(socket.AF_UNIX))
+        mark.bind(f"\0chainer_ext keeper {token}")
+        stack.pop_all()
+    return mark
+
+
+def _has_keeper(note: Note | None) -> bool:
+    try:
+        keepers_mark(str((note or {}).get("token", os.getpid()))).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 class _Hold:
@@ -153,6 +195,9 @@ class _Hold:
             self._refuse_same_step(note or {})
             alive = _is_alive(note, self._descriptor, is_locked)
             first, waited = first or note, time.monotonic() - started
+            if alive is False and _has_keeper(note) and waited < _KEEPER_SECONDS:
+                time.sleep(_POLL_SECONDS / 5)
+                continue
             if alive is False or (alive is None and note == first and waited > SILENCE_SECONDS):
                 return note, is_locked
             if waited > _WAIT_SECONDS and (alive or (note and note != first)):

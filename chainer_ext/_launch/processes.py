@@ -14,6 +14,8 @@ from typing import Collection, Iterator
 
 import psutil
 
+from chainer_ext._fs.lock import KEEPER_MODULE
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process that is stuck on a dead disk outlasts even SIGKILL.
@@ -67,13 +69,27 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
 
 
 def kill_descendants(spared: Collection[int] = ()) -> None:
-    """Kill and reap all descendants, also those that they fork in the meantime."""
+    """Kill and reap all descendants, also those that they fork in the meantime.
+
+    A keeper is given the time to write its snapshot.
+    """
     deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while (left := descendants(spared)) and time.monotonic() < deadline:
-        for pid in left:
-            send(pid, signal.SIGKILL)
+        kill(left)
         time.sleep(0.005)
         reap()
+
+
+def kill(pids: Collection[int]) -> None:
+    """Kill these processes, but for a training's keeper."""
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            try:
+                words = psutil.Process(pid).cmdline()  # Empty for a moment during an exec.
+            except psutil.AccessDenied:
+                words = ["another user's"]
+            if words and KEEPER_MODULE not in words:
+                send(pid, signal.SIGKILL)
 
 
 def environments() -> Iterator[dict[str, str]]:

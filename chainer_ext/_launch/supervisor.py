@@ -183,8 +183,9 @@ class _Attempt:
                 # Its tasks are not our descendants. SIGTERM makes it kill them.
                 processes.send(self._process.pid, signal.SIGTERM)
                 processes.wait_for_child(self._process.pid, _SRUN_EXIT_SECONDS)
-            for pid in (-self._process.pid, *processes.descendants()):
-                processes.send(pid, signal.SIGKILL)
+            everyone = processes.descendants()
+            processes.send(-self._process.pid, signal.SIGKILL)
+            processes.kill(everyone)
             _say(f"{reason}, so the job is killed. Its last whole snapshot is unharmed.")
 
 

@@ -59,11 +59,14 @@ _parents: list[_State] = []
 
 
 def submit(
-    arrays: Mapping[str, Array], write: Callable[[dict[str, numpy.ndarray]], T]
+    arrays: Mapping[str, Array],
+    write: Callable[[dict[str, numpy.ndarray]], T],
+    staging: Staging | None = None,
 ) -> Future[T]:
     """Waits for the write in flight, copies ``arrays``, and starts ``write`` on the copies.
 
-    The copies are valid only until ``write`` returns.
+    The copies are valid only until ``write`` returns. A given ``staging`` becomes the buffer of
+    all later writes.
     """
     state = _state
     future = _Write()
@@ -81,7 +84,7 @@ def submit(
         try:
             state.submitting = True
             wait()
-            state.staging = state.staging or Staging()
+            state.staging = staging or state.staging or Staging()
             _start(write, state.staging.copy(arrays), future)
         finally:
             state.submitting = False
@@ -94,6 +97,11 @@ def wait() -> None:
     # Before Python 3.13, a Ctrl-C during `join` makes the interpreter forget the thread.
     if writer is not None and writer is not threading.current_thread() and writer.is_alive():
         finished.wait()
+
+
+def is_busy() -> bool:
+    """Says whether a write is in flight."""
+    return _state.writer is not None and not _state.finished.is_set()
 
 
 def release() -> None:

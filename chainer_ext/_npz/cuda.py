@@ -40,6 +40,20 @@ def pinned_bytes(nbytes: int, device: Any) -> numpy.ndarray:
     return numpy.frombuffer(cuda.PinnedMemoryPointer(memory, 0), numpy.uint8, nbytes)
 
 
+@contextlib.contextmanager
+def pinning(buffer: numpy.ndarray, device: Any) -> Iterator[None]:
+    """Page-locks memory that CUDA has not allocated, for the block."""
+    runtime = sys.modules["cupy"].cuda.runtime
+    with device:
+        runtime.hostRegister(buffer.ctypes.data, buffer.nbytes, _HOST_ALLOC_PORTABLE)
+    try:
+        yield
+    finally:
+        # After an error on the device every call fails, and that error is the one to show.
+        with contextlib.suppress(RuntimeError), device:
+            runtime.hostUnregister(buffer.ctypes.data)
+
+
 def download(array: Array) -> Iterator[memoryview]:
     """Yields the bytes of ``array`` in C order. Each piece is valid until the next is asked for."""
     stream = _stream_after_compute(array.device)

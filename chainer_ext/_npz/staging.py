@@ -84,5 +84,7 @@ class Staging:
         # The old buffer goes first, so that there are never two.
         self._buffer, self._pinned = numpy.empty(0, numpy.uint8), False
         size += _SLACK_BYTES
-        self._buffer = cuda.pinned_bytes(size, device) if pinned else numpy.empty(size, numpy.uint8)
-        self._pinned = pinned
+        self._buffer, self._pinned = self._allocate(size, device), pinned
+
+    def _allocate(self, size: int, device: object) -> numpy.ndarray:
+        return numpy.empty(size, numpy.uint8) if device is None else cuda.pinned_bytes(size, device)

@@ -19,13 +19,8 @@ RECORD_KEY = PREFIX + "record"
 OTHER_RANK = re.compile(re.escape(PREFIX) + r"rank\d+/")
 # How a run ends, and the other reasons in a snapshot's record.
 FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
-PERIODIC, ROLLBACK, ABANDONED, COMMAND, START = (
-    "periodic",
-    "rollback",
-    "abandoned",
-    "command",
-    "start",
-)
+PERIODIC, COMMAND, START, CRASH = "periodic", "command", "start", "crash"
+ROLLBACK, ABANDONED = "rollback", "abandoned"
 
 # A Snapshotter's record holds every reported metric, and ParameterStatistics reports thousands.
 MAX_BYTES = 16 << 20

@@ -16,6 +16,7 @@ from chainer_ext._npz.writer import write_npz
 from chainer_ext._store import catalog, finite, tree
 from chainer_ext._store.catalog import OLDER, SnapshotFile
 from chainer_ext._store.lineage import Lineage
+from chainer_ext._store.memory import HeldState, SharedMemory
 from chainer_ext._store.older import OlderLimit, OlderSnapshots
 from chainer_ext._store.record import RECORD_KEY, Record
 from chainer_ext._store.write_order import WriteOrder
@@ -24,6 +25,10 @@ from chainer_ext._store.write_order import WriteOrder
 def wait_for_writer() -> None:
     """Wait until no snapshot is being written in the background."""
     background.wait()
+
+
+def is_writing() -> bool:
+    return background.is_busy()
 
 
 def release_buffer() -> None:
@@ -43,6 +48,8 @@ class SaveOptions(NamedTuple):
         on_saved: Called once the file is durable, perhaps on the writer thread.
         on_failure: Called on the writer thread when a background write fails.
         only_if: Called on the writer thread first. If it returns ``False``, nothing is written.
+        memory: Where a background save holds its state, in case the process dies.
+        on_held: If given, the state is only held. It is then called on the writer thread.
     """
 
     name: str
@@ -53,6 +60,8 @@ class SaveOptions(NamedTuple):
     on_saved: Callable[[], object] | None = None
     on_failure: Callable[[], object] | None = None
     only_if: Callable[[], bool] | None = None
+    memory: SharedMemory | None = None
+    on_held: Callable[[], object] | None = None
 
 
 class SnapshotStore:
@@ -125,7 +134,13 @@ class SnapshotStore:
         def write(members: tree.Arrays) -> None:
             atomic.make_folder(folder)
             order = WriteOrder.of(folder)
-            self._write(folder, members, record._replace(order=order.next()), options)
+            numbered = record._replace(order=order.next())
+            if options.memory is not None and members is not arrays:
+                options.memory.publish(HeldState(folder, members, numbered, options))
+            if options.on_held is not None:
+                options.on_held()
+                return
+            self.write(members, numbered, options, folder)
             if options.on_saved is not None:
                 options.on_saved()
             order.note_own_changes()
@@ -149,7 +164,7 @@ class SnapshotStore:
             write(arrays)
             return
         try:
-            background.submit(arrays, write_or_warn)
+            background.submit(arrays, write_or_warn, options.memory)
         except MemoryError:  # With no room for a copy of the state, pause rather than not save.
             if options.only_if is None:
                 write_or_warn(arrays)
@@ -162,10 +177,11 @@ class SnapshotStore:
             arrays = {key: archive.read(key, allow_pickle=True) for key in keys}
         self.save(arrays, record, options)
 
-    def _write(
-        self, folder: str, arrays: tree.Arrays, record: Record, options: SaveOptions
+    def write(
+        self, arrays: tree.Arrays, record: Record, options: SaveOptions, folder: str = ""
     ) -> None:
-        """Write the file, having first kept what it must not push out."""
+        """Write a file whose record is complete, having first kept what it must not push out."""
+        folder = folder or self.directory
         bad_key, is_first_bad = None, False
         if options.is_weight is not None:
             bad_key = finite.first_not_finite(arrays, options.is_weight)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from chainer_ext._chainer import metrics
 from chainer_ext._engine import member
-from chainer_ext._engine.checkpointer import Checkpointer, Save
+from chainer_ext._engine.checkpointer import SAVE, Checkpointer, Save
 from chainer_ext._log import logger
 from chainer_ext._store.record import INTERRUPTED, ROLLBACK, Record
 from chainer_ext._store.snapshot_store import SaveOptions
@@ -54,7 +54,7 @@ class TrainerPolicy(Checkpointer):
         """Save at the next safe point, or now if the trainer is not running."""
         self._due = self._called = True
         if not self.adapter.in_loop:
-            self.handle(1)
+            self.handle(SAVE)
 
     def begin(self) -> None:
         super().begin()

@@ -174,7 +174,7 @@ def test_going_back_sets_aside_only_what_lies_ahead(tmp_path):
     launch(job.build(tmp_path), until=23)
     back = tmp_path / "older/snapshot_iter_10.npz"
     launch(job.build(tmp_path), until=12, prepare=lambda manager: manager.resume(back))
-    assert (iterations(tmp_path), iterations(tmp_path / "older")) == ([12], [5, 10])
+    assert (iterations(tmp_path), iterations(tmp_path / "older")) == ([10, 12], [5, 10])
     aside = tmp_path / "earlier_runs/1"
     assert (iterations(aside), iterations(aside / "older")) == ([20, 23], [15])
 
@@ -338,7 +338,11 @@ def test_a_run_that_is_brought_back_gets_its_numbered_files_back(tmp_path, other
         return trainer
 
     def series():
-        return {n: (tmp_path / f"series/itr_{n}.npz").read_bytes() for n in (5, 10, 15, 20)}
+        return {
+            n: (tmp_path / f"series/itr_{n}.npz").read_bytes()
+            for n in (5, 10, 15, 20)
+            if (tmp_path / f"series/itr_{n}.npz").exists()
+        }
 
     launch(start(), until=23)
     own = series()
@@ -349,7 +353,7 @@ def test_a_run_that_is_brought_back_gets_its_numbered_files_back(tmp_path, other
     assert (tmp_path / "series/earlier_runs/2/itr_5.npz").exists()
 
 
-def test_numbered_files_of_another_run_in_this_runs_past_are_named(tmp_path, caplog):
+def test_a_series_that_two_runs_share_holds_only_the_present_ones_files(tmp_path):
     def start(name):
         trainer = job.build(tmp_path / name)
         trainer.extend(Snapshotter(tmp_path / "series", "all", unit="iteration"), trigger=EVERY_5)
@@ -357,10 +361,10 @@ def test_numbered_files_of_another_run_in_this_runs_past_are_named(tmp_path, cap
 
     launch(start("ours"), until=12)
     launch(start("ours"), until=13)
-    assert "another run's" not in caplog.text
     launch(start("other"), until=7)
     launch(start("ours"), until=14)
-    assert "such as itr_5.npz, are another run's" in caplog.text
+    assert not (tmp_path / "series/itr_5.npz").exists()
+    assert (tmp_path / "series/earlier_runs/2/itr_5.npz").exists()
 
 
 def test_an_array_that_starts_as_nan_is_not_a_weight(tmp_path):
