@@ -81,7 +81,8 @@ class Checkpointer(member.Member):
         self._trigger: Trigger = None
         self.saved_at: int | None = None
         self._timer: Timer | None = None
-        self._refresh: RefreshTimer | None = None  # Both on rank 0 only.
+        # Only rank 0 has these two.
+        self._refresh: RefreshTimer | None = None
         self._keeper: Keeper | None = None
 
     @property
@@ -115,8 +116,6 @@ class Checkpointer(member.Member):
         self.saved_at = engine.restored.record.iteration if engine.restored else None
         if self.is_on:
             self._start_trigger()
-        if isinstance(self._timer, AutoTimer) and engine.ranks.rank == 0:
-            self._refresh = RefreshTimer() if self.is_on and not scratch.is_in_use() else None
         is_fresh = engine.lineage is None and engine.loop.progress().iteration == 0
         if is_fresh and self.is_on and self.resume_call and engine.ranks.rank == 0:
             self._warn_of_fresh_start()
@@ -124,8 +123,11 @@ class Checkpointer(member.Member):
     def poll(self) -> int:
         if self._trigger is not None and self._trigger():
             return SAVE
-        is_due = self._refresh is not None and self._refresh() and not is_writing()
-        return REFRESH if is_due and self._memory() is not None else 0
+        if self._refresh is None:
+            return 0
+        # Another background save, such as a Snapshotter's, may have needed the buffer.
+        is_due = self._refresh() or (self._keeper is not None and self._keeper.memory.is_displaced)
+        return REFRESH if is_due and not is_writing() and self._memory() is not None else 0
 
     def handle(self, request: int) -> None:
         if self._timer is not None and request == SAVE:
@@ -134,12 +136,11 @@ class Checkpointer(member.Member):
             return
         if request == SAVE:
             self.save(PERIODIC, in_background=self.in_background)
-        elif (save := self.plan(PERIODIC)) is not None:
-            with (self._refresh or RefreshTimer()).measuring() as on_held:
-                memory = self._memory()
-                options = save.options._replace(in_background=True, memory=memory, on_held=on_held)
-                notes = {**save.notes, **self._pace()}
-                self.engine.save(Save(save.store, options, PERIODIC, notes), self.state)
+        elif self._refresh is None:
+            self._hold(lambda: None)
+        else:
+            with self._refresh.measuring() as on_held:
+                self._hold(on_held)
 
     def forget_memory(self) -> None:
         """Keep the state in memory from being written, as the run has left it behind."""
@@ -182,7 +183,7 @@ class Checkpointer(member.Member):
         self.saved_at = self.engine.loop.progress().iteration
         if not isinstance(timer, AutoTimer):
             return self.engine.save(save._replace(options=options), self.state)
-        if in_background and self._refresh is not None and only_if is None:
+        if in_background and self._refresh is not None:
             self._refresh.start()
             options = options._replace(memory=self._memory())
         save = save._replace(notes={**save.notes, **self._pace()})
@@ -201,6 +202,13 @@ class Checkpointer(member.Member):
         if not self.saves_last or (is_saved and self.state is self.engine.loop.state):
             return None
         return self.save(reason)
+
+    def _hold(self, on_held: Callable[[], None]) -> None:
+        """Take a snapshot, on every rank, that goes no further than rank 0's shared memory."""
+        if (save := self.plan(PERIODIC)) is not None:
+            memory, notes = self._memory(), {**save.notes, **self._pace()}
+            options = save.options._replace(in_background=True, memory=memory, on_held=on_held)
+            self.engine.save(save._replace(options=options, notes=notes), self.state)
 
     def _memory(self) -> SharedMemory | None:
         """Return the shared memory. If none can be had, the run goes on without refreshes."""
@@ -222,6 +230,8 @@ class Checkpointer(member.Member):
         self._trigger = trigger if self._timer is None else self._timer.__call__
         if self._timer is not None:
             self._timer.begin()
+        if isinstance(trigger, AutoTimer) and self.engine.ranks.rank == 0:
+            self._refresh = None if scratch.is_in_use() else RefreshTimer(trigger)
 
     def _warn_of_fresh_start(self) -> None:
         with contextlib.suppress(OSError):

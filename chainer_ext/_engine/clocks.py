@@ -20,12 +20,13 @@ AUTO = "auto"
 SHORTEST_SECONDS, LONGEST_SECONDS = 5.0, 600.0
 SHARE_OF_TIME = 0.01
 BYTES_PER_SECOND = 2e6
-# The same for the copies that it keeps in memory between two saves.
+# Between two saves it refreshes a copy in memory, in the share of the time that they leave.
 SHORTEST_REFRESH_SECONDS = 1.0
-REFRESH_SHARE_OF_TIME = 0.009
 
 # The first saves of a launch come sooner, but even they may take only this share of the time.
 _EARLY_SHARE_OF_TIME = 0.1
+# Refreshes leave this share of the time unused, as their cost varies. They get at least as much.
+_SPARE_SHARE_OF_TIME = 0.001
 _SAVES_REMEMBERED = 5
 _RETRY_SECONDS = 60.0
 # Slurm kills a job soon after its end, so an end that is this long past must have been extended.
@@ -122,6 +123,11 @@ class AutoTimer(Timer):
             pace = {"interval": self._interval(), "cost": self._cost(), "size": self._size}
         return {AUTO: {**pace, "refresh_interval": refresh_interval}}
 
+    def share_of_time(self) -> float:
+        """Return the share of the time that the saves take, once the early ones are over."""
+        with self._lock:
+            return self._cost() / self._interval()
+
     def _cost(self) -> float:
         # The median, so that one save on a busy disk does not put off the next for minutes.
         return statistics.median_low(self._costs) if self._costs else 0.0
@@ -137,9 +143,13 @@ class AutoTimer(Timer):
 
 
 class RefreshTimer(Timer):
-    """Says when to refresh the state in memory: as often as its share of the time pays for."""
+    """Says when to refresh the state in memory: as often as the saves leave time for.
 
-    def __init__(self) -> None:
+    Its cost is counted as a save's is: the pause, and the writer thread's processor time.
+    """
+
+    def __init__(self, saves: AutoTimer) -> None:
+        self._saves = saves
         self._pauses: collections.deque[float] = collections.deque(maxlen=_SAVES_REMEMBERED)
         self._write = 0.0
         super().__init__(2 * SHORTEST_REFRESH_SECONDS)
@@ -159,10 +169,12 @@ class RefreshTimer(Timer):
 
         yield on_held
         self._pauses.append(time.monotonic() - began)
-        # The first pays for the buffer's pages, so it counts for a tenth.
-        pause = statistics.median_low(self._pauses) / (10 if len(self._pauses) == 1 else 1)
-        cost = pause + self._write
-        self._seconds = max(SHORTEST_REFRESH_SECONDS, cost / REFRESH_SHARE_OF_TIME)
+        pause = statistics.median_low(self._pauses)
+        if len(self._pauses) == 1:
+            pause /= 10  # The first also gets the buffer's pages, which takes that much longer.
+        left = SHARE_OF_TIME - self._saves.share_of_time() - _SPARE_SHARE_OF_TIME
+        needed = (pause + self._write) / max(left, _SPARE_SHARE_OF_TIME)
+        self._seconds = max(SHORTEST_REFRESH_SECONDS, needed)
         self.start()
 
 

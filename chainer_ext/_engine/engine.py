@@ -402,8 +402,6 @@ class Engine:
 
     def restore_live(self, candidates: list[SnapshotFile]) -> None:
         """In a running loop, restore the first undamaged one of rank 0's candidates."""
-        for checkpointer in self.checkpointers:
-            checkpointer.forget_memory()
         request = Request(allow_pickle=bool(self.request and self.request.allow_pickle))
         self._restore(lambda: candidates, request, self.loop.state, is_live=True)
 
@@ -466,6 +464,8 @@ class Engine:
     def _restore(
         self, find: snapshots.Find, request: Request, state: LoopState, is_live: bool = False
     ) -> Restored | None:
+        for checkpointer in self.checkpointers:
+            checkpointer.forget_memory()
         launch = self._order_at_launch if is_live else None
         found = resuming.restore(self.ranks, self.loop, state, find, request, launch)
         if found is None:

@@ -22,6 +22,8 @@ from chainer_ext._store.snapshot_store import SnapshotStore
 
 # A scheduler signals all of a job's processes before it kills them.
 _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2; read -r _; exec "$@"'
+# Noted now, as it may be relative to a working directory that changes.
+_PACKAGE_FOLDER = os.path.abspath(os.path.join(__file__, os.pardir, os.pardir, os.pardir))
 
 _keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
@@ -32,7 +34,8 @@ class Keeper:
     def __init__(self, folder: str, token: str) -> None:
         self.memory = memory.SharedMemory()
         self._pid = os.getpid()
-        command = [sys.executable, "-m", lock.KEEPER_MODULE, folder, token]
+        # With -S it runs none of the start-up hooks that were meant for the training.
+        command = [sys.executable, "-S", "-m", lock.KEEPER_MODULE, folder, token]
         try:
             with lock.keepers_mark(token) as mark:
                 self._process = subprocess.Popen(
@@ -42,7 +45,7 @@ class Keeper:
                     stderr=subprocess.DEVNULL,
                     bufsize=0,
                     cwd="/",
-                    env={**os.environ, "PYTHONPATH": _package_path()},
+                    env=_environment(),
                     pass_fds=(*self.memory.descriptors, mark.fileno()),
                     start_new_session=True,
                 )
@@ -67,7 +70,7 @@ class Keeper:
         if os.getpid() != self._pid:
             return None
         _keepers.discard(self)
-        with self._process, contextlib.closing(self.memory):
+        with contextlib.closing(self.memory), self._process:
             try:
                 snapshot_store.release_buffer()
                 return commit(*self.memory.descriptors)
@@ -84,7 +87,8 @@ def commit(buffer_descriptor: int, index_descriptor: int) -> str | None:
     if state is None:
         return None
     store, record = SnapshotStore(state.folder), state.record._replace(reason=CRASH)
-    if any(file.record and file.record.order >= record.order for file in store.newest_first()):
+    saved = [file.record for file in store.newest_first() if file.record]
+    if any(other.kind == record.kind and other.order >= record.order for other in saved):
         return None
     store.write(state.arrays, record, state.options)
     path = store.path(state.options.name)
@@ -93,11 +97,12 @@ def commit(buffer_descriptor: int, index_descriptor: int) -> str | None:
     return path
 
 
-def _package_path() -> str:
-    """Return the folder that has this package, which the script may have found in any way."""
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    own = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    return os.pathsep.join(map(os.path.abspath, filter(None, [own, *inherited])))
+def _environment() -> dict[str, str]:
+    """Return variables with which the keeper finds its modules where this process found them."""
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    if _PACKAGE_FOLDER not in folders:
+        folders.insert(0, _PACKAGE_FOLDER)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
 
 
 def _close_pipes() -> None:
@@ -108,8 +113,17 @@ def _close_pipes() -> None:
     _keepers.clear()
 
 
+def _main(folder: str, token: str, *numbers: str) -> None:
+    descriptors = [int(number) for number in numbers]
+    try:
+        with lock.inherit(folder, token):
+            commit(*descriptors)
+    finally:
+        for descriptor in descriptors:  # The training's orphaned workers may have them open too.
+            os.ftruncate(descriptor, 0)
+
+
 os.register_at_fork(after_in_child=_close_pipes)
 
 if __name__ == "__main__":
-    with lock.inherit(sys.argv[1], sys.argv[2]):
-        commit(*map(int, sys.argv[3:]))
+    _main(*sys.argv[1:])

@@ -35,7 +35,8 @@ class Lease:
     """This process's lease on one folder. A thread renews it until `end`.
 
     Args:
-        is_inherited: Go on with the lease that a dead job has left, whose ``note`` this is.
+        is_inherited: Go on with the lease that a dead job has left, whose ``note`` this is. It
+            is not renewed, or a relaunch on another machine would take the job for alive.
 
     Attributes:
         error: Set once the folder is known to be lost.
@@ -48,11 +49,11 @@ class Lease:
         self.directory = directory
         self.error: FolderLostError | None = None
         self._path, self._note = os.path.join(directory, FILE_NAME), note
-        if not is_inherited:
-            create(self._path, note)
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="chainer_ext lease", daemon=True)
-        self._thread.start()
+        if not is_inherited:
+            create(self._path, note)
+            self._thread.start()
         _leases.append(self)
 
     def verify(self) -> None:
@@ -70,7 +71,8 @@ class Lease:
             return  # This is a forked child.
         _leases.remove(self)
         self._ended.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         with contextlib.suppress(OSError):
             if self._is_in_place():
                 os.unlink(self._path)

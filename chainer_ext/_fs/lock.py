@@ -34,7 +34,7 @@ KEEPER_MODULE = "chainer_ext._engine.keeper"
 # A job that was just killed may need a moment to let go, and `holder` takes the lock briefly.
 _WAIT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
-_KEEPER_SECONDS = 600.0
+_KEEPER_SECONDS, _KEEPER_POLL_SECONDS = 600.0, 0.02
 # These errors pass, and a job that went on without the folder's lease would then write there.
 _OUTAGES = errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT
 # Closing any descriptor of the file drops a process's lock, so each file is opened only once.
@@ -121,9 +121,20 @@ def keepers_mark(token: str) -> socket.socket:
     return mark
 
 
+def wait_for_keeper(directory: str) -> None:
+    """If the folder's job has just died on this machine, wait until its keeper has written."""
+    deadline = time.monotonic() + _KEEPER_SECONDS
+    with contextlib.suppress(OSError):
+        note = read_note(_lease_path(directory))
+        if _has_keeper(note) and holder(directory) is None:
+            while _has_keeper(note) and time.monotonic() < deadline:
+                time.sleep(_KEEPER_POLL_SECONDS)
+
+
 def _has_keeper(note: Note | None) -> bool:
     try:
-        keepers_mark(str((note or {}).get("token", os.getpid()))).close()
+        if note and "token" in note:
+            keepers_mark(note["token"]).close()
     except OSError as error:
         return error.errno == errno.EADDRINUSE
     return False
@@ -196,7 +207,7 @@ class _Hold:
             alive = _is_alive(note, self._descriptor, is_locked)
             first, waited = first or note, time.monotonic() - started
             if alive is False and _has_keeper(note) and waited < _KEEPER_SECONDS:
-                time.sleep(_POLL_SECONDS / 5)
+                time.sleep(_KEEPER_POLL_SECONDS)
                 continue
             if alive is False or (alive is None and note == first and waited > SILENCE_SECONDS):
                 return note, is_locked

@@ -76,26 +76,31 @@ def kill_descendants(spared: Collection[int] = ()) -> None:
     deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while (left := descendants(spared)) and time.monotonic() < deadline:
         kill(left)
-        time.sleep(0.005)
+        time.sleep(0.01)
         reap()
 
 
 def kill(pids: Collection[int]) -> None:
     """Kill these processes, but for a training's keeper."""
     for pid in pids:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            try:
-                words = psutil.Process(pid).cmdline()  # Empty for a moment during an exec.
-            except psutil.AccessDenied:
-                words = ["another user's"]
-            if words and KEEPER_MODULE not in words:
-                send(pid, signal.SIGKILL)
+        if not _may_be_keeper(pid):
+            send(pid, signal.SIGKILL)
 
 
 def environments() -> Iterator[dict[str, str]]:
     """Yield the variables that each process was started with, where we may read them."""
     for process in psutil.process_iter(["environ"]):
         yield process.info["environ"] or {}
+
+
+def _may_be_keeper(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        words = process.cmdline()
+        # It has none for a moment during an exec, or for good if only its main thread has ended.
+        return KEEPER_MODULE in words if words else process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _set_process_option(option: int, value: int) -> None:

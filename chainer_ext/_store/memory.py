@@ -15,7 +15,7 @@ import struct
 from typing import TYPE_CHECKING, Mapping, NamedTuple
 
 import numpy
-from isal import isal_zlib
+import xxhash
 
 from chainer_ext._npz import cuda
 from chainer_ext._npz.slicing import Array
@@ -25,8 +25,8 @@ from chainer_ext._store.record import OTHER_RANK, Record
 if TYPE_CHECKING:
     from chainer_ext._store.snapshot_store import SaveOptions
 
-# The lengths of the pickle and of the buffer's used part, and the CRC of both.
-_HEADER = struct.Struct("<QQI")
+# The used lengths of the buffer and of the index, and the checksum of both.
+_HEADER = struct.Struct("<QQQ")
 
 
 class HeldState(NamedTuple):
@@ -44,6 +44,8 @@ class SharedMemory(Staging):
     Attributes:
         descriptors: The buffer's file and the index's, for `read`.
         is_usable: False once a state could not be shared. It then serves as any other buffer.
+        is_displaced: Whether a published state has been overwritten or discarded, and no other
+            has taken its place.
 
     Raises:
         OSError, AttributeError: The system has no such memory.
@@ -58,8 +60,10 @@ class SharedMemory(Staging):
             )
             self._files = files.pop_all()
         self.descriptors = buffer.fileno(), index.fileno()
-        self.is_usable = True
-        self._mapping = contextlib.ExitStack()
+        self.is_usable, self.is_displaced = True, False
+        self._is_published = False
+        self._mapped: mmap.mmap | None = None
+        self._pinning = contextlib.ExitStack()
 
     def copy(self, arrays: Mapping[str, Array]) -> dict[str, numpy.ndarray]:
         self.discard()
@@ -67,84 +71,98 @@ class SharedMemory(Staging):
 
     def discard(self) -> None:
         """Keep the present contents from ever being used."""
+        self.is_displaced, self._is_published = self._is_published, False
         with contextlib.suppress(OSError):  # Then no header could be written either.
             os.pwrite(self.descriptors[1], bytes(_HEADER.size), 0)
 
     def publish(self, state: HeldState) -> None:
         """Make a state, whose arrays `copy` gave, the one that `read` finds."""
         # Another process may be unable to import the classes of the user's objects.
-        self.is_usable &= not any(map(_holds_objects, state.arrays.values()))
+        if any(map(_holds_objects, state.arrays.values())):
+            self.is_usable = False
         if not self.is_usable:
             return
         start, used = self._buffer.ctypes.data, 0
         entries: dict[str, object] = dict(state.arrays)
         for key, array in state.arrays.items():
-            if self._holds(array):
+            if array.base is not None and numpy.may_share_memory(array, self._buffer):
                 offset = array.ctypes.data - start
                 entries[key] = array.shape, array.dtype, offset, array.strides
                 used = max(used, offset + array.nbytes)
-        name, _, previous, older, is_weight = state.options[:5]
-        keys = {OTHER_RANK.sub("", key, count=1) for key in entries}
-        weights = set(filter(is_weight, keys)).__contains__ if is_weight else None
-        options = type(state.options)(name, previous=previous, older=older, is_weight=weights)
-        index = pickle.dumps((state.folder, entries, state.record, options), protocol=5)
-        crc = isal_zlib.crc32(self._buffer[:used].data, isal_zlib.crc32(index))
+        contents = state._replace(arrays={}, options=_without_callbacks(state)), entries
         try:
             with open(self.descriptors[1], "wb", closefd=False) as file:
                 file.seek(_HEADER.size)
-                file.write(index)
-            os.pwrite(self.descriptors[1], _HEADER.pack(len(index), used, crc), 0)
+                pickle.dump(contents, file, protocol=5)
+                length = file.tell()
+            with mmap.mmap(self.descriptors[1], length) as index:
+                checksum = _checksum(self._buffer[:used].data, index)
+                index[: _HEADER.size] = _HEADER.pack(used, length, checksum)
         except OSError:
             self.is_usable = False
+        self._is_published, self.is_displaced = True, False
 
     def close(self) -> None:
-        """Give the memory back."""
+        """Give the memory back, although forked workers may still have its files."""
         with self._files:
-            self.discard()
-            self._mapping.close()
-
-    def _holds(self, array: numpy.ndarray) -> bool:
-        return array.base is not None and numpy.may_share_memory(array, self._buffer)
+            self._free()
+            os.ftruncate(self.descriptors[1], 0)
 
     def _allocate(self, size: int, device: object) -> numpy.ndarray:
-        self._mapping.close()
+        self._pinning.close()
         try:
+            # A file that grows keeps its pages, which cost more to get than to fill.
             os.ftruncate(self.descriptors[0], size)
-            mapped = mmap.mmap(self.descriptors[0], size)
-            # Forked workers have the mapping too, and would keep its pages in use.
-            self._mapping.callback(_free, mapped)
-            buffer = numpy.frombuffer(mapped, numpy.uint8)
+            self._mapped = mmap.mmap(self.descriptors[0], size)
+            buffer = numpy.frombuffer(self._mapped, numpy.uint8)
             if device is not None:
-                self._mapping.enter_context(cuda.pinning(buffer, device))
+                self._pinning.enter_context(cuda.pinning(buffer, device))
             return buffer
         except (OSError, RuntimeError):  # Such as a limit on the size of files, or CUDA's refusal.
-            self._mapping.close()
+            self._free()
             self.is_usable = False
             return super()._allocate(size, device)
+
+    def _free(self) -> None:
+        self._pinning.close()
+        if self._mapped is not None:
+            # Truncating would turn a later look at an array, as in a debugger, into a SIGBUS.
+            with contextlib.suppress(OSError):
+                self._mapped.madvise(mmap.MADV_REMOVE)
 
 
 def read(buffer_descriptor: int, index_descriptor: int) -> HeldState | None:
     """Return the published state, or ``None`` if there is none that is whole."""
-    with open(index_descriptor, "rb", closefd=False) as file:
-        file.seek(0)
-        length, used, crc = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-        index = file.read(min(length, os.fstat(index_descriptor).st_size))
-    if not index or used > os.fstat(buffer_descriptor).st_size:
+    header = os.pread(index_descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+    used, length, checksum = _HEADER.unpack(header)
+    fits = _HEADER.size < length <= os.fstat(index_descriptor).st_size
+    if not fits or used > os.fstat(buffer_descriptor).st_size:
         return None
     buffer = mmap.mmap(buffer_descriptor, used, access=mmap.ACCESS_READ) if used else b""
-    if isal_zlib.crc32(buffer, isal_zlib.crc32(index)) != crc:
-        return None
-    folder, entries, record, options = pickle.loads(index)
+    with mmap.mmap(index_descriptor, length, access=mmap.ACCESS_READ) as index:
+        if _checksum(memoryview(buffer), index) != checksum:
+            return None
+        state, entries = pickle.loads(memoryview(index)[_HEADER.size :])
     for key, entry in entries.items():
         if type(entry) is tuple:
             entries[key] = numpy.ndarray(entry[0], entry[1], buffer, *entry[2:])
-    return HeldState(folder, entries, record, options)
+    return HeldState(state.folder, entries, state.record, state.options)
+
+
+def _checksum(buffer: memoryview, index: mmap.mmap) -> int:
+    digest = xxhash.xxh3_64(buffer)
+    digest.update(memoryview(index)[_HEADER.size :])
+    return digest.intdigest()
+
+
+def _without_callbacks(state: HeldState) -> SaveOptions:
+    """Return the options that another process needs to write the state."""
+    given, is_weight = state.options, None
+    if given.is_weight is not None:
+        keys = {OTHER_RANK.sub("", key, count=1) for key in state.arrays}
+        is_weight = set(filter(given.is_weight, keys)).__contains__
+    return type(given)(given.name, previous=given.previous, older=given.older, is_weight=is_weight)
 
 
 def _holds_objects(array: numpy.ndarray) -> bool:
     return array.dtype.hasobject and not (array.shape == () and array.item() is None)
-
-
-def _free(mapped: mmap.mmap) -> None:
-    with contextlib.suppress(OSError):
-        mapped.madvise(mmap.MADV_REMOVE)

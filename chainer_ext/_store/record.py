@@ -154,6 +154,8 @@ def _wrong_fields(record: Record) -> Iterator[str]:
             yield "ancestor"
     if auto := record.notes.get("auto"):
         numbers = [auto.get(name) for name in ("interval", "cost", "size")]
+        if auto.get("refresh_interval") is not None:
+            numbers.append(auto["refresh_interval"])
         if not all(type(n) in _NUMBER and 0 <= n < 2**63 for n in numbers) or not auto["interval"]:
             yield "auto"
     level: list[object] = [record.notes]

@@ -110,6 +110,7 @@ class SnapshotStore:
         """
         if path and fallback:
             raise ValueError("Give resume() a path or a fallback, not both.")
+        lock.wait_for_keeper(self.directory)  # A resume may come before the folder is locked.
         if scratch.is_in_use() and self.newest_first():
             path = None  # `chainer-ext check` starts from the path, and then from its own saves.
         if not path:  # Chainer's examples give `--resume` the default "".
@@ -134,20 +135,20 @@ class SnapshotStore:
         def write(members: tree.Arrays) -> None:
             atomic.make_folder(folder)
             order = WriteOrder.of(folder)
-            numbered = record._replace(order=order.next())
-            if options.memory is not None and members is not arrays:
-                options.memory.publish(HeldState(folder, members, numbered, options))
-            if options.on_held is not None:
-                options.on_held()
-                return
-            self.write(members, numbered, options, folder)
+            self.write(members, record._replace(order=order.next()), options, folder)
             if options.on_saved is not None:
                 options.on_saved()
             order.note_own_changes()
 
         def write_or_warn(members: tree.Arrays) -> None:
             try:
-                if options.only_if is None or options.only_if():
+                if options.memory is not None and members is not arrays:
+                    with contextlib.suppress(OSError):  # The folder is gone. A save will say so.
+                        numbered = record._replace(order=WriteOrder.of(folder).next())
+                        options.memory.publish(HeldState(folder, members, numbered, options))
+                if options.on_held is not None:
+                    options.on_held()
+                elif options.only_if is None or options.only_if():
                     write(members)
             except Exception as error:
                 logger.warning(
