@@ -115,6 +115,93 @@ def rank_hangs(trial, how):
     trial.check()
 
 
+def _start_with_auto(trial, *sabotage, seconds_between_saves=600, **changes):
+    """Start a job that refreshes its state in memory at every iteration."""
+    trial.options["ballast"] = 8
+    sabotage = [[0, None, "refresh_always", seconds_between_saves], *sabotage]
+    return trial.start(manager={"exit_code": 75}, sabotage=sabotage, **changes)
+
+
+@fault("kill", "raise")
+def rank_dies_with_state_in_memory(trial, how):
+    at, rank = trial.moment(), trial.rank()
+    # Until rank 0 has waited for its writer, another rank's death might interrupt the checksum.
+    process = _start_with_auto(trial, [at, None, "meet"], [at, rank, "die", how])
+    trial.end(process)
+    trial.resume(at - 1)
+
+
+@fault()
+def crashes_at_random(trial):
+    """Five launches in a row die: at any moment, in any way, and between any saves."""
+    draw, newest = trial.random, 0
+    for _ in range(5):
+        at = min(newest + draw.randint(2, 3), 19)
+        how = draw.choice(["outside", "outside", "all", "raise", "raise", "copy", "checksum"])
+        start = functools.partial(
+            _start_with_auto, trial, seconds_between_saves=draw.choice([600, 0.01])
+        )
+        if how in ("outside", "all"):
+            process = start(delay=0.003, events=[[min(at + 2, 20), None, "hang"]])
+            process.wait_for(rf"^iteration {at}$")
+            time.sleep(draw.uniform(0, 0.03))  # Picks the moment.
+            if how == "all":
+                signal_all(trial.folder, signal.SIGKILL)
+            else:
+                process.signal(signal.SIGKILL, trial.rank())
+        elif how == "raise":
+            process = start([at, None, "meet"], [at, trial.rank(), "die", how])
+        else:
+            process = start([at, 0, "die", how], events=[[at + 1, None, "hang"]])
+        trial.end(process)
+        earlier, newest = newest, max(whole_iterations(trial.out), default=0)
+        assert newest >= earlier
+        assert how != "raise" or newest == at - 1
+        assert how not in ("copy", "checksum") or newest < at
+    trial.resume(newest or None)
+
+
+@fault()
+def kill_all_with_state_in_memory(trial):
+    process = _start_with_auto(trial, [trial.moment(), 0, "stall"], seconds_between_saves=0.01)
+    process.wait_for("^waiting")
+    saved = max(whole_iterations(trial.out), default=None)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none sees another's death.
+        signal_all(trial.folder, number)
+    trial.end(process)
+    trial.resume(saved)
+
+
+@fault()
+def sigterm_within_a_long_iteration(trial):
+    """Open MPI kills its ranks before they reach a safe point. Elsewhere a scheduler does."""
+    at = trial.moment()
+    process = _start_with_auto(trial, [at, 0, "stall"])
+    process.wait_for("^waiting")
+    if trial.ranks and harness.is_open_mpi():
+        process.signal(signal.SIGTERM)
+    else:
+        signal_all(trial.folder, signal.SIGTERM)
+        process.signal(signal.SIGKILL, 0)
+    process.wait()
+    harness.wait_until(lambda: not processes(trial.folder), "every process to end")
+    trial.resume(at - 1)
+
+
+@fault("kill", "hang")
+def restart_with_state_in_memory(trial, how):
+    at = trial.moment()
+    limit = ["--hang-timeout", "4"] if how == "hang" else []
+    process = _start_with_auto(trial, [at, 0, "stall"], wrap=["--restarts", "1", *limit])
+    process.wait_for("^waiting")
+    if how == "kill":
+        process.signal(signal.SIGKILL, trial.rank())
+    process.wait_for("Restart 1 of 1")
+    (trial.folder / "go").touch()
+    assert re.search(rf"Resumed from \S+, at iteration {at - 1}\.", trial.end(process, 0))
+    trial.check()
+
+
 @fault()
 def lost_host(trial):
     """The last rank is on a second host, whose daemon is killed.

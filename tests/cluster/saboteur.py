@@ -19,7 +19,9 @@ import time
 
 import chainer
 
-from chainer_ext._npz import background
+from chainer_ext._engine import clocks
+from chainer_ext._npz import background, parallel
+from chainer_ext._store import memory
 
 # The calls of a commit that replaces a snapshot, in their order.
 COMMIT_CALLS = ["flock", "fsync", "link", "replace", "unlink", "replace", "fsync"]
@@ -102,6 +104,35 @@ def die_in_write(trainer, size):
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def refresh_always(trainer, seconds_between_saves=600):
+    """Have the trigger "auto" refresh the state in memory at every safe point."""
+    clocks.SHORTEST_SECONDS = seconds_between_saves
+    clocks.RefreshTimer.__call__ = lambda timer: background.wait() is None
+
+
+def meet(trainer):
+    if "mpi4py.MPI" in sys.modules:
+        sys.modules["mpi4py.MPI"].COMM_WORLD.Barrier()
+
+
+def die(trainer, how="kill"):
+    """Die now, or within the next refresh: half-way through its copy, or at its checksum."""
+
+    def copy_half(work, items, nbytes):
+        for item in items[: len(items) // 2]:
+            work(item)
+        _signal_self("SIGKILL")
+
+    if how == "copy":
+        parallel.for_each = copy_half
+    elif how == "checksum":
+        _around(memory, "_checksum", after=lambda: _signal_self("SIGKILL"))
+    elif how == "raise":
+        raise ZeroDivisionError("the job's own bug")
+    else:
+        _signal_self("SIGKILL")
 
 
 def full(trainer):

@@ -23,15 +23,20 @@ QUICK = [
     ("rank_hangs.sleep", 2),
     ("final_save_fails.failing_fsync", 2),
     ("sigterm_to_every_process", 2),
+    ("restart_with_state_in_memory.kill", None),
+    ("sigterm_within_a_long_iteration", 2),
 ]
 # These depend most on the moment, or the bit, that is drawn.
 REPEATS = {
     "kill_all": 6,
+    "crashes_at_random": 10,  # Each has five, alone and on two ranks: 100 in all.
+    "rank_dies_with_state_in_memory.kill": 2,
     "kill_one_rank": 6,
     "bit_flips_anywhere": 6,
     "two_signals_at_once": 4,
     "sigterm_with_256_mib": 10,
 }
+ON_TWO_RANKS = {"sigterm_with_256_mib", "crashes_at_random"}
 
 
 def long_setting():
@@ -41,7 +46,7 @@ def long_setting():
             if name not in SEVERAL_RANKS | {"other_world_size"}:
                 yield name, None, repeat
             sizes = [2, 2, 2, 2, 3, 4] + [1] * (name not in SEVERAL_RANKS)
-            yield name, 2 if name == "sigterm_with_256_mib" else draw.choice(sizes), repeat
+            yield name, 2 if name in ON_TWO_RANKS else draw.choice(sizes), repeat
 
 
 def trials():

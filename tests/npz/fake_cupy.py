@@ -15,6 +15,7 @@ def make(eager):
     """Returns a new module to stand in ``sys.modules["cupy"]``."""
     cupy = types.ModuleType("cupy")
     cupy.pinned, cupy.temporaries = [], []
+    cupy.registered = {}
     devices, entered = [0], []
 
     class Device:
@@ -77,6 +78,10 @@ def make(eager):
             self.bytes, self.device_id = numpy.full(size, 0xEE, "u1"), devices[-1]
             cupy.pinned.append(self)
 
+    def host_register(address, size, flags):
+        assert type(address) is int and not cupy.registered
+        cupy.registered[address] = size
+
     class MemoryPointer:
         def __init__(self, array):
             self.array = array
@@ -94,6 +99,7 @@ def make(eager):
             assert stream.device_id == array.device.id == devices[-1]
             assert stream not in defaults.values(), "copies need a stream of their own"
             offsets = [(address - p.bytes.ctypes.data, p.bytes.size) for p in cupy.pinned]
+            offsets += [(address - start, room) for start, room in cupy.registered.items()]
             assert any(0 <= at <= room - size for at, room in offsets), "the memory is not pinned"
             stream.queue(lambda: move(array.memory.ctypes.data))
 
@@ -138,6 +144,9 @@ def make(eager):
     cupy.finish = lambda: [stream.synchronize() for stream in defaults.values()]
     cupy.cuda = types.SimpleNamespace(
         Stream=Stream,
+        runtime=types.SimpleNamespace(
+            hostRegister=host_register, hostUnregister=cupy.registered.pop
+        ),
         get_current_stream=get_current_stream,
         PinnedMemory=PinnedMemory,
         PinnedMemoryPointer=lambda memory, offset: memory.bytes[offset:].data,

@@ -1,5 +1,6 @@
 """The order of the CUDA pipeline's copies and waits, against a stand-in for CuPy."""
 
+import contextlib
 import io
 import sys
 
@@ -10,6 +11,9 @@ from npz import fake_cupy
 from chainer_ext._npz import arrays, background, cuda, writer
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
+from chainer_ext._store import memory
+from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import SaveOptions
 
 CHUNK = 1024
 VALUES = numpy.arange(1, 2311, dtype="f4").reshape(3, 10, 77)
@@ -57,7 +61,7 @@ def test_a_save_has_the_results_of_the_work_queued_on_each_device(cupy, layout):
     write_npz(file, state_on(cupy, layout))
     file.seek(0)
     assert_is_the_state(numpy.load(file))
-    assert [(memory.bytes.size, memory.device_id) for memory in cupy.pinned] == [(2 * CHUNK, 1)]
+    assert [(pinned.bytes.size, pinned.device_id) for pinned in cupy.pinned] == [(2 * CHUNK, 1)]
 
 
 @layouts
@@ -66,6 +70,35 @@ def test_a_background_save_is_staged_in_one_reused_pinned_buffer(cupy, layout):
     for _ in range(2):
         assert_is_the_state(background.submit(state_on(cupy, layout), dict).result())
     assert len(cupy.pinned) == 1
+
+
+def hold(shared, state):
+    copies = shared.copy(state)
+    shared.publish(memory.HeldState("", copies, Record("run", 0), SaveOptions("")))
+    return copies, memory.read(*shared.descriptors)
+
+
+@layouts
+def test_shared_memory_is_pinned_while_it_is_in_use(cupy, layout):
+    with contextlib.closing(memory.SharedMemory()) as shared:
+        hold(shared, {"small": cupy.computed(layout("f4"), VALUES, 0)})
+        (small,) = cupy.registered.values()
+        _, held = hold(shared, {"grown": numpy.ones(200_000), **state_on(cupy, layout)})
+        assert held.arrays.pop("grown").all()
+        assert_is_the_state(held.arrays)
+        assert sum(cupy.registered.values()) > small
+    assert not cupy.registered and not cupy.pinned
+
+
+def test_memory_that_cuda_will_not_pin_gives_way_to_a_private_buffer(cupy):
+    def refuse(*args):
+        raise RuntimeError("cudaErrorNotSupported")
+
+    cupy.cuda.runtime.hostRegister = refuse
+    with contextlib.closing(memory.SharedMemory()) as shared:
+        copies, held = hold(shared, state_on(cupy, LAYOUTS["c"]))
+    assert_is_the_state(copies)
+    assert held is None and len(cupy.pinned) == 1
 
 
 @layouts
