@@ -104,9 +104,9 @@ def _costs_table(tables):
     def rows_of(state):
         for name, paid in cells[state["title"]].items():
             if "pause" in paid:
-                yield name, *(paid.get(column, "") for column in ("pause", "kill", "resume"))
+                yield name, *(paid.get(column, "") for column in ("kill", "pause", "resume"))
 
-    header = ["", "Pause for each save", "Work lost to a kill", "Time to resume"]
+    header = ["", "Work lost to a kill", "Pause for each save", "Time to resume"]
     return _list_table(header, [{"title": state} for state in cells], rows_of)
 
 

@@ -1,5 +1,7 @@
 """The rows that need a CUDA device."""
 
+import contextlib
+
 import contenders as c
 import cupy
 import cupyx
@@ -9,6 +11,7 @@ from contenders import CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
 
 from chainer_ext._state.generators import CudaSeeds
+from chainer_ext._store.memory import SharedMemory
 
 PINNED = "pinned device-to-host copy"
 
@@ -33,6 +36,17 @@ def gpu(setting):
         f"{name}: pause for a background save, 256 MiB",
         "ms",
         setting.interleave(turns, 15),
+        ratio("ours / pinned copy", OURS, PINNED, at_most=1.2),
+    )
+    shared = SharedMemory()
+    turns[OURS] = lambda: measure.milliseconds(shared.copy, on_device)
+    with contextlib.closing(shared):
+        samples = setting.interleave(turns, 15)
+    assert shared.is_usable, "CUDA would not pin the shared memory."
+    yield table(
+        f"{name}: copy into shared memory, 256 MiB",
+        "ms",
+        samples,
         ratio("ours / pinned copy", OURS, PINNED, at_most=1.2),
     )
     everyone = {OURS: ours, PLAIN: c.plain(on_host), CHAINER_STORED: stock}

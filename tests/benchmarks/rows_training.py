@@ -2,20 +2,22 @@
 
 import functools
 import json
-import os
+import math
 import random
 import resource
-import signal
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
 import chainer
 import contenders as c
 import measure
 import numpy
+import psutil
 import workloads
 from contenders import CHAINER, CHAINER_STORED, OURS, PLAIN
 from measure import ratio, table
@@ -27,9 +29,10 @@ from chainer_ext._steering.command import Command
 from chainer_ext._steering.file.reconcile import revision_id
 from chainer_ext._steering.file.render import Renderer
 from chainer_ext._steering.journal import Journal
-from chainer_ext._store import catalog
+from chainer_ext._store import catalog, memory
 
 MANAGER, STOCK = "Manager", "extensions.snapshot"
+SMALL, RESNET = "10 MB", "ResNet-50 with Adam"
 # A square layer of this width makes 10 MB with Adam's two moments.
 WIDTH = 912
 
@@ -45,14 +48,15 @@ def _ten_megabytes(setting):
 
 def costs(setting):
     if setting.rehearsal:
-        clocks.SHORTEST_SECONDS = 0.05
-    yield from _costs(setting, "10 MB", _ten_megabytes(setting), 5)
-    yield from _costs(setting, "ResNet-50 with Adam", workloads.resnet_with_adam(setting), 1)
+        clocks.SHORTEST_SECONDS, clocks.SHORTEST_REFRESH_SECONDS = 0.2, 0.01
+    yield from _costs(setting, SMALL, _ten_megabytes(setting), 5)
+    yield from _costs(setting, RESNET, workloads.resnet_with_adam(setting), 1)
 
 
 def _costs(setting, state, optimizer, slow_rounds):
     """Yields what a user pays for one state: for each save, for a kill, and for a resume."""
     out, path = setting.folder / "out", setting.folder / "state"
+    auto = _train_with_auto(optimizer, out)
     updater = workloads.trainer_for(optimizer, out, 1).updater
     arrays = {
         k: a for k, a in workloads.state_of(updater).items() if a.dtype.kind == "f" and a.ndim
@@ -75,18 +79,20 @@ def _costs(setting, state, optimizer, slow_rounds):
     turns[f"{STOCK}, uncompressed"] = c.saving(
         c.Contender(lambda path: chainer.serializers.save_npz(str(path), updater, False)), path
     )
-    pauses, seconds_a_save, auto = _train_with_auto(optimizer, out)
-    pauses = {MANAGER: pauses, **setting.interleave(turns, 3, few={STOCK: slow_rounds})}
+    pauses = {MANAGER: auto.pauses, **setting.interleave(turns, 3, few={STOCK: slow_rounds})}
     yield {**table(f"{state}: pause for each save", "ms", pauses), "pays": [state, "pause"]}
 
-    shortest = max(auto["size"] / clocks.BYTES_PER_SECOND, clocks.SHORTEST_SECONDS)
+    shortest = max(auto.size / clocks.BYTES_PER_SECOND, clocks.SHORTEST_SECONDS)
     lost = {
         name: [max(statistics.median(samples) / 1e3 / clocks.SHARE_OF_TIME, shortest) / 2]
         for name, samples in pauses.items()
     }
-    lost[MANAGER] = [auto["interval"] / 2]
-    title = f"{state}: mean work lost to a kill, computed as half the interval"
-    yield {**table(title, "s", lost), "pays": [state, "kill"]}
+    lost[MANAGER] = [auto.work_lost]
+    title = f"{state}: mean work lost to a kill, computed from the intervals"
+    yield {
+        **table(title, "s", lost, ratio("Manager, s", MANAGER, at_most=2.5)),
+        "pays": [state, "kill"],
+    }
 
     def resume(folder):
         trainer = workloads.trainer_for(optimizer, folder, 10)
@@ -105,12 +111,24 @@ def _costs(setting, state, optimizer, slow_rounds):
     title = f"{state}: resume from the page cache"
     yield {**table(title, "ms", samples, against_floor), "pays": [state, "resume"]}
 
-    left = {MANAGER: [100 * (1 - seconds_a_save / auto["interval"])]}
+    left = {MANAGER: [100 * (1 - auto.share_of_time)]}
     yield table(
         f"{state}: throughput with the trigger auto",
         "%",
         left,
         ratio("of that with no snapshots, %", MANAGER, at_least=99),
+    )
+    yield table(
+        f"{state}: written to the disk with the trigger auto",
+        "MB/s",
+        {MANAGER: [round(auto.bytes_a_second / 1e6, 1)]},
+        ratio("MB a second", MANAGER, at_most=2),
+    )
+    yield table(
+        f"{state}: extra memory with the trigger auto",
+        "MiB",
+        {MANAGER: [auto.extra_mib]},
+        ratio("beyond one copy of the state, MiB", MANAGER, at_most=64),
     )
 
     def interrupted():
@@ -126,82 +144,71 @@ def _costs(setting, state, optimizer, slow_rounds):
     )
 
 
-def _train_with_auto(optimizer, out, saves=3):
-    """Returns the pauses in ms, the seconds that a save took from the run, and auto's choice.
+class _Auto(NamedTuple):
+    """What a training with the trigger "auto" pays, once its first saves are over."""
 
-    Those seconds are all the time between iterations, and all other threads' processor time.
-    """
-    began, ended, files = [], [], set()
-    newest = out / "trainer_snapshot.npz"
+    pauses: list  # In ms, for each refresh or save but the first.
+    size: int
+    work_lost: float
+    share_of_time: float
+    bytes_a_second: float
+    extra_mib: float
 
-    def other_threads():
-        return time.process_time() - time.thread_time()
+
+def _train_with_auto(optimizer, out, saves=4):
+    """Trains until it has saved so many times, and sets what it paid against auto's intervals."""
+    newest, copies, files, written = out / "trainer_snapshot.npz", [], set(), []
+    clock = SimpleNamespace(step_ended=None, keeper_bytes=0)
+
+    class Watched(memory.SharedMemory):
+        def copy(self, arrays):
+            copies.append(SimpleNamespace(began=time.perf_counter(), pause=None, cost=0.0))
+            return super().copy(arrays)
+
+        def publish(self, state):
+            super().publish(state)
+            copies[-1].torn = time.perf_counter() - copies[-1].began
+            copies[-1].is_save = state.options.on_held is None
 
     def step(iteration):
-        began.append((time.perf_counter(), other_threads()))
+        began, others = time.perf_counter(), time.process_time() - time.thread_time()
         time.sleep(0.05)
-        if newest.exists():
+        if copies:  # The last copy is charged the time between steps, and other threads' time.
+            gap, last = began - clock.step_ended, copies[-1]
+            last.pause = last.pause or gap
+            last.cost += gap + time.process_time() - time.thread_time() - others
+        if not background.is_busy() and newest.exists():
             files.add(newest.stat().st_mtime_ns)
-        ended.append(time.perf_counter())
+        if iteration == 0 or len(files) >= saves:
+            written.append(psutil.Process().io_counters().write_bytes)
+            clock.keeper_bytes = sum(it.memory_info().rss for it in psutil.Process().children())
+        clock.step_ended = time.perf_counter()
 
-    def stop(trainer):
-        return len(files) >= saves
+    def train():
+        updater = workloads.Updater(optimizer, step)
+        trainer = chainer.training.Trainer(updater, lambda _: len(files) >= saves, str(out))
+        with mock.patch.object(memory, "SharedMemory", Watched), chainer_ext.Manager("b", trainer):
+            trainer.run()
 
-    trainer = chainer.training.Trainer(workloads.Updater(optimizer, step), stop, str(out))
-    with chainer_ext.Manager("bench", trainer):
-        trainer.run()
+    growth = measure.growth_of_peak(train)
     auto = catalog.examine(str(newest)).record.notes["auto"]
     measure.remove(out)
-    gaps = sorted(start - end for (start, _), end in zip(began[1:], ended))
-    lost = sum(gaps) + began[-1][1] - began[0][1]
-    return [gap * 1e3 for gap in gaps[-saves:]], lost / saves, auto
-
-
-def kills(setting):
-    """Ten minutes of training at its real scale, killed at five random moments."""
-    iterations, count, seconds = setting.scaled((6000, 5, 0.1), (20, 1, 0.05))
-    job = [sys.executable, Path(__file__).with_name("killed_job.py")]
-    out, unbroken = setting.folder / "out", setting.folder / "unbroken"
-    log = out.with_suffix(".steps")
-
-    def steps():
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        return [tuple(map(float, line.split())) for line in lines]
-
-    width = setting.scaled(WIDTH, 4)
-    launcher = [sys.executable, "-m", "chainer_ext", "run", "--restarts", count, "--"]
-    command = [*launcher, *job, out, iterations, seconds, width]
-    draw, began, killed = random.Random(0), time.monotonic(), {}
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
-        for moment in sorted(draw.uniform(0, iterations * seconds) for _ in range(count)):
-            time.sleep(max(began + moment - time.monotonic(), 0))
-            while process.poll() is None and (not steps() or steps()[-1][0] in killed):
-                time.sleep(0.05)
-            assert process.poll() is None, "The job ended before its last kill."
-            pid = steps()[-1][0]
-            os.kill(int(pid), signal.SIGKILL)
-            killed[pid] = time.monotonic()
-    took = time.monotonic() - began
-    assert process.returncode == 0
-    subprocess.run(list(map(str, [*job, unbroken, iterations, 0, width])), check=True)
-    weights = {path.with_suffix(".weights").read_text() for path in (out, unbroken)}
-    assert len(weights) == 1, "It did not end with the unbroken run's weights."
-    rows = steps()
-    breaks = [(last, first) for last, first in zip(rows, rows[1:]) if last[0] != first[0]]
-    # Each iteration counts once, for the time that it really took: a busy machine stretches it.
-    useful = sum({iteration: end - start for _, iteration, start, end in rows}.values())
-    title = "10 MB, killed about every 2 minutes, under run --restarts"
-    yield table(
-        f"{title}: useful share of the time",
-        "%",
-        {MANAGER: [100 * useful / took]},
-        ratio("ending with the unbroken weights, %", MANAGER, at_least=95),
+    del copies[0]  # It also gets the buffer's pages.
+    interval = auto["interval"]
+    refresh_interval = min(auto["refresh_interval"], interval)
+    save = statistics.median(copy.cost for copy in copies if copy.is_save)
+    refresh = statistics.median([copy.cost for copy in copies if not copy.is_save] or [0])
+    refreshes = math.ceil(interval / refresh_interval) - 1
+    # A kill between the start of a copy and the end of its checksum finds only the last save.
+    torn = statistics.median(copy.torn for copy in copies) / refresh_interval
+    return _Auto(
+        pauses=[copy.pause * 1e3 for copy in copies],
+        size=auto["size"],
+        work_lost=(1 - torn) * refresh_interval / 2 + torn * interval / 2,
+        share_of_time=(save + refreshes * refresh) / interval,
+        bytes_a_second=(written[-1] - written[0]) / saves / interval,
+        extra_mib=growth + (clock.keeper_bytes - auto["size"]) / measure.MIB,
     )
-    each = {
-        "work trained again": [(last[1] + 1 - first[1]) * seconds for last, first in breaks],
-        "from the kill to the next iteration": [b[2] - killed[a[0]] for a, b in breaks],
-    }
-    yield table(f"{title}: each kill", "s", each, *(ratio(f"{name}, s", name) for name in each))
 
 
 def long_log(setting):

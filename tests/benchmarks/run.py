@@ -26,7 +26,8 @@ import harness
 # Each row runs in a process of its own: its module, its function, and its number of ranks.
 ROWS = {
     "costs": ("rows_training", "costs", None),
-    "kills": ("rows_training", "kills", None),
+    "lost": ("rows_kills", "lost", None),
+    "kills": ("rows_kills", "kills", None),
     "long-log": ("rows_training", "long_log", None),
     "status": ("rows_training", "status", None),
     "save": ("rows_files", "save", None),
@@ -49,7 +50,7 @@ PEERS = ["torch", "safetensors", "orbax-checkpoint"]
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    option("--rows", nargs="+", choices=ROWS, help="default: all but gpu and kills (ten minutes)")
+    option("--rows", nargs="+", choices=ROWS, help="default: all but gpu, lost and kills")
     option("--dir", default="build", help="a folder on the disk to measure (default: build)")
     option("--json", type=Path, help="where every sample goes (default: DIR/benchmark.json)")
     option("--docs", type=Path, help="also refresh these rows in this manual: docs")
@@ -57,7 +58,7 @@ def parse():
     option("--rehearse", action="store_true", help="tiny inputs, to see that the rows run")
     option("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    left_out = ["gpu"] if options.rehearse else ["gpu", "kills"]
+    left_out = ["gpu"] if options.rehearse else ["gpu", "lost", "kills"]
     options.rows = options.rows or [row for row in ROWS if row not in left_out]
     return options
 

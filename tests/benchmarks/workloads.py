@@ -31,6 +31,14 @@ def as_link(arrays):
     return link
 
 
+def resnet():
+    model = chainer.links.ResNet50Layers(pretrained_model=None)
+    for param in model.params():
+        if param.ndim == 4:  # Chainer leaves these for the pretrained weights to fill.
+            chainer.initializers.HeNormal()(param.array)
+    return model
+
+
 def resnet_with_adam(setting):
     """Returns Adam on a ResNet-50 after one real step, so that its moments are real."""
     numpy.random.seed(0)
@@ -38,10 +46,7 @@ def resnet_with_adam(setting):
         model, batch = chainer.links.Linear(8, 10), numpy.ones((2, 8), "f4")
         scores = model(batch)
     else:
-        model = chainer.links.ResNet50Layers(pretrained_model=None)
-        for param in model.params():
-            if param.ndim == 4:  # Chainer leaves these for the pretrained weights to fill.
-                chainer.initializers.HeNormal()(param.array)
+        model = resnet()
         batch = numpy.random.standard_normal((2, 3, 224, 224)).astype("f4")
         scores = model(batch, layers=["fc6"])["fc6"]
     optimizer = chainer.optimizers.Adam().setup(model)
