@@ -71,7 +71,11 @@ class Seen(list):
     """A list of what a test observes. No snapshot holds it, so it does not go back with a run."""
 
 
-walk.OPAQUE += (Seen,)
+class SeenDict(dict):
+    """The same as a dict."""
+
+
+walk.OPAQUE += (Seen, SeenDict)
 
 
 # Acting on it

@@ -1,8 +1,8 @@
 """Whatever happens to a run, it ends as an unbroken one does that is given its ``history``.
 
-Each sequence is a few launches in real processes, with random commands, rollbacks, signals, kills,
-forgotten resumes and resumes from older files. ``CHAINER_EXT_HISTORIES=long`` runs 300 of them, and
-``CHAINER_EXT_HISTORY_SEED`` moves their seeds.
+Each sequence is a few launches of one kind of loop in real processes, with random commands,
+rollbacks, NaN, signals, kills, lost disks, forgotten resumes and resumes from older files.
+``CHAINER_EXT_HISTORIES=long`` runs 300 of them, and ``CHAINER_EXT_HISTORY_SEED`` moves their seeds.
 """
 
 import contextlib
@@ -12,9 +12,11 @@ import multiprocessing
 import os
 import pkgutil
 import random
+import shutil
 import signal
 import sys
 
+import numpy
 import pytest
 from commands import history_job
 
@@ -24,7 +26,7 @@ from chainer_ext import cli
 
 LONG = os.environ.get("CHAINER_EXT_HISTORIES") == "long"
 FIRST = int(os.environ.get("CHAINER_EXT_HISTORY_SEED", 0))
-ALONE, ON_TWO_RANKS = (280, 20) if LONG else (3, 1)
+ALONE, ON_TWO_RANKS = (280, 20) if LONG else (4, 1)
 
 # Each launch is forked from a process that has imported these, which saves most of its time.
 MODULES = [
@@ -41,7 +43,13 @@ class Story:
         self.cwd, self.out, self.ranks = cwd, cwd / "result", ranks
         self.out.mkdir(parents=True)
         self.random = random.Random(seed)
-        self.plans, self.marks = [], 0
+        self.plans, self.marks, self.has_lost_disk = [], 0, False
+        self.script = {
+            "loop": ["managed", "plain", "managed", "hooked"][seed % 4],
+            "style": "chainermn" if ranks else "alone",
+            "mirror": self.random.choice([None, "mirror"]),
+            "nan_at": self.random.choice([None, self.random.randrange(1, 25)]),
+        }
 
     def line(self):
         pick, self.marks = self.random, self.marks + 1
@@ -65,6 +73,10 @@ class Story:
     def step(self):
         """Perhaps queue some commands, and then make a launch that is likely to end badly."""
         pick = self.random
+        if self.script["mirror"] and pick.random() < 0.3:
+            shutil.rmtree(self.out)
+            self.plans.append("the disk is lost")
+            self.has_lost_disk = True
         for _ in range(pick.choice([0, 0, 1, 2])):
             history_job.append(self.out / "commands", self.line())
         events = [[pick.randrange(1, 25), self.line()] for _ in range(pick.randrange(6))]
@@ -73,12 +85,13 @@ class Story:
             events.append([pick.randrange(1, 25), end])
         start = pick.choice([None] * 5 + ["forget", "older"])
         if start == "older":
-            start = pick.choice([None, *map(str, sorted(self.out.glob("older/*.npz")))])
+            files = [*self.out.glob("older/*.npz"), *self.out.glob("snapshot_step*.npz")]
+            files += self.out.glob("earlier_runs/*/*snapshot*.npz")
+            start = pick.choice([None, *map(str, sorted(files))])
         self.launch(start, events, pick.randrange(1, 200) if end == "in a call" else None)
 
     def launch(self, start=None, events=(), kill_in=None):
-        style = "chainermn" if self.ranks else "alone"
-        plan = {"style": style, "start": start, "events": events, "kill_in": kill_in}
+        plan = {**self.script, "start": start, "events": events, "kill_in": kill_in}
         self.plans.append(plan)
         may_be_killed = kill_in or any(action == "SIGKILL" for _, action in events)
         for path in self.cwd.glob("final.*"):
@@ -102,11 +115,21 @@ class Story:
             assert cli.main(["history", str(self.out)]) == 0
         return output.getvalue()
 
+    def results(self):
+        """Return Persist's rows and the best model."""
+        found = {"rows": [path.read_text() for path in self.out.glob("model/training_info.jsonl")]}
+        for path in [*self.out.glob("best.npz"), *self.out.glob("model/*_state.npz")]:
+            with numpy.load(path, allow_pickle=True) as file:
+                keys = [key for key in file if not key.startswith("_chainer_ext/")]
+                found.update({f"{path.name}/{key}": repr(file[key].tolist()) for key in keys})
+        return found
+
     def check_responses(self):
         """No mark has run twice, and each rollback was answered at its target."""
         path = self.cwd / "marks.0"
         marks = path.read_text().split() if path.exists() else []
-        assert len(marks) == len(set(marks)), self.plans
+        # The mirror follows the journal only within a second.
+        assert self.has_lost_disk or len(marks) == len(set(marks)), self.plans
         path = self.out / "commands"
         for entry in json.loads(path.read_text()) if path.exists() else []:
             response, target = entry["response"], entry["request"]["body"]
@@ -127,8 +150,7 @@ def check(tmp_path, seed, ranks=None):
     print(*story.plans, story.history(), sep="\n")
     harness.assert_identical(harness.finals(story.cwd), harness.finals(unbroken.cwd))
     assert unbroken.history() == story.history()
-    rows = [(one.out / "model/training_info.jsonl").read_text() for one in (story, unbroken)]
-    assert rows[0] == rows[1]
+    assert story.results() == unbroken.results()
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ALONE))

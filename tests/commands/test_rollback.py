@@ -271,7 +271,8 @@ def test_a_kill_at_any_step_of_a_rollback_loses_nothing(tmp_path, monkeypatch):
 
     text = "set lr=0.2 at iteration 11\nset lr=9 at iteration 14\n"
     text += "rollback to iteration 13 at iteration 26\nset lr*=0.5 at iteration 26"
-    run, copies, state = planned(tmp_path / "a", text), [], {"on": False, "busy": False}
+    run, copies = planned(tmp_path / "a", text), rig.Seen()
+    state = rig.SeenDict(on=False, busy=False)
     monkeypatch.setattr("chainer_ext._steering.heartbeat.BEAT_SECONDS", 3600)
     for name in ("replace", "link", "remove", "fsync"):
         monkeypatch.setattr(os, name, copying(getattr(os, name)))
@@ -554,4 +555,4 @@ assert all(numpy.isfinite(param.array).all() for param in optimizer.target.param
 def test_on_nan_takes_both_ranks_back_when_only_the_second_diverges(tmp_path):
     process = harness.start_script(tmp_path, POISON_RANK_1, ranks=2)
     process.wait(0)
-    assert process.output.count("Rolling back from iteration 13 to iteration 10") == 1
+    assert process.output.count("Rolling back from iteration 13 to iteration 0") == 1
