@@ -11,6 +11,7 @@ import chainer
 from chainer.backends import cuda
 
 from chainer_ext._chainer.patches import patch_attribute
+from chainer_ext._npz.cuda import device_count
 from chainer_ext._state.generators import CudaSeeds
 
 SWITCH = "CHAINER_EXT_NO_CUDA_RESEED"
@@ -53,8 +54,7 @@ class CudaRandom:
         # A resumed model may move to its GPU only in the first update, so the saved devices count
         # too, unless the run has been given other ones.
         devices = self._seeds.devices
-        count = cuda.cupy.cuda.runtime.getDeviceCount() if cuda.cupy.cuda.is_available() else 0
-        if not set(in_use) <= set(devices) or max(devices, default=0) >= count:
+        if not set(in_use) <= set(devices) or max(devices, default=0) >= device_count():
             devices = in_use
         self._seeds.use([*devices, *sorted(generators.keys() - devices)])
         self._situation = (*situation[:2], self._seeds.base)

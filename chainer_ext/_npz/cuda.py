@@ -30,6 +30,17 @@ def is_cuda(value: object) -> bool:
     return isinstance(kind, type) and isinstance(value, kind)
 
 
+def device_count() -> int:
+    """Says how many GPUs can be used. That is 0 if the program has not imported CuPy."""
+    cupy = sys.modules.get("cupy")
+    if cupy is None:
+        return 0
+    try:
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except RuntimeError:  # Before CuPy 14, `is_available` raises this too if there is no driver.
+        return 0
+
+
 def pinned_bytes(nbytes: int, device: Any) -> numpy.ndarray:
     """Allocates page-locked host memory, which is freed with its last view."""
     cuda = sys.modules["cupy"].cuda
@@ -47,7 +58,7 @@ def download(array: Array) -> Iterator[memoryview]:
         arriving = None
         for index, block in enumerate(blocks(array, _CHUNK_BYTES // array.itemsize)):
             host = chunks[index % 2][: block.nbytes]
-            with array.device, stream:
+            with _current(array.device, stream):
                 _start_download(block, host, stream)
                 started = stream.record(), host
             if arriving:
@@ -69,7 +80,7 @@ def download_all(pairs: Iterable[tuple[Array, numpy.ndarray]]) -> None:
             device = group[0][0].device
             stream = _stream_after_compute(device)
             waits.callback(stream.synchronize)
-            with device, stream:
+            with _current(device, stream):
                 for array, host in group:
                     most = array.size if array.flags.c_contiguous else _CHUNK_BYTES // host.itemsize
                     for block, part in zip(blocks(array, most), blocks(host, most)):
@@ -86,7 +97,7 @@ def upload(out: Array, fill: Callable[[numpy.ndarray], None], most_items: int) -
     """
     cupy = sys.modules["cupy"]
     stream = _stream_after_compute(out.device)
-    with _two_chunks(out.device, stream) as chunks, out.device, stream:
+    with _two_chunks(out.device, stream) as chunks, _current(out.device, stream):
         sent: list[Any] = [None, None]
         for index, block in enumerate(blocks(out, most_items)):
             side = index % 2
@@ -132,6 +143,19 @@ def _stream_after_compute(device: Any) -> Any:
         stream = _streams[device.id]
         stream.wait_event(cuda.get_current_stream().record())
     return stream
+
+
+@contextlib.contextmanager
+def _current(device: Any, stream: Any) -> Iterator[None]:
+    """Makes a device and its stream current for the block."""
+    with device:
+        # Leaving `with stream` would undo the script's own `Stream.use()`.
+        earlier = sys.modules["cupy"].cuda.get_current_stream()
+        stream.use()
+        try:
+            yield
+        finally:
+            earlier.use()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ def make(eager):
     """Returns a new module to stand in ``sys.modules["cupy"]``."""
     cupy = types.ModuleType("cupy")
     cupy.pinned, cupy.temporaries = [], []
-    devices, entered = [0], []
+    devices, entered, current = [0], [], {}
+    cupy.driver_error = None
 
     class Device:
         def __init__(self, id):
@@ -42,11 +43,18 @@ def make(eager):
             self.eager = eager and non_blocking
 
         def __enter__(self):
-            assert self.device_id == devices[-1], "the stream belongs to another device"
-            entered.append(self)
+            entered.append(self.use())
 
         def __exit__(self, *error):
+            # As in CuPy, this goes back to the enclosing block's stream, and forgets any `use`.
             entered.pop()
+            own = [stream for stream in entered if stream.device_id == self.device_id]
+            current[self.device_id] = own[-1] if own else defaults[self.device_id]
+
+        def use(self):
+            assert self.device_id == devices[-1], "the stream belongs to another device"
+            current[self.device_id] = self
+            return self
 
         def queue(self, action):
             self.work.append(action)
@@ -69,8 +77,12 @@ def make(eager):
             defaults[number] = Stream()
 
     def get_current_stream():
-        own = [stream for stream in entered if stream.device_id == devices[-1]]
-        return own[-1] if own else defaults[devices[-1]]
+        return current.get(devices[-1], defaults[devices[-1]])
+
+    def count_devices():
+        if cupy.driver_error:
+            raise RuntimeError(cupy.driver_error)
+        return len(defaults)
 
     class PinnedMemory:
         def __init__(self, size, flags=0):
@@ -138,6 +150,8 @@ def make(eager):
     cupy.finish = lambda: [stream.synchronize() for stream in defaults.values()]
     cupy.cuda = types.SimpleNamespace(
         Stream=Stream,
+        is_available=lambda: count_devices() > 0,  # It raises, as before CuPy 14.
+        runtime=types.SimpleNamespace(getDeviceCount=count_devices),
         get_current_stream=get_current_stream,
         PinnedMemory=PinnedMemory,
         PinnedMemoryPointer=lambda memory, offset: memory.bytes[offset:].data,

@@ -2,14 +2,18 @@
 
 import io
 import sys
+import types
 
 import numpy
 import pytest
 from npz import fake_cupy
 
+import rig
+from chainer_ext._chainer import cuda_random
 from chainer_ext._npz import arrays, background, cuda, writer
 from chainer_ext._npz.reader import Archive
 from chainer_ext._npz.writer import write_npz
+from chainer_ext._state import codec
 
 CHUNK = 1024
 VALUES = numpy.arange(1, 2311, dtype="f4").reshape(3, 10, 77)
@@ -100,3 +104,24 @@ def test_the_next_chunk_is_on_its_way_while_the_host_has_this_one(cupy):
     assert stream.eager or stream.done == 2
     pieces.close()
     assert stream.done == 3
+
+
+def test_a_script_stays_on_the_stream_that_it_chose_with_use(cupy):
+    array, file = cupy.computed(LAYOUTS["strided"]("f4"), VALUES, 0), io.BytesIO()
+    own = cupy.cuda.Stream().use()
+    write_npz(file, {"a": array})
+    assert cupy.cuda.get_current_stream() is own
+    background.submit({"a": array}, len).result()
+    assert cupy.cuda.get_current_stream() is own
+    with Archive(file) as archive:
+        archive.read_many({"a": array})
+    assert cupy.cuda.get_current_stream() is own
+
+
+def test_with_cupy_and_no_driver_a_run_on_the_cpu_resumes(cupy, tmp_path, monkeypatch):
+    assert cuda.device_count() == 2
+    cupy.driver_error = "cudaErrorInsufficientDriver"
+    cupy.random = types.SimpleNamespace(_generator=types.SimpleNamespace(_random_states={}))
+    monkeypatch.setattr(cuda_random, "cuda", types.SimpleNamespace(available=True, cupy=cupy))
+    rig.assert_exact(tmp_path, rig.trainer, stops=[3])
+    assert codec._to_cuda(VALUES, 0) is VALUES
