@@ -20,6 +20,7 @@ from typing import Any, Callable, Generic, Iterable, Mapping
 
 import numpy
 
+from chainer_ext._npz import cuda
 from chainer_ext._state import columns, generators, walk
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
@@ -344,9 +345,9 @@ def _local_class(module: str, name: str) -> Any:
 
 
 def _to_cuda(array: Any, device: int) -> Any:
-    cupy = sys.modules.get("cupy")
-    if cupy is None or not cupy.cuda.is_available():
+    count = cuda.device_count()
+    if not count:
         return array
-    exists = device < cupy.cuda.runtime.getDeviceCount()
-    with cupy.cuda.Device(device if exists else None):
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(device if device < count else None):
         return cupy.asarray(array)
