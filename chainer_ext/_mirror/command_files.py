@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from pathlib import Path
 from typing import Mapping
@@ -29,10 +30,18 @@ def read(directory: str) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in versions(directory) if path.is_file()}
 
 
+def common_mode(directory: str) -> int:
+    """Return the permissions that all the files have."""
+    mode = 0o666
+    for path in versions(directory):
+        mode &= path.stat().st_mode
+    return mode
+
+
 def restore(directory: str, files: Mapping[str, bytes], mirror_is_ahead: bool) -> None:
     """Write the mirror's files where its journal knows more than the folder's own.
 
-    A file that is replaced is kept as ``<name>.local``.
+    A file that is replaced is kept as ``<name>.local``. Commands queued in it stay queued.
 
     Args:
         mirror_is_ahead: Whether the run went on elsewhere. Then a journal that has gone another
@@ -46,10 +55,36 @@ def restore(directory: str, files: Mapping[str, bytes], mirror_is_ahead: bool) -
         ours = journal.read_bytes() if journal.exists() else b""
         if ours.startswith(theirs) or not (mirror_is_ahead or theirs.startswith(ours)):
             continue
-        # A commands file with no journal was typed for this launch, and counts as an edit.
-        if commands.name in files and (ours or not commands.exists()):
-            _replace(commands, files[commands.name])
+        if commands.name in files:
+            own = commands.read_bytes() if commands.exists() else b""
+            text = files[commands.name]
+            queued = b"" if text.startswith(own) else _queued(own, theirs)
+            if queued is not None:
+                _replace(commands, text + queued)
         _replace(journal, theirs)
+
+
+def _queued(commands: bytes, journal: bytes) -> bytes | None:
+    """Return, as text to append, what a stale commands file asks for and ``journal`` lacks.
+
+    Returns ``None`` if the run did not write the file. It then stays, and counts as an edit.
+    """
+    try:
+        text = commands.decode("utf-8", "surrogateescape")
+        entries, end = json.JSONDecoder().raw_decode(text)
+        if not any("revision" in entry.get("request", {}) for entry in entries):
+            return None
+        new = []
+        for entry in entries:
+            request = entry.get("request", {})
+            run = request.pop("revision", "").partition("-")[0]
+            is_known = "uid" in request and request["uid"].encode() in journal
+            if run.encode() in journal and not (is_known or entry.get("response")):
+                new.append(json.dumps([entry]))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    lines = "\n".join([*new, text[end:]]).strip()
+    return f"\n{lines}\n".encode("utf-8", "surrogateescape") if lines else b""
 
 
 def _replace(path: Path, data: bytes) -> None:

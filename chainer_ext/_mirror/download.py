@@ -8,13 +8,24 @@ from typing import Callable
 
 from chainer_ext._fs import atomic, files
 from chainer_ext._log import logger
-from chainer_ext._mirror import command_files
-from chainer_ext._mirror.remote import RemoteFolder, SnapshotId
+from chainer_ext._mirror import command_files, deadlines, ownership
+from chainer_ext._mirror.remote import (
+    RESULT_PREFIX,
+    RESULTS,
+    Listing,
+    RemoteFolder,
+    SnapshotId,
+    results_of,
+)
 from chainer_ext._npz.errors import DamagedError
 from chainer_ext._store import catalog, opening
+from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.older import OlderSnapshots
 from chainer_ext._store.record import Record
 from chainer_ext._store.snapshot_store import SnapshotStore
+
+# Hidden, so that a resume never sees a snapshot before all that belongs to it has come.
+_ARRIVING, _ARRIVING_OLDER = ".from_mirror.npz", ".from_mirror.older.npz"
 
 
 def fetch_newest(
@@ -29,82 +40,103 @@ def fetch_newest(
         names_for: Returns its name, and the one that an undamaged file of that name then gets.
 
     Raises:
-        MirrorError: If the mirror cannot be reached.
+        MirrorError: If the mirror cannot be reached, or holds another run than the folder.
         DamagedError: If all its snapshots are damaged, and the folder has none that is not.
     """
-    snapshots = remote.snapshots()
-    if not snapshots:
-        return
-    own_order, own_path = -1, None
-    with contextlib.suppress(DamagedError):
-        if found := opening.open_first_undamaged(store.newest_first(), kind):
-            found.archive.close()
-            own_order, own_path = found.record.order, found.archive.name
-    damaged: list[SnapshotId] = []
-    for snapshot in snapshots:
+    remote = remote.for_folder(store.directory)
+    with deadlines.waiting_for(f"the mirror {remote.name}, to get its newest snapshot"):
+        listing = remote.listing()
+        if listing.snapshots:
+            _Download(remote, listing, store).update_folder(kind, names_for)
+
+
+class _Download:
+    """The transfers from one mirror to one folder."""
+
+    def __init__(self, remote: RemoteFolder, listing: Listing, store: SnapshotStore) -> None:
+        self._remote, self._listing, self._store = remote, listing, store
+
+    def update_folder(
+        self, kind: str, names_for: Callable[[Record], tuple[str, str | None]]
+    ) -> None:
+        remote, listing, store = self._remote, self._listing, self._store
+        own_order, own_path = -1, None
+        with contextlib.suppress(DamagedError):
+            if found := opening.open_first_undamaged(store.newest_first(), kind):
+                found.archive.close()
+                own_order, own_path = found.record.order, found.archive.name
+        if own_order > 0:  # Stock Chainer's files have the order 0, and belong to no run.
+            ownership.require_own(remote, listing, store.directory)
         # An earlier run's snapshot is no stand-in for a damaged one of the last run.
-        if snapshot.order < own_order or (damaged and snapshot.run != damaged[0].run):
-            break
-        history = remote.command_files(snapshot)
-        if history is None:
-            continue
-        is_newer = snapshot.order > own_order
-        if not is_newer or _download_newest(remote, snapshot, store, names_for, own_path):
-            command_files.restore(store.directory, history, is_newer)
-            if is_newer and not snapshot.finite:
-                _download_last_finite(
-                    remote, [s for s in snapshots if s.run == snapshot.run], store
-                )
-            return
-        damaged.append(snapshot)
-    if damaged and own_path is None:
-        raise DamagedError(
-            f"Every snapshot of the last run in the mirror {remote.name} is damaged. Restore one "
-            "from a backup, or name another mirror to start afresh."
-        )
+        snapshots = listing.of_run(listing.snapshots[0].run)
+        for at, snapshot in enumerate(snapshots):
+            if snapshot.order < own_order:
+                return
+            manifest = remote.manifest(snapshot, listing)
+            if manifest is None:
+                self._warn_of_damage(snapshot)
+            elif snapshot.order == own_order:
+                command_files.restore(store.directory, manifest.files, mirror_is_ahead=False)
+                return
+            elif record := self._snapshot(snapshot, store.path(_ARRIVING)):
+                self._results(record)
+                self._older(snapshots[at + 1 :], record)
+                command_files.restore(store.directory, manifest.files, mirror_is_ahead=True)
+                ownership.adopt(listing, store.directory)
+                name, previous = names_for(record)
+                if previous is not None and own_path == store.path(name):
+                    files.move(own_path, store.path(previous))
+                files.move(store.path(_ARRIVING), store.path(name))
+                atomic.sync_folder(store.directory)
+                source = f"{remote.name}/{snapshot.file_name()}"
+                logger.info("Downloaded %s as %s.", source, store.path(name))
+                return
+        if own_path is None:
+            raise DamagedError(
+                f"Every snapshot of the last run in the mirror {remote.name} is damaged. Restore "
+                "one from a backup, or name another mirror to start afresh."
+            )
 
+    def _older(self, snapshots: list[SnapshotId], newest: Record) -> None:
+        """Put into ``older`` the two newest that a rollback could use, if they are missing."""
+        store, path = self._store, self._store.path(_ARRIVING_OLDER)
+        present = [*store.newest_first(), *catalog.scan(store.path(catalog.OLDER))]
+        orders = {file.record.order for file in present if file.record}
+        # Oldest first, so that of two of one iteration the newer stays.
+        for snapshot in reversed([it for it in snapshots if it.finite][:2]):
+            if snapshot.order not in orders and (record := self._snapshot(snapshot, path)):
+                if Lineage.of(newest).includes(record):
+                    self._results(record)
+                    OlderSnapshots(store.directory, newest).add(path, record)
+                files.remove(path)
 
-def _download_newest(
-    remote: RemoteFolder,
-    snapshot: SnapshotId,
-    store: SnapshotStore,
-    names_for: Callable[[Record], tuple[str, str | None]],
-    own_path: str | None,
-) -> bool:
-    arriving = store.path(os.path.join(catalog.OLDER, "snapshot_from_mirror.npz"))
-    found = catalog.examine(arriving) if _download(remote, snapshot, arriving) else None
-    if found is None or found.record is None:
-        return False
-    name, previous = names_for(found.record)
-    if previous is not None and own_path == store.path(name):
-        files.move(own_path, store.path(previous))
-    files.move(arriving, store.path(name))
-    atomic.sync_folder(store.directory)
-    logger.info("Downloaded %s/%s as %s.", remote.name, snapshot.file_name(), store.path(name))
-    return True
+    def _snapshot(self, snapshot: SnapshotId, path: str) -> Record | None:
+        """Download a snapshot and return its record, or ``None`` if it is damaged."""
+        try:
+            with atomic.commit(path) as file:
+                self._remote.storage.read(snapshot.file_name(), file)
+                file.flush()
+                verified = opening.open_verified(file.name)
+                verified.archive.close()
+        except DamagedError:
+            self._warn_of_damage(snapshot)
+            return None
+        return verified.record
 
+    def _results(self, record: Record) -> None:
+        """Download the result files of a snapshot that the folder lacks."""
+        for result in results_of(record):
+            path, name = self._store.path(os.path.join(RESULTS, result)), RESULT_PREFIX + result
+            if os.path.exists(path):
+                continue
+            atomic.make_folder(os.path.dirname(path))
+            try:
+                with atomic.commit(path) as file:
+                    if not self._remote.storage.read(name, file):
+                        raise FileNotFoundError(name)
+            except FileNotFoundError:
+                logger.warning("The result file %s/%s is missing.", self._remote.name, name)
 
-def _download_last_finite(
-    remote: RemoteFolder, snapshots: list[SnapshotId], store: SnapshotStore
-) -> None:
-    """Put the newest of them whose weights are finite in ``older``, for a rollback."""
-    path = store.path(os.path.join(catalog.OLDER, "snapshot_from_mirror.npz"))
-    if any(snapshot.finite and _download(remote, snapshot, path) for snapshot in snapshots):
-        found = catalog.examine(path)
-        if found and found.record:
-            OlderSnapshots(store.directory, found.record).add(path, found.record)
-            os.remove(path)
-
-
-def _download(remote: RemoteFolder, snapshot: SnapshotId, path: str) -> bool:
-    source = f"{remote.name}/{snapshot.file_name()}"
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    try:
-        with atomic.commit(path) as file:
-            remote.download(snapshot, file)
-            file.flush()
-            opening.open_verified(file.name).archive.close()
-    except DamagedError:
+    def _warn_of_damage(self, snapshot: SnapshotId) -> None:
+        source = f"{self._remote.name}/{snapshot.file_name()}"
         logger.warning("%s is damaged, so an older snapshot is tried.", source)
-        return False
-    return True

@@ -1,37 +1,32 @@
 """The files in a mirror. ``docs/formats/mirror.rst`` describes them.
 
-No file is ever overwritten, as not every file system can do that atomically. A snapshot counts
-only once a manifest names it, and the manifest is uploaded after it.
+No whole file is ever overwritten, as not every file system can do that atomically. A snapshot
+counts only once a manifest names it, and the manifest is uploaded after it and its result files.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import importlib.util
+import io
 import json
 import os
-import posixpath
 import re
-import shutil
-from typing import Any, BinaryIO, Callable, Iterator, Mapping, NamedTuple
+from typing import Mapping, NamedTuple
 
-from chainer_ext._fs.urls import redact
-from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._mirror.storage import Storage
 from chainer_ext._store.formats import require_known_format
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import Record
 
-FORMAT = 1
+FORMAT = 2
+#: The folder beside a snapshot that holds the result files which its record names.
+RESULTS = ".chainer_ext.results"
+RESULT_PREFIX = "result-"
 
-_NAME = re.compile(r"(\d{20})-([0-9a-f]+)-(finite|nonfinite)\.(?:npz|(\d+)\.json)")
-_MARKER = "chainer_ext.mirror"
+_SNAPSHOT = re.compile(r"(\d{20})-([0-9a-f]+)-(finite|nonfinite)\.(?:npz|(\d+)\.json)")
+_CLAIM = re.compile(r"claim-(\d+)-([0-9a-f]+)-([0-9a-f]+)")
+_RESULT_ID = re.compile(r"[0-9a-f-]+")
 _SNAPSHOTS_KEPT = 2
-_CHUNK = 8 << 20
-
-
-class MirrorError(SnapshotError):
-    """The mirror cannot be read or written. The message holds no credential."""
 
 
 class SnapshotId(NamedTuple):
@@ -59,141 +54,149 @@ class SnapshotId(NamedTuple):
         return f"{stem}.npz" if manifest is None else f"{stem}.{manifest}.json"
 
 
+class Claim(NamedTuple):
+    """Says which launch of which folder may write. The greatest claim is in force."""
+
+    number: int
+    owner: str
+    launch: str
+
+    def file_name(self) -> str:
+        return f"claim-{self.number}-{self.owner}-{self.launch}"
+
+
+class Manifest(NamedTuple):
+    """What comes with a snapshot: the commands files by name, and the ids of its result files."""
+
+    files: Mapping[str, bytes]
+    results: list[str]
+
+
+class Listing:
+    """What a mirror held at one moment.
+
+    Attributes:
+        sizes: Of every file, by name.
+        manifests: Their numbers, highest first, for each snapshot that has any file.
+        snapshots: Those whose upload was completed, newest first.
+        claims: Greatest first.
+    """
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self.sizes = sizes
+        self.manifests: dict[SnapshotId, list[int]] = {}
+        for match in filter(None, map(_SNAPSHOT.fullmatch, sizes)):
+            snapshot = SnapshotId(int(match[1]), match[2], match[3] == "finite")
+            numbers = self.manifests.setdefault(snapshot, [])
+            if match[4]:
+                numbers.append(int(match[4]))
+        for numbers in self.manifests.values():
+            numbers.sort(reverse=True)
+        self.snapshots = sorted((it for it in self.manifests if self.manifests[it]), reverse=True)
+        claims = filter(None, map(_CLAIM.fullmatch, sizes))
+        self.claims = sorted((Claim(int(m[1]), m[2], m[3]) for m in claims), reverse=True)
+
+    def of_run(self, run: str) -> list[SnapshotId]:
+        return [snapshot for snapshot in self.snapshots if snapshot.run == run]
+
+
 class RemoteFolder:
-    """The folder at an fsspec URL. A method that reaches for it may raise `MirrorError`.
+    """The mirror at an fsspec URL. A method that reaches for it may raise `MirrorError`.
 
     Attributes:
         name: The URL without credentials, for messages.
     """
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    def __init__(self, url: str | os.PathLike[str], directory: str = "") -> None:
         if not isinstance(url, (str, os.PathLike)) or not os.fspath(url):
             raise TypeError("mirror must be a URL, such as 's3://bucket/run', or a path.")
         if importlib.util.find_spec("fsspec") is None:
             raise ImportError("A mirror needs fsspec. Install chainer-ext with the extra `remote`.")
         self._url = os.fspath(url)
-        self.name = redact(self._url)
+        if ":" not in self._url:  # A new connection must find the path after a `chdir` too.
+            self._url = os.path.abspath(os.path.expanduser(self._url))
+        self.storage = Storage(self._url, directory)
+        self.name = self.storage.name
+        self._results: dict[SnapshotId, list[str]] = {}
+
+    def for_folder(self, directory: str) -> RemoteFolder:
+        """Return a new connection to this mirror, for the run in ``directory``."""
+        return RemoteFolder(self._url, os.path.abspath(directory))
 
     def snapshots(self) -> list[SnapshotId]:
         """List the snapshots whose upload was completed, newest first."""
-        with self._reporting("read"):
-            files = self._list()
-            if not files:
-                self._require_reachable()
-            return sorted({key for key, manifest in files if manifest is not None}, reverse=True)
+        return Listing(self.storage.sizes()).snapshots
 
-    def command_files(self, snapshot: SnapshotId) -> dict[str, bytes] | None:
-        """Return the files in a snapshot's last readable manifest, or ``None`` if none is."""
-        with self._reporting("read"):
-            for number in reversed(self._manifests(snapshot)):
-                name = snapshot.file_name(number)
-                data = self._fs.cat_file(self._path(name))
-                try:
-                    manifest = json.loads(data)
-                    version, files = int(manifest["format"]), manifest.get("files")
-                    if version <= FORMAT:
-                        return {file: text.encode("latin-1") for file, text in files.items()}
-                except (ValueError, KeyError, TypeError, AttributeError):
-                    continue  # Its upload was cut off.
-                require_known_format(f"{self.name}/{name} has mirror format", version, FORMAT)
+    def listing(self) -> Listing:
+        """List the mirror, and create it if it is new."""
+        sizes = self.storage.sizes()
+        if not sizes:
+            self.storage.create()
+        return Listing(sizes)
+
+    def manifest(self, snapshot: SnapshotId, listing: Listing) -> Manifest | None:
+        """Return a snapshot's last readable manifest, or ``None`` if none is."""
+        for name in map(snapshot.file_name, listing.manifests[snapshot]):
+            data = io.BytesIO()
+            self.storage.read(name, data)
+            try:
+                fields = json.loads(data.getvalue())
+                version = int(fields["format"])
+                if version <= FORMAT:
+                    files = {file: text.encode("latin-1") for file, text in fields["files"].items()}
+                    return Manifest(files, list(map(str, fields.get("results", ()))))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                continue  # Its upload was cut off.
+            require_known_format(f"{self.name}/{name} has mirror format", version, FORMAT)
         return None
 
-    def download(self, snapshot: SnapshotId, file: BinaryIO) -> None:
-        """Copy a snapshot into ``file``. If it has been deleted, nothing is copied."""
-        with self._reporting("read"):
-            if (snapshot, None) in self._list():
-                with self._fs.open(self._path(snapshot.file_name()), "rb") as source:
-                    shutil.copyfileobj(source, file, _CHUNK)
-
-    def upload(self, snapshot: SnapshotId, file: BinaryIO, give_up: Callable[[], bool]) -> bool:
-        """Copy ``file`` from its start. Returns ``False`` if ``give_up`` ended that early."""
-        with self._reporting("written"):
-            files = self._list()
-            if not files:
-                self._require_reachable()
-            self._prune(files, snapshot.run)  # So that failed uploads cannot pile up.
-            file.seek(0)
-            with self._fs.open(self._path(snapshot.file_name()), "wb") as target:
-                while chunk := file.read(_CHUNK):
-                    if give_up():
-                        return False
-                    target.write(chunk)
-        return True
-
-    def commit(self, snapshot: SnapshotId, files: Mapping[str, bytes]) -> None:
+    def commit(self, snapshot: SnapshotId, manifest: Manifest, listing: Listing, mode: int) -> None:
         """Add a manifest for an uploaded snapshot, then delete what that makes obsolete."""
-        texts = {name: data.decode("latin-1") for name, data in files.items()}
-        with self._reporting("written"):
-            name = snapshot.file_name(max(self._manifests(snapshot), default=0) + 1)
-            data = json.dumps({"format": FORMAT, "files": texts}).encode()
-            self._fs.pipe_file(self._path(name), data)
-            listed = self._list()
-            for key, manifest in listed:
-                if key == snapshot and manifest is not None and key.file_name(manifest) != name:
-                    self._fs.rm_file(self._path(key.file_name(manifest)))
-            self._prune(listed, snapshot.run, committed=True)
+        texts = {name: data.decode("latin-1") for name, data in manifest.files.items()}
+        data = json.dumps({"format": FORMAT, "files": texts, "results": manifest.results}).encode()
+        earlier = listing.manifests.get(snapshot, [])
+        name = snapshot.file_name(max(earlier, default=0) + 1)
+        self.storage.write(name, io.BytesIO(data), mode)
+        self._results[snapshot] = manifest.results
+        for number in earlier:
+            self.storage.remove(snapshot.file_name(number))
+        listing = self.listing()
+        own = listing.of_run(snapshot.run)
+        last_finite = next((it for it in own if it.finite), None)
+        obsolete = [it for it in own[_SNAPSHOTS_KEPT:] if it != last_finite]
+        for old in obsolete:
+            # Manifests first, so that none is left naming a file that has gone.
+            for old_name in (*map(old.file_name, listing.manifests[old]), old.file_name()):
+                self.storage.remove(old_name)
+        self._remove_results([it for it in listing.snapshots if it not in obsolete], listing)
 
-    def _prune(
-        self, files: list[tuple[SnapshotId, int | None]], run: str, committed: bool = False
-    ) -> None:
-        """Delete a run's unfinished uploads and, after a commit, its older snapshots."""
-        own = [(key, manifest) for key, manifest in files if key.run == run]
-        kept = sorted({key for key, manifest in own if manifest is not None}, reverse=True)
-        if committed:
-            kept = [*kept[:_SNAPSHOTS_KEPT], *[key for key in kept if key.finite][:1]]
-        # Manifests first, so that none is left naming a file that has gone.
-        for key, manifest in sorted(own, key=lambda file: file[1] is None):
-            if key not in kept:
-                self._fs.rm_file(self._path(key.file_name(manifest)))
+    def remove_unfinished(self, listing: Listing, but: SnapshotId) -> None:
+        """Delete the snapshots that never got a manifest, so that they cannot pile up."""
+        for snapshot, numbers in listing.manifests.items():
+            if not numbers and snapshot != but:
+                self.storage.remove(snapshot.file_name())
 
-    def _require_reachable(self) -> None:
-        """Tell an empty mirror from one that is missing: many file systems list both as empty."""
-        root = self._path("")
-        if not root.startswith("/"):
-            self._fs.ls(root.partition("/")[0])  # A misspelt bucket must not be created.
-        parent = posixpath.dirname(root.rstrip("/"))
-        if getattr(self._fs, "local_file", False) and not self._fs.isdir(parent):
-            raise FileNotFoundError(f"{parent} is missing; mount it, or make it for a new mirror")
-        self._fs.makedirs(root, exist_ok=True)
-        self._fs.pipe_file(self._path(_MARKER), b"")
+    def _remove_results(self, kept: list[SnapshotId], listing: Listing) -> None:
+        """Delete the result files that none of these snapshots names."""
+        unnamed = {
+            name
+            for name in listing.sizes
+            if name.startswith(RESULT_PREFIX) and _RESULT_ID.fullmatch(name, len(RESULT_PREFIX))
+        }
+        for snapshot in kept:
+            if unnamed and snapshot not in self._results:
+                manifest = self.manifest(snapshot, listing)
+                self._results[snapshot] = manifest.results if manifest else []
+            unnamed -= {RESULT_PREFIX + result for result in self._results.get(snapshot, ())}
+        for name in unnamed:
+            self.storage.remove(name)
+        self._results = {it: self._results[it] for it in kept if it in self._results}
 
-    def _manifests(self, snapshot: SnapshotId) -> list[int]:
-        return sorted(n for key, n in self._list() if key == snapshot and n is not None)
 
-    def _list(self) -> list[tuple[SnapshotId, int | None]]:
-        """List our files: each one's snapshot and, if it is a manifest, its number."""
-        self._fs.invalidate_cache()
-        try:
-            paths = self._fs.ls(self._path(""), detail=False)
-        except FileNotFoundError:
-            return []
-        matches = filter(None, (_NAME.fullmatch(posixpath.basename(path)) for path in paths))
-        return [
-            (SnapshotId(int(m[1]), m[2], m[3] == "finite"), int(m[4]) if m[4] else None)
-            for m in matches
-        ]
-
-    @functools.cached_property
-    def _location(self) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
-
-        fs, root = url_to_fs(self._url)
-        return fs, root
-
-    @property
-    def _fs(self) -> Any:
-        return self._location[0]
-
-    def _path(self, name: str) -> str:
-        return posixpath.join(self._location[1], name)
-
-    @contextlib.contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except SnapshotError:
-            raise
-        except Exception as error:  # Each file system has errors of its own.
-            cause = redact(f"{type(error).__name__}: {error}", self._url)
-            # The original error, and so its traceback, may hold a credential.
-            raise MirrorError(f"The mirror {self.name} cannot be {verb} ({cause}).") from None
+def results_of(record: Record) -> list[str]:
+    """Return the ids of the result files that a snapshot names. Each is a plain file name."""
+    owners = record.notes.get("results")
+    if not isinstance(owners, dict):
+        return []
+    ids = {str(it) for named in owners.values() if isinstance(named, dict) for it in named.values()}
+    return sorted(filter(_RESULT_ID.fullmatch, ids))

@@ -8,10 +8,9 @@ import sys
 import threading
 import traceback
 
-import fsspec
 import pytest
 from commands.rig import Run
-from fsspec.implementations.local import LocalFileSystem
+from mirror.flaky import Flaky
 
 import harness
 import job
@@ -20,26 +19,8 @@ from chainer_ext import CommandsExtension, Manager, SnapshotError
 from chainer_ext._npz import background
 
 
-class Flaky(LocalFileSystem):
-    """Calls ``before_write`` with each file that it is about to write."""
-
-    cachable = False
-    before_write = staticmethod(lambda path: None)
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.rpartition("@host")[2])
-
-    def _open(self, path, mode="rb", **options):
-        if "w" in mode:
-            self.before_write(path)
-        return super()._open(path, mode, **options)
-
-
 @pytest.fixture
 def train(tmp_path):
-    fsspec.register_implementation("flaky", Flaky, clobber=True)
-
     def call(stop=None, at=None, resume=True, lose_disk=False, mirror=None):
         if lose_disk:
             shutil.rmtree(tmp_path / "out")
@@ -77,7 +58,7 @@ def test_an_empty_disk_resumes_exactly_with_its_commands(tmp_path, train):
     assert train(stop=11, lose_disk=True).began_at == 4
     harness.assert_identical(job.fingerprint(train(lose_disk=True)), unbroken)
     assert len(json.loads((tmp_path / "out/commands").read_text())) == 2
-    assert len(list((tmp_path / "mirror").iterdir())) == 5  # Two snapshots, manifests, the marker.
+    assert len(list((tmp_path / "mirror").iterdir())) == 6  # With manifests, claim and marker.
 
 
 def test_the_newest_undamaged_snapshot_of_either_place_is_taken(tmp_path, train, caplog):
@@ -104,7 +85,7 @@ def test_the_newest_undamaged_snapshot_of_either_place_is_taken(tmp_path, train,
 def test_a_fresh_start_destroys_nothing(tmp_path, train):
     train(stop=7)
     earlier = {path: path.read_bytes() for path in mirrored(tmp_path)}
-    train(stop=1, resume=False, lose_disk=True)
+    train(stop=1, resume=False)
     for stop in (2, 3, 4):
         assert train(stop=stop, lose_disk=True).began_at == stop - 1
     assert {path: path.read_bytes() for path in mirrored(tmp_path)[:-2]} == earlier
@@ -130,6 +111,8 @@ def test_a_failure_warns_and_is_tried_again_and_a_cut_off_upload_hides_nothing(
     tmp_path, train, monkeypatch, caplog
 ):
     def cut_off(path):
+        if not path.endswith(".npz"):
+            return
         with open(path, "wb") as file:
             file.write(b"PK")
         raise ConnectionError("me:hunter2 was cut off")
@@ -158,12 +141,15 @@ def test_a_mirror_that_cannot_be_reached_is_an_error(train, url):
     assert secret not in "".join(traceback.format_exception(caught.type, caught.value, caught.tb))
 
 
-def test_the_frozen_sample_resumes_and_a_newer_format_is_refused(tmp_path, train):
-    shutil.copytree(harness.FROZEN / "mirror_v1", tmp_path / "mirror")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_frozen_sample_resumes_and_a_newer_format_is_refused(tmp_path, train, version):
+    shutil.copytree(harness.FROZEN / f"mirror_v{version}", tmp_path / "mirror")
     assert train(stop=3).began_at == 2
+    results = [path.read_text() for path in tmp_path.glob("out/.chainer_ext.results/*")]
+    assert results == ([] if version == 1 else ["A result.\n"])
     assert "momentum" in (tmp_path / "out/commands").read_text()
-    max((tmp_path / "mirror").glob("*.json")).write_text('{"format": 2}')
-    with pytest.raises(SnapshotError, match=r"mirror format 2.*Upgrade"):
+    max((tmp_path / "mirror").glob("*.json")).write_text('{"format": 3}')
+    with pytest.raises(SnapshotError, match=r"mirror format 3.*Upgrade"):
         train(lose_disk=True)
 
 

@@ -1,15 +1,22 @@
 """The mirror on a real S3 server, SeaweedFS, on loopback. ``tox -e s3`` runs this."""
 
+import gc
+import io
 import json
 import os
 import random
 import shutil
 import signal
 import socket
+import sys
+import time
 
+import fsspec
+import psutil
 import pytest
 
 import harness
+from chainer_ext._mirror.storage import Storage
 
 pytestmark = [
     pytest.mark.skipif("CHAINER_EXT_S3" not in os.environ, reason="tox -e s3 runs it"),
@@ -17,6 +24,7 @@ pytestmark = [
 ]
 
 KEY, SECRET = "made-up-key", "made-up-secret"
+LIMITED_KEY = "made-up-limited-key"
 SERVICES = ("master", "volume", "filer", "s3")
 
 
@@ -35,7 +43,9 @@ class Server:
         folder.mkdir()
         identity = {"name": "test", "actions": ["Admin", "Read", "Write", "List"]}
         identity["credentials"] = [{"accessKey": KEY, "secretKey": SECRET}]
-        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        limited = {"name": "limited", "actions": ["Read", "Write", "List"]}
+        limited["credentials"] = [{"accessKey": LIMITED_KEY, "secretKey": SECRET}]
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity, limited]}))
         names = [f"{service}.port{kind}" for service in SERVICES for kind in ("", ".grpc")]
         ports = dict(zip(names, free_ports(len(names))))
         self._folder = folder
@@ -98,8 +108,13 @@ def test_a_folder_that_is_deleted_at_each_of_10_interruptions(tmp_path, server):
         last = at
     harness.run_job(folder, **options())
     harness.assert_identical(harness.finals(folder), harness.finals(tmp_path / "unbroken"))
-    assert len(server.client.ls("bucket/run")) == 5
+    assert len(server.client.ls("bucket/run")) == 6
 
+
+def test_a_misspelt_bucket_is_an_error(tmp_path, server, monkeypatch):
+    # For an administrator, SeaweedFS creates any bucket that is written to.
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", LIMITED_KEY)
+    harness.run_job(tmp_path / "right", epochs=1, **options())
     output = harness.run_job(tmp_path / "typo", expect=1, **options("s3://bukcet/run")).output
     assert "cannot be read" in output and not server.client.exists("bukcet")
 
@@ -121,3 +136,54 @@ def test_a_server_that_stops_in_mid_upload(tmp_path, server):
     server.start()
     assert "at iteration 2." in harness.run_job(folder, **large).output
     harness.assert_identical(harness.finals(folder), harness.finals(tmp_path / "unbroken"))
+
+
+def test_an_upload_that_is_given_up_leaves_no_parts(tmp_path, server):
+    storage = Storage("s3://bucket/run", str(tmp_path))
+    fsspec.config.conf["s3"] = {"endpoint_url": server.url}
+    try:
+        has_parts = lambda: bool(server.client.list_multipart_uploads("bucket"))  # noqa: E731
+        assert not storage.write("large", io.BytesIO(bytes(30 << 20)), give_up=has_parts)
+        gc.collect()
+        assert not has_parts() and storage.sizes() == {}
+    finally:
+        del fsspec.config.conf["s3"]
+
+
+def freeze_in_mid_run(folder, server, *wrapper):
+    """Start a job that stops itself at iteration 7, freeze the server, and return the job."""
+    command = harness.job_command(events=[[7, 0, "SIGSTOP"]], **options())
+    folder.mkdir()
+    process = harness.Process([*wrapper, *command], folder)
+    process.wait_for("^pid")
+    training = psutil.Process(process.pid())
+    harness.wait_until(lambda: training.status() == psutil.STATUS_STOPPED, "iteration 7")
+    server.process.signal(signal.SIGSTOP)
+    return process, training
+
+
+@pytest.mark.parametrize(("grace", "limit"), [(["--grace", "10"], 10), ([], 30)])
+def test_a_frozen_server_in_an_interruption(tmp_path, server, grace, limit):
+    wrapper = [sys.executable, "-m", "chainer_ext", "run", *grace, "--"]
+    process, training = freeze_in_mid_run(tmp_path / "job", server, *wrapper)
+    started = time.monotonic()
+    process.signal(signal.SIGTERM)
+    process.wait_for("asked to save")
+    training.resume()
+    process.wait(75)
+    assert time.monotonic() - started < limit
+    assert "Waiting for the upload to the mirror s3://bucket/run" in process.output
+    assert "The last upload failed" in process.output and "killed" not in process.output
+
+
+def test_a_frozen_server_at_the_end(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("CHAINER_EXT_MIRROR_TIMEOUT", "8")
+    folder = tmp_path / "job"
+    process, training = freeze_in_mid_run(folder, server)
+    training.resume()
+    process.wait(1)
+    assert "no answer for 8 s" in process.output and "The last upload failed" in process.output
+    server.process.signal(signal.SIGCONT)
+    assert "already at its end" in harness.run_job(folder, **options()).output
+    shutil.rmtree(folder / "result")
+    assert "already at its end" in harness.run_job(folder, **options()).output
