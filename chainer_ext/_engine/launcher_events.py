@@ -7,6 +7,7 @@ starts with ``<pid>@<machine>``, and goes on with one of these:
 * ``crashed``: the exception that ended a loop was never caught.
 * ``ready <number>``: every rank now saves and stops on this signal; ``busy``: no longer.
 * ``saved <iteration> <path>``: a snapshot is durable.
+* ``went_back``: a rollback has restored a snapshot, so later saves may have lower iterations.
 * ``interrupted``: the run was asked to stop, and all that it had to save is durable.
 """
 

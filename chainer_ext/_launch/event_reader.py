@@ -37,12 +37,14 @@ class EventReader:
 
     Attributes:
         trainings: All that have reported, by their name in the file.
-        saved: The highest iteration that was saved into each folder.
+        saved: The highest iteration that was saved into each folder, since the last rollback.
+        went_back: Whether there was a rollback.
     """
 
     def __init__(self, path: str) -> None:
         self.trainings: dict[str, ReportedTraining] = {}
         self.saved: dict[str, int] = {}
+        self.went_back = False
         self._path = path
         with open(path, "ab") as file:
             self._offset = file.tell()
@@ -97,6 +99,8 @@ class EventReader:
             del training.stop_signals[-1:]
         elif event == "interrupted":
             training.interrupted = True
+        elif event == "went_back":
+            self.saved, self.went_back = {}, True
         elif event == "saved":
             iteration, path = details
             folder = os.path.dirname(path)

@@ -21,6 +21,7 @@ from chainer_ext._launch.event_reader import EventReader
 from chainer_ext._launch.guardian import StopRequest
 from chainer_ext._launch.hang_detector import HangDetector
 from chainer_ext._launch.job_command import JobCommand
+from chainer_ext._mirror import deadlines
 
 INTERRUPTED = os.EX_TEMPFAIL
 UNFINISHED = 1
@@ -31,6 +32,8 @@ _RESTART_DELAY_SECONDS = 1.0
 # How long a stop request waits for a training to be ready. The first value fits into the usual
 # 30 s of notice. With --grace, that fraction of the grace is used instead.
 _READY_TIMEOUT_SECONDS, _READY_TIMEOUT_FRACTION = 20.0, 0.8
+# The end of the grace is kept for exiting, so a wait for the mirror ends this much earlier.
+_EXIT_FRACTION, _LONGEST_EXIT_SECONDS = 0.3, 10.0
 # What the command leaves running, such as a `tee`, may be about to end by itself.
 _LINGER_SECONDS = 1.0
 _SRUN_EXIT_SECONDS = 10.0
@@ -69,6 +72,8 @@ def supervise(command: JobCommand, stop: StopRequest, limits: Limits) -> int:
             status = UNFINISHED
         if status in (0, INTERRUPTED) or stop.signal or stop.orphaned or not restarts:
             return status
+        if events.went_back:  # What was saved before is no longer the mark to pass.
+            highest_saved.clear()
         gains = {at: n for at, n in events.saved.items() if n > highest_saved.get(at, 0)}
         highest_saved.update(gains)
         without_progress = 0 if gains or not restart else without_progress + 1
@@ -108,7 +113,11 @@ class _Attempt:
         self._detector = None
         if not math.isinf(limits.hang_timeout):
             self._detector = HangDetector(os.path.dirname(command.events_path), limits.hang_timeout)
-        self._process = command.start(self._detector.variables if self._detector else {})
+        variables = dict(self._detector.variables) if self._detector else {}
+        self._grace_ending = f"{command.events_path}.grace-ending"
+        if not math.isinf(grace):
+            variables[deadlines.GRACE_VARIABLE] = self._grace_ending
+        self._process = command.start(variables)
         self._started = time.monotonic()
 
     def wait(self) -> int:
@@ -124,6 +133,7 @@ class _Attempt:
                 self._kill(f"the grace of {self._grace:g} s has run out")
             elif stop.signal:
                 self._ask_to_stop()
+                self._tell_if_grace_is_ending()
             if self._detector and not self._killed and (hang := self._detector.check()):
                 _say(hang)
                 self.hung = True
@@ -166,6 +176,12 @@ class _Attempt:
             everyone = processes.descendants() or [-self._process.pid]
             reason = f"no training is ready after {self._ready_timeout:g} s"
             self._forward(reason, self._stop.signal, everyone)
+
+    def _tell_if_grace_is_ending(self) -> None:
+        left = self._stop.since + self._grace - time.monotonic()
+        if left < min(_EXIT_FRACTION * self._grace, _LONGEST_EXIT_SECONDS):
+            with contextlib.suppress(OSError):
+                open(self._grace_ending, "xb").close()
 
     def _cannot_hear_rank_0(self) -> bool:
         return not self._events.trainings and self._command.may_have_rank_0_elsewhere()

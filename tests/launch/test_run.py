@@ -260,6 +260,20 @@ def test_a_crashed_job_restarts_while_it_saves_something_new(
     assert (tmp_path / "launches").read_text() == "x" * launches
 
 
+def test_saves_after_a_rollback_are_progress_at_any_iteration(run):
+    source = """
+n = launches()
+if n == 2:
+    launcher_events.emit("saved 85 /a/b")
+    launcher_events.emit("went_back")
+launcher_events.emit(f"saved {80 if n == 1 else n} /a/b")
+sys.exit(3 * (n < 5))
+"""
+    process = run(source, "--restarts", "9")
+    process.wait(0)
+    assert "Restart 4 of 9" in process.output
+
+
 @pytest.mark.parametrize(
     ("end", "status"), [("os._exit(0)", 1), ("1 / 0", 1), ("sys.exit()", 0), ("raise KeyError", 0)]
 )
@@ -300,16 +314,16 @@ with progress.reporting(Alone):
 
 
 @pytest.mark.slow
-def test_set_up_saves_and_a_suspension_are_no_hang(run, tmp_path):
+def test_set_up_a_restore_a_save_and_a_suspension_are_no_hang(run, tmp_path):
     source = """
 import numpy
 from chainer_ext._npz.writer import write_npz
 time.sleep(2.5)
 with progress.reporting(Alone):
-    with progress.saving():
+    with progress.restoring():
         time.sleep(2.5)
     progress.step()
-    os.fsync = lambda descriptor: time.sleep(1.3)
+    os.fsync = lambda descriptor: time.sleep(0.5)
     write_npz("model.npz", {"a": numpy.zeros(1)})
     say("waiting")
     until(lambda: progress.step() or os.path.exists("go"))
