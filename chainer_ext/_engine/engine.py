@@ -186,7 +186,7 @@ class Engine:
             self._running.enter_context(launcher_events.loop_running())
         self._running.enter_context(progress.reporting(ranks))
         self._choose_history()
-        self._start_uploads()
+        ranks.run_on_all(self._start_uploads)
         probe.attach(self)
 
     def step(self) -> str | None:
@@ -391,6 +391,8 @@ class Engine:
             return None
         restored, notes = found
         self.restored, self.lineage = restored, Lineage.of(restored.record)
+        if is_live and self.ranks.rank == 0:
+            launcher_events.emit("went_back")
         verb = "Went back to" if is_live else "Resumed from"
         self.say("%s %s, at %s %d.", verb, restored.path, self.loop.unit, restored.record.iteration)
         self.report(notes)
