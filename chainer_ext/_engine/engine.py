@@ -488,8 +488,7 @@ class Engine:
             checkpointer.folder(), file, self.ranks.size, checkpointer.names_for
         )
         if newest is not file:
-            self.uploads.start([checkpointer], newest.path)
-            self.uploads.finish(None)
+            self.uploads.upload_now([checkpointer], newest.path)
         return newest
 
     def _remove_other_histories(self) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from chainer_ext._engine.checkpointer import FINISHED, STOPPED, Checkpointer
+from chainer_ext._engine.checkpointer import Checkpointer
 from chainer_ext._log import logger
 from chainer_ext._mirror.storage import MirrorError
 from chainer_ext._mirror.uploader import Uploader
+from chainer_ext._store.record import FINISHED, STOPPED
 from chainer_ext._store.snapshot_store import wait_for_writer
 
 

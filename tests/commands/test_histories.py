@@ -134,6 +134,8 @@ class Story:
         for entry in json.loads(path.read_text()) if path.exists() else []:
             response, target = entry["response"], entry["request"]["body"]
             assert response or entry["request"]["schedule"], self.plans
+            if entry["request"].get("sent_by") == "on_nan":
+                continue  # It goes only as far back as the run can.
             if entry["name"] == "rollback" and response and response["status"] == "SUCCESS":
                 assert all(response[unit] == n for unit, n in (target or {}).items()), self.plans
 
@@ -150,7 +152,8 @@ def check(tmp_path, seed, ranks=None):
     print(*story.plans, story.history(), sep="\n")
     harness.assert_identical(harness.finals(story.cwd), harness.finals(unbroken.cwd))
     assert unbroken.history() == story.history()
-    assert story.results() == unbroken.results()
+    found, expected = story.results(), unbroken.results()
+    assert [key for key in {*found, *expected} if found.get(key) != expected.get(key)] == []
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ALONE))
