@@ -18,7 +18,7 @@ from chainer_ext._fs import lock
 from chainer_ext._log import logger
 from chainer_ext._store import memory, snapshot_store
 from chainer_ext._store.record import CRASH
-from chainer_ext._store.snapshot_store import SnapshotStore
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 # A scheduler signals all of a job's processes before it kills them.
 _SCRIPT = 'trap "" HUP INT QUIT TERM USR1 USR2; read -r _; exec "$@"'
@@ -90,8 +90,11 @@ def commit(buffer_descriptor: int, index_descriptor: int) -> str | None:
     saved = [file.record for file in store.newest_first() if file.record]
     if any(other.kind == record.kind and other.order >= record.order for other in saved):
         return None
-    store.write(state.arrays, record, state.options)
-    path = store.path(state.options.name)
+    options = SaveOptions(
+        state.name, previous=state.previous, older=state.older, is_weight=state.weights.__contains__
+    )
+    store.write(state.arrays, record, options)
+    path = store.path(state.name)
     launcher_events.emit(f"saved {record.iteration} {path}")
     logger.info("Saved %s, at iteration %d, from memory.", path, record.iteration)
     return path

@@ -12,7 +12,7 @@ import mmap
 import os
 import pickle
 import struct
-from typing import TYPE_CHECKING, Mapping, NamedTuple
+from typing import Mapping, NamedTuple
 
 import numpy
 import xxhash
@@ -20,22 +20,27 @@ import xxhash
 from chainer_ext._npz import cuda
 from chainer_ext._npz.slicing import Array
 from chainer_ext._npz.staging import Staging
-from chainer_ext._store.record import OTHER_RANK, Record
-
-if TYPE_CHECKING:
-    from chainer_ext._store.snapshot_store import SaveOptions
+from chainer_ext._store.older import OlderLimit
+from chainer_ext._store.record import Record
 
 # The used lengths of the buffer and of the index, and the checksum of both.
 _HEADER = struct.Struct("<QQQ")
 
 
 class HeldState(NamedTuple):
-    """A snapshot that has not been written, with all that it takes to write it."""
+    """A snapshot that has not been written, with all that it takes to write it.
+
+    Attributes:
+        weights: The keys that ``SaveOptions.is_weight`` accepts. The three before are as there.
+    """
 
     folder: str
     arrays: dict[str, numpy.ndarray]
     record: Record
-    options: SaveOptions
+    name: str
+    previous: str | None = None
+    older: OlderLimit | None = None
+    weights: frozenset[str] = frozenset()
 
 
 class SharedMemory(Staging):
@@ -89,7 +94,7 @@ class SharedMemory(Staging):
                 offset = array.ctypes.data - start
                 entries[key] = array.shape, array.dtype, offset, array.strides
                 used = max(used, offset + array.nbytes)
-        contents = state._replace(arrays={}, options=_without_callbacks(state)), entries
+        contents = state._replace(arrays={}), entries
         try:
             with open(self.descriptors[1], "wb", closefd=False) as file:
                 file.seek(_HEADER.size)
@@ -146,22 +151,13 @@ def read(buffer_descriptor: int, index_descriptor: int) -> HeldState | None:
     for key, entry in entries.items():
         if type(entry) is tuple:
             entries[key] = numpy.ndarray(entry[0], entry[1], buffer, *entry[2:])
-    return HeldState(state.folder, entries, state.record, state.options)
+    return state._replace(arrays=entries)
 
 
 def _checksum(buffer: memoryview, index: mmap.mmap) -> int:
     digest = xxhash.xxh3_64(buffer)
     digest.update(memoryview(index)[_HEADER.size :])
     return digest.intdigest()
-
-
-def _without_callbacks(state: HeldState) -> SaveOptions:
-    """Return the options that another process needs to write the state."""
-    given, is_weight = state.options, None
-    if given.is_weight is not None:
-        keys = {OTHER_RANK.sub("", key, count=1) for key in state.arrays}
-        is_weight = set(filter(given.is_weight, keys)).__contains__
-    return type(given)(given.name, previous=given.previous, older=given.older, is_weight=is_weight)
 
 
 def _holds_objects(array: numpy.ndarray) -> bool:

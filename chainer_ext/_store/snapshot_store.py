@@ -18,7 +18,7 @@ from chainer_ext._store.catalog import OLDER, SnapshotFile
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.memory import HeldState, SharedMemory
 from chainer_ext._store.older import OlderLimit, OlderSnapshots
-from chainer_ext._store.record import RECORD_KEY, Record
+from chainer_ext._store.record import OTHER_RANK, RECORD_KEY, Record
 from chainer_ext._store.write_order import WriteOrder
 
 
@@ -145,7 +145,7 @@ class SnapshotStore:
                 if options.memory is not None and members is not arrays:
                     with contextlib.suppress(OSError):  # The folder is gone. A save will say so.
                         numbered = record._replace(order=WriteOrder.of(folder).next())
-                        options.memory.publish(HeldState(folder, members, numbered, options))
+                        options.memory.publish(_held(folder, members, numbered, options))
                 if options.on_held is not None:
                     options.on_held()
                 elif options.only_if is None or options.only_if():
@@ -226,6 +226,12 @@ class SnapshotStore:
             files.remove(self.path(name))
         except OSError as error:
             logger.warning("%s could not be pruned (%s).", self.path(name), error.strerror)
+
+
+def _held(folder: str, arrays: tree.Arrays, record: Record, options: SaveOptions) -> HeldState:
+    keys = (OTHER_RANK.sub("", key, count=1) for key in arrays)
+    weights = frozenset(filter(options.is_weight, keys) if options.is_weight else ())
+    return HeldState(folder, arrays, record, options.name, options.previous, options.older, weights)
 
 
 def _record_at(path: str) -> Record | None:

@@ -163,12 +163,12 @@ def _train_with_auto(optimizer, out, saves=4):
     class Watched(memory.SharedMemory):
         def copy(self, arrays):
             copies.append(SimpleNamespace(began=time.perf_counter(), pause=None, cost=0.0))
+            copies[-1].is_save = False
             return super().copy(arrays)
 
         def publish(self, state):
             super().publish(state)
             copies[-1].torn = time.perf_counter() - copies[-1].began
-            copies[-1].is_save = state.options.on_held is None
 
     def step(iteration):
         began, others = time.perf_counter(), time.process_time() - time.thread_time()
@@ -177,8 +177,9 @@ def _train_with_auto(optimizer, out, saves=4):
             gap, last = began - clock.step_ended, copies[-1]
             last.pause = last.pause or gap
             last.cost += gap + time.process_time() - time.thread_time() - others
-        if not background.is_busy() and newest.exists():
+        if not background.is_busy() and newest.exists() and newest.stat().st_mtime_ns not in files:
             files.add(newest.stat().st_mtime_ns)
+            copies[-1].is_save = True
         if iteration == 0 or len(files) >= saves:
             written.append(psutil.Process().io_counters().write_bytes)
             clock.keeper_bytes = sum(it.memory_info().rss for it in psutil.Process().children())
