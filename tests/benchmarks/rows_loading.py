@@ -1,4 +1,4 @@
-"""The row about ``SeededIterator``, on the augmentation of Chainer's ImageNet example."""
+"""The row about the exact loaders, on the augmentation of Chainer's ImageNet example."""
 
 import ctypes
 import functools
@@ -11,9 +11,11 @@ from measure import ratio, table
 from PIL import Image
 
 import chainer_ext
+from chainer_ext._chainer import loaders
 
 OURS, STOCK = "SeededIterator", "MultiprocessIterator"
 SELF_SEEDING = "MultiprocessIterator, dataset seeds itself"
+EXACT = "MultiprocessIterator, made exact"
 IMAGES, BATCH = 64, 32
 
 
@@ -69,6 +71,12 @@ def loader(setting):
     yield _compare(setting, "arrays in memory", lambda i: arrays[i].astype(numpy.float32), crop)
 
 
+def _made_exact(*args, **kwargs):
+    iterator = chainer.iterators.MultiprocessIterator(*args, **kwargs)
+    loaders.adopt(iterator)  # As a run does.
+    return iterator
+
+
 def _compare(setting, source, read, crop):
     batches = setting.scaled(30, 2)
 
@@ -81,6 +89,7 @@ def _compare(setting, source, read, crop):
 
     contenders = {
         OURS: (chainer_ext.SeededIterator, Crops(read, crop)),
+        EXACT: (_made_exact, Crops(read, crop)),
         STOCK: (chainer.iterators.MultiprocessIterator, Crops(read, crop)),
         SELF_SEEDING: (chainer.iterators.MultiprocessIterator, SelfSeedingCrops(read, crop)),
     }
@@ -90,5 +99,6 @@ def _compare(setting, source, read, crop):
         "images/s",
         setting.interleave(turns, 21),
         ratio(f"{OURS} / {STOCK}", OURS, STOCK, at_least=0.95),
+        ratio(f"made exact / {STOCK}", EXACT, STOCK, at_least=0.95),
         ratio(f"a dataset that seeds itself / {STOCK}", SELF_SEEDING, STOCK),
     )

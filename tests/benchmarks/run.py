@@ -29,6 +29,7 @@ ROWS = {
     "lost": ("rows_kills", "lost", None),
     "kills": ("rows_kills", "kills", None),
     "long-log": ("rows_training", "long_log", None),
+    "transitions": ("rows_state", "transitions", None),
     "status": ("rows_training", "status", None),
     "save": ("rows_files", "save", None),
     "sinks": ("rows_files", "sinks", None),

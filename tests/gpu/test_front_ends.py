@@ -12,6 +12,8 @@ import chainer_ext
 import harness
 import job
 import rig
+from chainer_ext._engine import clocks
+from chainer_ext._npz import background
 from harness import assert_identical
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +30,17 @@ def test_an_interrupted_run_ends_where_the_unbroken_one_does(tmp_path, ranks):
     for status in (75, 75, 0):
         harness.run_job(tmp_path / "broken", ranks, status, events=SIGNALS, **options)
     assert_identical(harness.finals(tmp_path / "broken"), harness.finals(tmp_path / "unbroken"))
+
+
+def test_a_crash_is_resumed_exactly_from_the_state_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(clocks, "SHORTEST_SECONDS", 600)
+    monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: background.wait() is None)
+    unbroken = job.fingerprint(rig.launch(job.build(tmp_path / "unbroken", device=GPU, epochs=1)))
+    with pytest.raises(ZeroDivisionError):
+        rig.managed(rig.at(job.build(tmp_path / "out", device=GPU, epochs=1), 7, rig.crash))
+    assert list(rig.snapshots(tmp_path / "out")) == [6], "CUDA would not pin the shared memory."
+    resumed = rig.launch(job.build(tmp_path / "out", device=GPU, epochs=1))
+    assert_identical(job.fingerprint(resumed), unbroken)
 
 
 @pytest.mark.parametrize(("first", "then"), [(GPU, -1), (-1, GPU)])
