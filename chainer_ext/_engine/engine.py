@@ -67,6 +67,7 @@ class Engine:
         request: What the script asked `resume` for, even if there was nothing to restore.
         restored: The snapshot that the state last came from.
         lineage: The history that new snapshots belong to.
+        began_at: The iteration at `begin`. A plain loop may pass its first safe point later.
         rolled_back: Whether the run went back during the last `step`.
         has_graph: Whether a graph spans this safe point on any rank, so that members wait.
         seeds_cuda: Whether `reseed` has anything to do.
@@ -85,7 +86,7 @@ class Engine:
         self.seeds_cuda = False
         self.interruption: str | None = None
         self.outcome: str | None = None
-        self.longest_save = 0.0
+        self.longest_save, self.began_at = 0.0, 0
         self.uploads = Uploads()
         self._find_ranks = find_ranks
         self._members: list[Member] = []
@@ -184,6 +185,7 @@ class Engine:
         ranks, loop = self.ranks, self.loop
         self.interruption = self.outcome = None
         self.is_running, self._has_stepped = True, False
+        self.began_at = loop.progress().iteration
         if self._interrupter is not None:
             self.join(self._interrupter)
         ranks.require_same([type(member).__name__ for member in self._members])

@@ -53,7 +53,8 @@ def is_loaded(engine: Engine, saved: SavedState) -> bool:
     """Whether the state came by other means than ours, without its hyperparameters and length."""
     if engine.restored is not None:
         return engine.restored.record.reason == "stock"
-    return saved.run is not None or engine.loop.progress().iteration > 0
+    start = engine.began_at if engine.is_running else engine.loop.progress().iteration
+    return saved.run is not None or start > 0
 
 
 def _died_before_saving(journal: Journal) -> bool:

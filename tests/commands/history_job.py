@@ -15,6 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 import chainer_ext
 import job
 import rig
+from chainer_ext._mirror.ownership import OtherRunError
 
 ON_NAN = ["rollback", "set beta2*=0.9"]
 STEPS = 30
@@ -62,7 +63,9 @@ def launch(cwd, plan):
         "receivers": {"mark": lambda subject, body: append(f"marks.{rank}", body)},
         "on_nan": ON_NAN if plan["nan_at"] else None,
     }
-    with contextlib.suppress(InterruptedError, SystemExit):
+    # A fresh start on an empty disk must not take the mirror of the run that was there.
+    refusals = [OtherRunError] if plan["start"] == "forget" else []
+    with contextlib.suppress(InterruptedError, SystemExit, *refusals):
         LOOPS[plan["loop"]](trainer, rank, act, resume, steering, plan["mirror"])
         numpy.savez(f"final.{rank}.npz", **job.fingerprint(trainer))
 
