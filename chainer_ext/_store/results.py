@@ -49,23 +49,24 @@ def put_back(snapshot: str, saved: Mapping[str, str], results: ResultFiles, is_b
 
     Args:
         is_back: Whether the run has gone back. Later files are then removed, and files that have
-            been deleted return. After a crash they are left as they are, unless all are gone.
+            been deleted return. After a crash, deleted files return only if no file is as saved.
     """
     run_folder = earlier_runs.run_folder_of(snapshot)
     paths = {name: os.path.join(results.directory, name) for name in {*saved, *results.names}}
     present = {name for name in paths if os.path.isfile(paths[name])}
+    unchanged = {name for name in present if _id_of(paths[name]) == saved.get(name)}
     for name, path in sorted(paths.items()):
         kept = os.path.join(run_folder, FOLDER, os.path.basename(saved.get(name, "")))
         if os.path.isabs(name) or os.pardir in name.split(os.sep):
             continue
-        if name in present and _id_of(path) == saved.get(name):
+        if name in unchanged:
             continue
         if name not in saved:
             if is_back and name in present:
                 _take_out(path, name, run_folder)
         elif not os.path.isfile(kept):
             logger.warning("%s cannot be put back as it was in %s.", path, snapshot)
-        elif name in present or is_back or not present.intersection(saved):
+        elif name in present or is_back or not unchanged:
             _take_out(path, name, run_folder)
             files.link(kept, path)
             atomic.sync_folder(os.path.dirname(path))

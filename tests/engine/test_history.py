@@ -1,0 +1,216 @@
+"""Going back holds at once and for everything, and a good run is not deleted."""
+
+import shutil
+import signal
+
+import chainer
+import numpy
+import pytest
+from chainer.training import extensions, triggers
+
+import chainer_ext
+import harness
+import rig
+
+ON_NAN = ["rollback", "set lr*=0.5"]
+
+
+def steered(out, length=16, **options):
+    trainer = rig.trainer(out, length=length)
+    trainer.extend(chainer_ext.CommandsExtension(**options))
+    return trainer
+
+
+def resumed_at(trainer, **options):
+    with chainer_ext.Manager("test", trainer, **options) as manager:
+        manager.resume()
+    return trainer.updater.iteration
+
+
+@pytest.mark.parametrize("loses_disk", [False, True])
+def test_a_resume_from_a_file_holds_from_the_moment_that_it_returns(tmp_path, loses_disk):
+    out, mirror = tmp_path / "out", tmp_path / "mirror"
+    rig.launch(steered(out), trigger=(4, "iteration"), mirror=mirror)
+
+    def go_back_and_die():
+        with chainer_ext.Manager("test", steered(out), mirror=mirror) as manager:
+            manager.resume(rig.snapshots(out)[4])
+            rig.interrupt(signal.SIGKILL)
+
+    rig.dies_of(signal.SIGKILL, go_back_and_die)
+    if loses_disk:
+        shutil.rmtree(out)
+    assert resumed_at(steered(out), mirror=mirror) == 4
+
+
+def test_a_snapshotters_step_back_holds_from_the_moment_that_it_returns(tmp_path):
+    def start():
+        trainer = rig.trainer(tmp_path)
+        snapshotter = chainer_ext.Snapshotter(tmp_path / "series", "gap", 4, unit="iteration")
+        trainer.extend(snapshotter)
+        return trainer, snapshotter
+
+    start()[0].run()
+    trainer, snapshotter = start()
+    snapshotter.restore(trainer, 8)
+    trainer, snapshotter = start()
+    snapshotter.restore(trainer)
+    assert trainer.updater.iteration == 8
+
+
+def test_last_is_the_present_runs_and_the_longer_run_is_set_aside(tmp_path):
+    for name, saves in (("long", 6), ("short", 2)):
+        snapshotter = chainer_ext.Snapshotter(tmp_path, "all")
+        for itr in range(saves):
+            snapshotter.save_itr_params(itr, {"name": name})
+    assert snapshotter.load(tmp_path)["name"] == "short"
+    assert snapshotter.load(tmp_path / "earlier_runs/1")["name"] == "long"
+
+
+def test_params_that_are_not_finite_leave_the_last_finite_ones(tmp_path):
+    snapshotter, link = chainer_ext.Snapshotter(tmp_path), chainer.links.Linear(2, 2)
+    for itr, value in enumerate([1.0, 2.0, numpy.nan, numpy.inf]):
+        link.W.array[:] = value
+        snapshotter.save_itr_params(itr, {"link": link})
+    assert 2.0 in [harness.read_npz(path)["link/W"][0, 0] for path in tmp_path.rglob("*.npz")]
+
+
+def with_best_models(out):
+    """The lowest score is at iteration 3, unless the rate is wrong at iteration 9."""
+    trainer = steered(out)
+
+    def score(trainer):
+        n = trainer.updater.iteration
+        chainer.report({"score": -1 if n == 9 and rig.optimizer(trainer).lr > 1 else abs(n - 3)})
+
+    trainer.extend(score, priority=chainer.training.PRIORITY_WRITER)
+    best = extensions.snapshot_object(rig.model_of(trainer), "best.npz")
+    trainer.extend(best, trigger=triggers.MinValueTrigger("score", (1, "iteration")))
+    persist = chainer_ext.Persist(out / "model")
+    persist.track_best("score", "min")
+    trainer.extend(persist)
+    return trainer
+
+
+@pytest.mark.parametrize("mishap", ["rollback", "resume from a file", "lost disk"])
+def test_the_best_models_are_those_of_the_history_that_remains(tmp_path, mishap):
+    def best_of(out):
+        ranked = chainer_ext.Checker(out / "model").checkpoints["score_1"]
+        return ranked["iterations"], harness.read_npz(out / "best.npz")["predictor/0/W"].tobytes()
+
+    out, options = tmp_path / "out", {"trigger": (6, "iteration"), "mirror": tmp_path / "mirror"}
+    if mishap != "lost disk":
+        rig.send(out, "set lr=2 at iteration 7")
+    rig.launch(with_best_models(out), until=11, **options)
+    if mishap == "rollback":
+        rig.send(out, "rollback to iteration 6")
+    elif mishap == "lost disk":
+        shutil.rmtree(out)
+    else:
+        options["prepare"] = lambda manager: manager.resume(rig.snapshots(out)[6])
+    rig.launch(with_best_models(out), **options)
+    rig.launch(with_best_models(tmp_path / "unbroken"))
+    assert best_of(out) == best_of(tmp_path / "unbroken")
+    assert best_of(out)[0] == 3
+
+
+def test_a_run_goes_back_to_its_start_whatever_it_has_saved_since(tmp_path):
+    rig.send(tmp_path / "a", "set lr=3 at iteration 1", "rollback to iteration 0 at iteration 15")
+    back = rig.launch(steered(tmp_path / "a"), trigger=(1, "iteration"), keep=2)
+    assert rig.weights(back) == rig.weights(rig.launch(steered(tmp_path / "b")))
+
+
+@pytest.mark.parametrize("signal_at", [2, 6, 8])
+def test_on_nan_does_not_depend_on_where_a_signal_fell(tmp_path, signal_at):
+    def build(out):
+        def diverge():
+            if rig.optimizer(trainer).lr == 0.1:
+                rig.model_of(trainer).predictor[0].b.array[0] = numpy.nan
+
+        trainer = steered(out, on_nan=ON_NAN)
+        return rig.at(trainer, 9, diverge)
+
+    def interrupt_once(trainer):
+        if trainer.updater.iteration == signal_at:
+            rig.interrupt()
+
+    first = build(tmp_path / "a")
+    first.extend(interrupt_once)
+    rig.launch(first)
+    assert rig.weights(rig.launch(build(tmp_path / "a"))) == rig.weights(
+        rig.launch(build(tmp_path / "b"))
+    )
+
+
+def test_leftovers_of_rollbacks_go_first_and_finished_runs_stay(tmp_path, caplog):
+    for length in range(5, 10):
+        rig.launch(steered(tmp_path, length), prepare=rig.afresh)
+    lines = [f"rollback to iteration {n - 1} at iteration {n}" for n in range(10, 16)]
+    trainer = rig.at(steered(tmp_path), 1, lambda: rig.send(tmp_path, *lines))
+    rig.launch(trainer, prepare=rig.afresh, trigger=(1, "iteration"))
+    kept = [max(rig.snapshots(folder)) for folder in (tmp_path / "earlier_runs").iterdir()]
+    assert sorted(kept) == [5, 6, 7, 8, 9, 12, 13, 14, 15]
+    assert caplog.text.count("Deleted ") == 2
+
+
+def test_keep_best_saves_when_the_best_score_comes(tmp_path):
+    trainer = rig.trainer(tmp_path)
+    report = lambda trainer: chainer.report({"score": abs(trainer.updater.iteration - 7)})  # noqa: E731
+    trainer.extend(report, name="score", priority=chainer.training.PRIORITY_WRITER)
+    best = ("score", "min", 1)
+    trainer.extend(chainer_ext.Snapshotter(tmp_path, "gap", 5, unit="iteration", keep_best=best))
+    trainer.run()
+    assert (tmp_path / "itr_7.npz").exists()
+
+
+def test_the_model_of_an_unfinished_run_is_an_error(tmp_path):
+    trainer = rig.trainer(tmp_path)
+    trainer.extend(chainer_ext.Persist(tmp_path / "model"))
+    rig.launch(trainer, until=9)
+    with pytest.raises(chainer_ext.SnapshotError):
+        _ = chainer_ext.Checker(tmp_path / "model", allow_pickle=True).model
+
+
+TWO_TRAININGS = """
+import os, chainer_ext, rig
+for out in ("first", "second"):
+    trainer = rig.trainer(out)
+    trainer.extend(chainer_ext.CommandsExtension())
+    if out == "second":
+        rig.signalled(trainer, 4)
+    rig.managed(trainer, exit_code=75)
+    print(out, "ended at", trainer.updater.iteration)
+"""
+
+
+@pytest.mark.slow
+def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
+    rig.send(tmp_path / "first", "stop at iteration 6")
+    for status, end in [(75, 6), (0, 6), (0, 16)]:
+        process = harness.start_script(tmp_path, TWO_TRAININGS)
+        process.wait(status)
+        assert f"first ended at {end}\n" in process.output
+
+
+def test_a_shift_goes_on_from_a_set_through_a_resume(tmp_path):
+    def build():
+        trainer = steered(tmp_path)
+        trainer.extend(extensions.ExponentialShift("lr", 0.5), trigger=(5, "iteration"))
+        return trainer
+
+    rig.send(tmp_path, "set lr=0.8 at iteration 7")
+    rig.launch(build(), until=11)
+    assert rig.optimizer(rig.launch(build())).lr == pytest.approx(0.2)
+
+
+def test_a_plain_loop_that_resets_its_iterator_counts_epochs(tmp_path):
+    rig.send(tmp_path, "until epoch 3")
+    batches = chainer.iterators.SerialIterator(range(4), 2, repeat=False)
+    with chainer_ext.Run(tmp_path) as run:
+        run.track(batches=batches)
+        run.resume()
+        while run.iteration < 20 and not run.stopped:
+            for _ in batches:
+                run.step()
+            batches.reset()
+    assert run.iteration == 6
