@@ -41,11 +41,15 @@ WITHOUT_CHAINER = {
 }
 
 
-def imports():
+def imports(for_types=True):
     """Yield each part of the package, a file of it, and a module that the file imports."""
     for path in PACKAGE.rglob("*.py"):
         part = Path(path.relative_to(PACKAGE).parts[0]).stem
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        if not for_types:
+            tests = [(node, getattr(node, "test", None)) for node in tree.body]
+            tree.body = [node for node, test in tests if getattr(test, "id", "") != "TYPE_CHECKING"]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from ((part, path, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -66,6 +70,7 @@ def test_imports_point_one_way():
 
 
 def test_no_file_imports_itself_by_way_of_others():
+    """An object may name its owner's class in an annotation, as the engine's members do."""
     files = {
         ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).replace(
             ".__init__", ""
@@ -73,9 +78,9 @@ def test_no_file_imports_itself_by_way_of_others():
         for path in PACKAGE.rglob("*.py")
     }
     needs = {path: set() for path in files.values()}
-    for part, path, module in imports():
+    for _, path, module in imports(for_types=False):
         target = files.get(module) or files.get(module.rpartition(".")[0])
-        if target is not None and part != "__init__":  # Its imports are for type checkers only.
+        if target is not None:
             needs[path].add(target)
     # Drop each file that imports none of the rest, or that none of them imports. Cycles remain.
     while True:
