@@ -33,8 +33,8 @@ class SnapshotHook(SafePointHook):
     """Saves a loop between its steps, as ``snapshot_step_<n>.npz``, and resumes it bit for bit.
 
     Append it to ``iterator.hooks``, on every rank. It saves at each interval, on a signal, before
-    a time limit and at the end, whatever ``hook_freq`` is. It never saves after an exception, or in
-    test mode.
+    a time limit and at the end, whatever ``hook_freq`` is. It never saves a step that an exception
+    has cut short, or in test mode.
 
     Args:
         iterator: The loop. Its counters, its place in the data and the generators are saved too.

@@ -13,7 +13,7 @@ import harness
 import job
 import rig
 from chainer_ext._engine import clocks
-from chainer_ext._npz import background
+from chainer_ext._npz import background, cuda
 from harness import assert_identical
 
 pytestmark = pytest.mark.gpu
@@ -33,12 +33,17 @@ def test_an_interrupted_run_ends_where_the_unbroken_one_does(tmp_path, ranks):
 
 
 def test_a_crash_is_resumed_exactly_from_the_state_in_memory(tmp_path, monkeypatch):
+    try:
+        with cuda.pinning(numpy.ones(4096, "u1"), chainer.backends.cuda.Device(GPU)):
+            pass
+    except RuntimeError as error:
+        pytest.skip(f"needs cudaHostRegister ({error})")
     monkeypatch.setattr(clocks, "SHORTEST_SECONDS", 600)
     monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: background.wait() is None)
     unbroken = job.fingerprint(rig.launch(job.build(tmp_path / "unbroken", device=GPU, epochs=1)))
     with pytest.raises(ZeroDivisionError):
         rig.managed(rig.at(job.build(tmp_path / "out", device=GPU, epochs=1), 7, rig.crash))
-    assert list(rig.snapshots(tmp_path / "out")) == [6], "CUDA would not pin the shared memory."
+    assert list(rig.snapshots(tmp_path / "out")) == [6]
     resumed = rig.launch(job.build(tmp_path / "out", device=GPU, epochs=1))
     assert_identical(job.fingerprint(resumed), unbroken)
 
