@@ -53,6 +53,23 @@ def test_one_slow_save_does_not_put_off_the_next(clock):
     assert times_of_saves(clock, [0.01, 0.01, 4, 0.01], 1e3) == [5, 10, 15, 20]
 
 
+@pytest.mark.parametrize(
+    ("save_cost", "pause", "interval"),
+    [(0, 0.001, 1), (0, 0.045, 5), (0.6, 0.045, 9), (3, 0.045, 45)],
+)
+def test_refreshes_take_the_time_that_the_saves_leave(clock, save_cost, pause, interval):
+    saves = clocks.AutoTimer()
+    saves.note_save(save_cost, 300e6)
+    timer = clocks.RefreshTimer(saves)
+    for seconds in (10 * pause, pause):
+        with timer.measuring():
+            clock.now += seconds
+        assert timer.interval == pytest.approx(interval)
+        assert not timer()
+    clock.now += interval * 1.001
+    assert timer()
+
+
 class Updater(chainer.training.StandardUpdater):
     """Each iteration takes a batch, and one second of the clock."""
 
