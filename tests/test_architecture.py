@@ -17,11 +17,12 @@ LAYERS = [
     {"_mpi", "_mirror"},
     {"_state"},
     {"_engine"},
-    {"_steering", "_launch", "_inspect", "_check"},
+    {"_steering", "_launch", "_inspect"},
     {"_chainer"},
     {"manager", "serializers", "order_sampler", "commands", "snapshotter", "persist", "hooked"},
     {"demo", "iterators"},
     {"_attach"},
+    {"_check"},
     {"cli"},
     {"__main__"},
 ]

@@ -7,17 +7,24 @@ import os
 import random
 import re
 import subprocess
-from typing import Iterable, Sequence
+from typing import Iterable, Mapping, Sequence
 
 from chainer_ext._attach import seed_file
-from chainer_ext._attach.settings import Settings
+from chainer_ext._attach.settings import Settings, flag_for
 from chainer_ext._attach.startup import startup_variables
 
 _MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
+# The flags that stand for arguments of Manager.resume.
+_RESUME_FLAGS = {
+    "accept_changes": "resume even if the dataset has other examples, or a finished run's settings "
+    "have changed",
+    "reshard": "resume a snapshot of another number of ranks",
+    "allow_pickle": "load pickled objects from the snapshot, which can run any code",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add ``--attach``, ``--seed``, ``--out`` and ``--mirror``."""
+    """Add ``--attach`` and its options."""
     group = parser.add_argument_group("a script that was not edited for chainer-ext")
     group.add_argument(
         "--attach",
@@ -33,22 +40,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--out", metavar="DIR", help="use this folder in place of trainer.out")
     group.add_argument("--mirror", metavar="URL", help="copy the newest snapshots to this URL")
+    for name, about in _RESUME_FLAGS.items():
+        group.add_argument(flag_for(name), action="store_true", default=None, help=about)
 
 
-def from_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, str]:
+def from_arguments(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, base: Mapping[str, str]
+) -> dict[str, str]:
     """Return :func:`environment` for the parsed options, or ``{}`` without ``--attach``."""
-    for option in ("seed", "out", "mirror"):
+    for option in ("seed", "out", "mirror", *_RESUME_FLAGS):
         if getattr(args, option) is not None and not args.attach:
-            parser.error(f"--{option} needs --attach. The script's own options go after its name")
+            parser.error(
+                f"{flag_for(option)} needs --attach. The script's own options go after its name"
+            )
         if getattr(args, option) == "":
             parser.error(f"--{option} is empty")
     if args.out and os.path.exists(args.out) and not os.path.isdir(args.out):
         parser.error(f"--out needs a folder, but {args.out} is a file")
-    return environment(args.seed, args.out, args.mirror) if args.attach else {}
+    allowed = [name for name in _RESUME_FLAGS if getattr(args, name)]
+    return environment(args.seed, args.out, args.mirror, allowed, base) if args.attach else {}
 
 
-def environment(seed: int | None, out: str | None, mirror: str | None) -> dict[str, str]:
-    """Return the variables to add to the job's environment.
+def environment(
+    seed: int | None,
+    out: str | None,
+    mirror: str | None,
+    allowed: Sequence[str] = (),
+    base: Mapping[str, str] = os.environ,
+) -> dict[str, str]:
+    """Return the variables to add to the job's environment, which is ``base``.
 
     Without ``seed``, the one recorded in ``out`` is used, or else a new one is drawn. So call this
     once for all launches that must be the same.
@@ -63,10 +83,10 @@ def environment(seed: int | None, out: str | None, mirror: str | None) -> dict[s
     if seed is None:
         seed = random.SystemRandom().randrange(seed_file.LIMIT)
     return {
-        **startup_variables("chainer_ext._attach.script:enter"),
-        **Settings(seed, out, mirror).to_variables(),
+        **startup_variables("chainer_ext._attach.script:enter", base),
+        **Settings(seed, out, mirror, allowed).to_variables(),
         # A vocabulary that is made from a set of words must have the same order in every launch.
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+        "PYTHONHASHSEED": base.get("PYTHONHASHSEED", "0"),
     }
 
 

@@ -9,10 +9,11 @@ import weakref
 from typing import Any, Callable
 
 import chainer_ext
-from chainer_ext._attach import seed_file
+from chainer_ext._attach import advice, seed_file
 from chainer_ext._attach.folders import Place, Places, SwitchOut
 from chainer_ext._attach.seeding import world_rank
 from chainer_ext._attach.settings import Settings
+from chainer_ext._log import logger
 
 
 class Protector:
@@ -60,15 +61,17 @@ class Protector:
                     kwargs["mirror"] = place.mirror
             initialize(manager, tag, trainer, *args, **kwargs)
             if is_scripts:
-                self._keep_seed(manager, trainer)
+                self._wrap_resume(manager, trainer)
 
         manager_class.__init__ = noting_init
 
-    def _keep_seed(self, manager: Any, trainer: Any) -> None:
+    def _wrap_resume(self, manager: Any, trainer: Any) -> None:
         from chainer_ext._attach import resuming  # It imports NumPy.
 
         seed = self._settings.seed
-        manager.resume = resuming.naming_the_first_seed(trainer, seed)(manager.resume)
+        resume = resuming.naming_the_first_seed(trainer, seed)(manager.resume)
+        flags = dict.fromkeys(self._settings.allowed, True)
+        manager.resume = lambda *args, **kwargs: resume(*args, **{**kwargs, **flags})
         if world_rank() == 0 and seed_file.read(trainer.out) is None:
             seed_file.write(trainer.out, seed)
 
@@ -89,18 +92,23 @@ class Protector:
         # The Manager wraps trainer.run, which must not lead to a subclass's run a second time.
         trainer.run = run
         self._is_running = True
+        logger.addFilter(advice.reword_record)
         try:
             manager = chainer_ext.Manager(
                 place.name, trainer, exit_code=os.EX_TEMPFAIL, mirror=place.mirror
             )
             self._extend(trainer, place)
             with manager:
-                resuming.resume(manager, trainer, self._settings.seed, place.mirror)
+                resuming.resume(manager, trainer, self._settings, place.mirror)
                 trainer.run()
         except SystemExit as error:
             self._was_interrupted = error.code == os.EX_TEMPFAIL
             raise
+        except chainer_ext.SnapshotError as error:
+            error.args = (advice.reword(str(error)),)
+            raise
         finally:
+            logger.removeFilter(advice.reword_record)
             self._is_running = False
             vars(trainer).pop("run", None)
             if place.is_shared:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import chainer_ext
 from chainer_ext._attach import seed_file
 from chainer_ext._attach.seeding import world_rank
+from chainer_ext._attach.settings import Settings
+from chainer_ext._engine.checkpointer import mirror_at
 from chainer_ext._log import logger
-from chainer_ext._mirror.remote import RemoteFolder
 from chainer_ext._store import catalog
 
 if TYPE_CHECKING:
     from chainer_ext import Manager
 
 
-def resume(manager: Manager, trainer: Any, seed: int, mirror: str | None) -> None:
+def resume(manager: Manager, trainer: Any, settings: Settings, mirror: str | None) -> None:
     """Resume if there is a snapshot of ours to go on from. Otherwise record the seed."""
+    seed = settings.seed
+    flags: dict[str, Any] = dict.fromkeys(settings.allowed, True)
+    load = functools.partial(manager.resume, **flags)
     with naming_the_first_seed(trainer, seed):
-        resumed = _decline(manager) if _keeps_scripts_state(trainer, mirror) else manager.resume()
+        resumed = _decline(load) if _keeps_scripts_state(trainer, mirror) else load()
     if not resumed and world_rank() == 0:
         seed_file.write(trainer.out, seed)
         logger.info("Protecting the training in %s, with --seed %d.", trainer.out, seed)
@@ -55,13 +60,14 @@ def _keeps_scripts_state(trainer: Any, mirror: str | None) -> bool:
     ours_is_damaged = any(os.path.basename(f.path).startswith("trainer_snapshot") for f in files)
     if not files or ours_is_damaged:
         return False
-    return mirror is None or not RemoteFolder(mirror).snapshots()
+    remote = mirror_at(mirror)
+    return remote is None or not remote.snapshots()
 
 
-def _decline(manager: Manager) -> bool:
+def _decline(load: Callable[[str], bool]) -> bool:
     # All ranks must call resume or none, and they may see different files. Rank 0's path decides.
     with tempfile.TemporaryDirectory() as empty:
         try:
-            return manager.resume(empty)
+            return load(empty)
         except FileNotFoundError:
             return False

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import json
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 VARIABLE = "CHAINER_EXT_ATTACH"
 
 
 class Settings(NamedTuple):
-    """``--seed`` or the seed that was drawn, ``--out`` as an absolute path, and ``--mirror``."""
+    """The options.
+
+    Attributes:
+        seed: ``--seed``, or the seed that was drawn.
+        out: ``--out`` as an absolute path.
+        allowed: The arguments of ``resume`` that a flag has set, such as ``reshard``.
+    """
 
     seed: int
     out: str | None
     mirror: str | None
+    allowed: Sequence[str] = ()
 
     def to_variables(self) -> dict[str, str]:
         """Return what to add to the script's environment."""
@@ -24,3 +31,8 @@ class Settings(NamedTuple):
     def from_environment(cls) -> Settings:
         """Read them in the script's process."""
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+def flag_for(name: str) -> str:
+    """Return the flag for a name, as ``--allow-pickle`` for ``allow_pickle``."""
+    return "--" + name.replace("_", "-")

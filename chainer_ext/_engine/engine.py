@@ -21,7 +21,7 @@ import os
 import time
 from typing import Callable, Iterable
 
-from chainer_ext._engine import history, launcher_events, probe, progress, resuming
+from chainer_ext._engine import history, launcher_events, progress, resuming
 from chainer_ext._engine.checkpointer import FINISHED, INTERRUPTED, STOPPED, Checkpointer, Save
 from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.interrupter import Interrupter
@@ -187,7 +187,6 @@ class Engine:
         self._running.enter_context(progress.reporting(ranks))
         self._choose_history()
         self._start_uploads()
-        probe.attach(self)
 
     def step(self) -> str | None:
         """Pass the safe point. If the run ends here, end it and return the outcome."""

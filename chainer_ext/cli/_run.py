@@ -25,7 +25,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "run",
         help="start a job, and turn TERM, INT and USR1 into a clean save",
         usage="%(prog)s [-h] [--grace SECONDS] [--restarts N] [--hang-timeout SECONDS] "
-        "[--attach [--seed N] [--out DIR] [--mirror URL]] -- COMMAND ...",
+        "[--attach [OPTION ...]] -- COMMAND ...",
         description="Start a command, such as `mpiexec -n 4 python train.py`. SIGTERM, SIGINT, "
         "SIGUSR1, SIGUSR2 and SIGHUP make its training save and stop, under any MPI. No process is "
         "left behind. The exit status is 75 if the run was interrupted and saved, else the "
@@ -68,7 +68,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         parser.error("give a command, as in `chainer-ext run -- mpiexec -n 4 python train.py`")
-    if variables := _attach.from_arguments(parser, args):
+    if variables := _attach.from_arguments(parser, args, os.environ):
         os.environ.update(variables)
         words = _attach.forwarding(words, variables)
     folder = tempfile.mkdtemp(prefix="chainer-ext-run-")

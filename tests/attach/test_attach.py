@@ -147,7 +147,6 @@ def test_ranks_resume_exactly_with_another_seed(tmp_path):
     harness.assert_identical(weights(tmp_path), weights(tmp_path / "whole"))
 
 
-@pytest.mark.xfail(reason="a resume does not yet refuse other examples", strict=True)
 def test_a_refused_resume_names_the_seed_that_brings_the_split_back(tmp_path):
     run(tmp_path, "", "--shuffle --signal-at 7", expect=75)
     seed = re.search(r"--attach (--seed \d+)", run(tmp_path, "", "--shuffle", expect=1))[1]

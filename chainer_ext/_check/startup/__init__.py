@@ -1,1 +1,0 @@
-"""The folder that ``chainer-ext check`` puts on the ``PYTHONPATH`` of the script."""
