@@ -16,8 +16,8 @@ _CLOCK = re.compile(
 _BOOKKEEPING = re.compile(
     r"(run|begun|inputs|extras)(/|$)|(.*/)?(scalar_types|hyperparams|gradients|shared)(/|$)"
 )
-# Chainer's own clock, and its reports' copies of the metrics and the times.
-_REPORTS = re.compile(r"_snapshot_elapsed_time|extensions/.*/(_log$|_summary/|_plot_)")
+# Chainer's own clock, its reports' copies of the metrics and the times, and our folders' names.
+_REPORTS = re.compile(r"_snapshot_elapsed_time|extensions/.*/(_log$|_summary/|_plot_|commands$)")
 _LENGTH = "the length of the run"
 
 

@@ -11,7 +11,7 @@ import os
 from chainer_ext._check import digests, shortcuts, trace, variables
 from chainer_ext._check.plan import REACHED, UNMANAGED, Plan
 from chainer_ext._engine import member
-from chainer_ext._engine.checkpointer import COMMAND, Save
+from chainer_ext._engine.checkpointer import Save
 from chainer_ext._engine.engine import Engine
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
@@ -58,7 +58,7 @@ class Probe(member.Member):
         self._trace(iteration)
         if iteration == plan.keep_at:
             os.makedirs(self._kept.directory, exist_ok=True)
-            engine.save(Save(self._kept, SaveOptions("kept.npz"), COMMAND))
+            engine.save(Save(self._kept, SaveOptions("snapshot.npz"), "check"))
         if iteration == plan.stop:
             for checkpointer in engine.checkpointers:
                 checkpointer.save_last("SIGTERM")
@@ -91,5 +91,8 @@ class Probe(member.Member):
     def _roll_back(self) -> None:
         self._roll_back_at = self._traced = None
         trace.write(rollback=True)
-        self._engine.restore_live(self._kept.newest_first())
+        candidates = self._kept.newest_first()
+        if self._engine.ranks.broadcast(not candidates):
+            raise FileNotFoundError(f"{self._kept.directory} has no snapshot to go back to.")
+        self._engine.restore_live(candidates)
         self._engine.after_rollback()
