@@ -307,7 +307,8 @@ class Dispatcher:
             self.queue.journal.add("end", time=now(), over=over, stop_holds=error is not None)
             self.queue.flush()
             with contextlib.suppress(Exception):
-                self._heartbeat.report = {**self._report(), "error": error}
+                ending = {"error": error, "outcome": self._engine.outcome}
+                self._heartbeat.report = {**self._report(), **ending}
                 self._summarize()
         finally:
             self._heartbeat.end()
