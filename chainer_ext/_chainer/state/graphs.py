@@ -87,7 +87,11 @@ class Graphs(Stateful):
                 place = path, name
                 if place in earlier or type(value) in (chainer.Variable, list, tuple, dict):
                     nodes = _with_graph(value)
-                    was_cut = place in earlier and not nodes and value is not None
+                    # An evaluation also leaves an output with no graph, but with no rank either.
+                    is_output = getattr(value, "rank", 1) == 0 and not hasattr(
+                        holder.obj, "reset_state"
+                    )
+                    was_cut = place in earlier and not nodes and not (value is None or is_output)
                     if was_cut or _lead_to(nodes, earlier.get(place, [])):
                         self._carried.add(place)
                     if nodes:
