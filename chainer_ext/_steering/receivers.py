@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
@@ -74,8 +75,9 @@ def unknown(command: Command, names: Iterable[str]) -> str:
     return f"{name} command is not available or supported{hint}"
 
 
-def _snapshot(engine: Engine, body: object) -> None:
-    engine.loop.snapshot(COMMAND)
+def _snapshot(engine: Engine, body: object) -> dict[str, str]:
+    # Whoever reads the response has another working directory.
+    return {"path": os.path.abspath(engine.loop.snapshot(COMMAND))}
 
 
 def _adjust(engine: Engine, body: object) -> object:
