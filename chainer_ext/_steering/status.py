@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
+import operator
 import os
+import re
 import time
 from typing import Any
 
@@ -18,6 +21,7 @@ from chainer_ext._steering.parse import document
 from chainer_ext._store import catalog
 
 _NOT_METRICS = ("epoch", "iteration", "elapsed_time")
+_VALIDATION = re.compile(r"(val|test|eval|dev).*(accuracy|acc|loss)")
 
 
 def overview(folder: Folder, log_name: str = "log", *, brief: bool = False) -> dict[str, Any]:
@@ -48,6 +52,7 @@ def overview(folder: Folder, log_name: str = "log", *, brief: bool = False) -> d
     return {
         "version": 1,
         "state": state,
+        "outcome": _outcome(beat, snapshot, latest) if state == heartbeat.STOPPED else None,
         "iteration": latest.get("iteration"),
         "epoch": latest.get("epoch"),
         "epoch_detail": latest.get("epoch_detail"),
@@ -61,11 +66,40 @@ def overview(folder: Folder, log_name: str = "log", *, brief: bool = False) -> d
         "stalled": state == heartbeat.RUNNING and _is_unusually_long(progress_age, beat),
         "error": beat.get("error"),
         "metrics": to_json(logged) or beat.get("metrics", {}),
+        "best": _best(log),
         "hyperparams": beat.get("hyperparams", {}),
         "snapshot": snapshot,
         **(listing or summary.listing(commands, brief=brief)),
         "problem": problem or beat.get("problem"),
     }
+
+
+def _outcome(
+    beat: dict[str, Any], snapshot: dict[str, Any] | None, latest: dict[str, Any]
+) -> str | None:
+    """How a run that is not alive ended, if its heartbeat or its last snapshot says so."""
+    if error := beat.get("error"):
+        return "interrupted" if error.startswith(("interrupted", "KeyboardInterrupt")) else "failed"
+    if beat.get("outcome"):
+        return str(beat["outcome"])
+    if snapshot is None or snapshot["iteration"] != latest.get("iteration"):
+        return None
+    reason = str(snapshot["reason"])
+    if reason.startswith("SIG") or reason == "time limit":
+        return "interrupted"
+    return reason if reason in ("finished", "stopped") else None
+
+
+def _best(log: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The log's highest validation accuracy, or else its lowest validation loss."""
+    names = [name for name in {key for row in log for key in row} if _VALIDATION.fullmatch(name)]
+    # A test set counts only where there is no validation set.
+    for name in sorted(names, key=lambda it: (it.startswith("test"), it.endswith("loss"), it)):
+        rows = [row for row in log if type(row.get(name)) is float and math.isfinite(row[name])]
+        if rows:
+            row = (min if name.endswith("loss") else max)(rows, key=operator.itemgetter(name))
+            return {"metric": name, "value": row[name], "iteration": to_json(row.get("iteration"))}
+    return None
 
 
 def _is_unusually_long(seconds: float | None, beat: dict[str, Any]) -> bool:

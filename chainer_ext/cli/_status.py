@@ -19,7 +19,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser = subparsers.add_parser(
         "status",
         help="show a run's state, progress and commands, or a table of several runs",
-        description="Show whether a run is running, stopped or dead, its progress and time left, "
+        description="Show whether a run is running or how it ended, its progress and time left, "
         "latest metrics, hyperparameters, newest snapshot and commands, and any problem with its "
         "commands file. Several folders, or a folder of runs, give a table with a row for each "
         "run. It only reads, so it is safe on a live run.",
@@ -62,23 +62,51 @@ def _summary(runs: list[dict[str, Any]]) -> Iterator[str]:
     """The lines of a table with one row a run, and then each run's error or problem."""
     names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
     names = sorted(names, key=lambda name: not name.endswith(("loss", "accuracy")))[:_METRICS_SHOWN]
+    settings = [_settings(run) for run in runs]
+    # A run whose hyperparameters are not known makes none of them differ.
+    keys = dict.fromkeys(key for values in settings for key in values)
+    differing = [key for key in keys if len({str(it.get(key)) for it in settings if it}) > 1]
+    bests = [{run["best"]["metric"]: run["best"]["value"]} if run["best"] else {} for run in runs]
+    best_names = list(dict.fromkeys(name for best in bests for name in best))
     rows = [
         [
             run["directory"],
-            run["state"],
+            _state_word(run),
             run["iteration"],
             run["epoch"],
             None if run["seconds_left"] is None else _duration(run["seconds_left"]),
+            *(_number(values.get(key)) for key in differing),
             *(_number(run["metrics"].get(name)) for name in names),
+            *(_number(best.get(name)) for name in best_names),
         ]
-        for run in runs
+        for run, values, best in zip(runs, settings, bests)
     ]
-    numbers = ["ITERATION", "EPOCH", "LEFT", *names]
+    numbers = ["ITERATION", "EPOCH", "LEFT", *differing, *names]
+    numbers += [f"BEST {name}" for name in best_names]
     yield from table(["RUN", "STATE", *numbers], rows, numbers)
     for run in runs:
         diverged = run["snapshot"] and run["snapshot"]["finite"] is False and _NOT_FINITE
-        for trouble in filter(None, (run["error"], run["problem"], diverged)):
+        for trouble in filter(None, (_failure(run), run["problem"], diverged)):
             yield f"! {run['directory']}: {trouble}"
+
+
+def _settings(status: dict[str, Any]) -> dict[str, Any]:
+    """Each optimizer's class and hyperparameters, under the names that ``set`` takes."""
+    settings = {}
+    for name, optimizer in status["hyperparams"].items():
+        prefix = f"{name}." if len(status["hyperparams"]) > 1 else ""
+        values = {"optimizer": optimizer["optimizer"], **optimizer["hyperparam"]}
+        settings.update((prefix + key, value) for key, value in values.items())
+    return settings
+
+
+def _state_word(status: dict[str, Any]) -> str:
+    """For a run that is over, how it ended. That is only "ended" if it left no word of it."""
+    return str(status["outcome"] or ("ended" if status["state"] == "stopped" else status["state"]))
+
+
+def _failure(status: dict[str, Any]) -> str | None:
+    return status["error"] if status["outcome"] == "failed" else None
 
 
 def _details(status: dict[str, Any]) -> Iterator[str]:
@@ -101,6 +129,8 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "progress", _progress(status)
     if status["metrics"]:
         yield "metrics", _pairs(status["metrics"])
+    if best := status["best"]:
+        yield "best", f"{best['metric']}={_number(best['value'])} at iteration {best['iteration']}"
     for name, optimizer in status["hyperparams"].items():
         yield "optimizer", f"{name} ({optimizer['optimizer']})  {_pairs(optimizer['hyperparam'])}"
     snapshot = status["snapshot"]
@@ -129,13 +159,12 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _state(status: dict[str, Any]) -> str:
-    state, age = status["state"], status["heartbeat_age"]
+    state, age = _state_word(status), status["heartbeat_age"]
     if age is None:
         return f"{state} (no run has taken commands in this folder: add {ADD_EXTENSION})"
-    if state == "stopped":
-        return f"stopped {_duration(age)} ago" + (
-            f" ({status['error']})" if status["error"] else ""
-        )
+    if status["state"] == "stopped":
+        failure = _failure(status)
+        return f"{state} {_duration(age)} ago" + (f" ({failure})" if failure else "")
     where = f"process {status['pid']} on {status['host']}, " if status["pid"] else ""
     return f"{state} ({where}last heartbeat {_duration(age)} ago)"
 

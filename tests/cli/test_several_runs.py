@@ -29,8 +29,8 @@ def test_status_has_a_row_for_each_run(cli, folders):
     assert status == 0
     assert [line.split()[:3] for line in text.splitlines()] == [
         ["RUN", "STATE", "ITERATION"],
-        ["sweep/a", "stopped", "4"],
-        ["sweep/lr/_b", "stopped", "6"],
+        ["sweep/a", "finished", "4"],
+        ["sweep/lr/_b", "finished", "6"],
     ]
     assert text.splitlines()[0].endswith("main/loss")
     runs = json.loads(cli("status", *folders, "--json")[1])

@@ -9,6 +9,8 @@ from commands.rig import Run
 
 import harness
 
+METRICS = {"main/accuracy": 1, "val/loss": 0.5}
+
 
 def words(line):
     return set(re.sub(r"-?\d[\d.e+-]*", "0", line).split()) - {"s", "-"}
@@ -19,10 +21,10 @@ def test_the_manual_shows_what_status_and_plot_print(cli, tmp_path, monkeypatch)
     examples = re.findall(r"^   \$ chainer-ext (.*)\n((?:   [^$].*\n)*)", page, re.MULTILINE)
     assert len(examples) == 4
     monkeypatch.chdir(tmp_path)
-    for out in ("result", "sweep/lr0.1", "sweep/lr1.0"):
+    for out, lr in [("result", 0.05), ("sweep/lr0.1", 0.2), ("sweep/lr1.0", 1)]:
         run = Run(out)
-        run.write("set lr=0.05\nsnapshot\nstop at epoch 150")
-        run.trainer.extend(lambda _: chainer.report({"main/accuracy": 1}), priority=500, name="a")
+        run.write(f"set lr={lr}\nsnapshot\nstop at epoch 150")
+        run.trainer.extend(lambda _: chainer.report(METRICS), priority=500, name="a")
         run.trainer.extend(extensions.LogReport())
         run.go()
     # These runs have ended, and the manual's are live.
