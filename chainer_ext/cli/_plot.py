@@ -25,11 +25,14 @@ Curves = Dict[Tuple[str, str], List[Tuple[float, float]]]
 Marks = Dict[str, Dict[int, List[str]]]
 
 _AXES = ("iteration", "epoch", "elapsed_time")
-_MOST_LABELS = 25
+_MOST_LABELS = 30
+_LABEL_GAP = 0.028  # As a share of the panel's width.
+_INCHES_PER_LETTER = 0.075
 _MOST_PANELS = 24
 _LINE_STYLES = ("-", "--", ":", "-.")
 _STYLES: dict[str, dict[str, Any]] = {
     "command": {"color": "tab:purple", "linestyle": "--", "linewidth": 1},
+    "dropped": {"color": "tab:gray", "linestyle": "-.", "linewidth": 1},
     "snapshot": {"color": "tab:green", "linestyle": ":", "linewidth": 1.4},
     "resume": {"color": "tab:red", "linestyle": "-", "linewidth": 3, "alpha": 0.3},
 }
@@ -79,9 +82,8 @@ def _run(args: argparse.Namespace) -> int:
     names = sorted(panels, key=lambda name: (name != "loss", name))
     if len(names) > _MOST_PANELS:
         say(f"Only the first {_MOST_PANELS} of {len(names)} quantities are drawn.", sys.stderr)
-    figure, column = _draw({name: panels[name] for name in names[:_MOST_PANELS]})
-    if len(folders) == 1:
-        _draw_marks(column, _marks(folders[0]))
+    marks = _marks(folders[0]) if len(folders) == 1 else {}
+    figure = _draw({name: panels[name] for name in names[:_MOST_PANELS]}, marks)
     parent = args.directories[0] if len(args.directories) == 1 else ""
     output = args.output or os.path.join(parent, "plot.png")
     figure.savefig(output, dpi=110, format=os.path.splitext(output)[1][1:].lower() or "png")
@@ -101,35 +103,52 @@ def _points(log: list[dict[str, Any]]) -> Iterable[tuple[str, tuple[float, float
 
 
 def _marks(folder: Folder) -> Marks:
-    from chainer_ext._steering.command import SNAPSHOT, SUCCESS, shorten
+    from chainer_ext._steering.command import ADJUST, SET_LENGTH, SNAPSHOT, SUCCESS, shorten
     from chainer_ext._steering.journal import Journal
     from chainer_ext._steering.status import read_commands, snapshots
 
     marks: Marks = {kind: defaultdict(list) for kind in _STYLES}
-    for command in read_commands(folder)[0]:
+    journal, commands = Journal(folder.journal), read_commands(folder)[0]
+    no_longer_in_force = journal.records.keys() - {decision.uid for decision in journal.decisions}
+    # Every `stop` ceases to be in force at the next launch. Only a rollback drops one.
+    bodies = [(command.response or {}).get("body") for command in commands]
+    dropped = [body.get("dropped") for body in bodies if isinstance(body, dict)]
+    lines = [line for listed in dropped if isinstance(listed, list) for line in listed]
+    for command in commands:
         response = command.response or {}
-        if response.get("status") == SUCCESS and isinstance(response.get("iteration"), int):
-            if command.name == SNAPSHOT:
-                marks["snapshot"][response["iteration"]] = []
-            else:
-                label = str(command).rpartition(" at ")[0] if command.schedule else str(command)
-                marks["command"][response["iteration"]].append(shorten(label, 32))
+        iteration = response.get("iteration")
+        if response.get("status") != SUCCESS or not isinstance(iteration, int):
+            continue
+        label = str(command).rpartition(" at ")[0] if command.schedule else str(command)
+        is_lost = command.name in (ADJUST, SET_LENGTH) and command.uid in no_longer_in_force
+        if command.name == SNAPSHOT:
+            marks["snapshot"][iteration] = []
+        elif is_lost or (label == "stop" and f"stop at iteration {iteration}" in lines):
+            marks["dropped"][iteration].append(f"{shorten(label, 22)} (dropped)")
+        else:
+            marks["command"][iteration].append(shorten(label, 32))
     for snapshot in snapshots(folder.directory):
         marks["snapshot"][snapshot["iteration"]] = []
-    for start in Journal(folder.journal).starts:
+    for start in journal.starts:
         if start["iteration"]:
             marks["resume"][start["iteration"]] = []
-    return marks
+    return {kind: found for kind, found in marks.items() if found}
 
 
-def _draw(panels: dict[str, Curves]) -> tuple[Figure, list[Axes]]:
+def _draw(panels: dict[str, Curves], marks: Marks) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("Plotting needs matplotlib: pip install matplotlib") from error
 
-    figure = Figure(figsize=(8, 0.8 + 2.3 * len(panels)), constrained_layout=True)
-    column = list(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0])
+    # The marks' labels get a strip above the panels, where they hide no curve.
+    longest = max((len(text) for _, _, text in _labels(marks)), default=-3)
+    heights = [0.3 + longest * _INCHES_PER_LETTER, *(2.3 for _ in panels)]
+    figure = Figure(figsize=(8, 0.8 + sum(heights)), constrained_layout=True)
+    strip, *column = figure.subplots(
+        len(heights), sharex=True, gridspec_kw={"height_ratios": heights}
+    )
+    strip.set_axis_off()
     runs = sorted({run for curves in panels.values() for run, _ in curves})
     for axes, (quantity, curves) in zip(column, panels.items()):
         keys = sorted({key for _, key in curves})
@@ -148,34 +167,59 @@ def _draw(panels: dict[str, Curves]) -> tuple[Figure, list[Axes]]:
         for text, label in zip(legend.get_texts(), labels):
             text.set_text(_literal(label))
     column[-1].set_xlabel("iteration")
-    return figure, column
+    _draw_marks(strip, column, marks)
+    return figure
 
 
-def _draw_marks(column: list[Axes], marks: Marks) -> None:
+def _draw_marks(strip: Axes, column: list[Axes], marks: Marks) -> None:
     legend = {}
     for axes in column:
         for kind, iterations in marks.items():
             for iteration in iterations:
                 legend[kind] = axes.axvline(iteration, zorder=1, **_STYLES[kind])
-    for iteration, labels in sorted(marks["command"].items())[-_MOST_LABELS:]:
-        column[0].annotate(
-            "\n".join(map(_literal, labels if len(labels) < 3 else [*labels[:2], "..."])),
-            (iteration, 0.97),
-            xycoords=("data", "axes fraction"),
-            xytext=(-2, 0),
-            textcoords="offset points",
-            rotation=90,
-            ha="right",
-            va="top",
-            fontsize="small",
-            color=_STYLES["command"]["color"],
-        )
     if legend:
-        # An axes has one legend, so the marks' goes on a twin with nothing else on it.
-        twin = column[0].twinx()
-        twin.set_axis_off()
-        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
-        twin.legend(legend.values(), legend, ncol=len(legend), **place)
+        place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
+        strip.legend(legend.values(), legend, ncol=len(legend), frameon=False, **place)
+    labels, (left, right) = _labels(marks), column[0].get_xlim()
+    wanted = [(iteration - left) / (right - left) for iteration, _, _ in labels]
+    for (iteration, kind, text), share in zip(labels, _spread(wanted)):
+        color = _STYLES[kind]["color"]
+        strip.annotate(
+            _literal(text),
+            (iteration, 1),
+            xycoords=column[0].get_xaxis_transform(),
+            xytext=(share, 14),
+            textcoords=("axes fraction", "offset points"),
+            arrowprops={
+                "arrowstyle": "-",
+                "color": color,
+                "lw": 0.6,
+                "relpos": (0.5, 0),
+                "shrinkB": 0,
+            },
+            annotation_clip=False,
+            in_layout=False,
+            rotation=90,
+            ha="center",
+            va="bottom",
+            fontsize="small",
+            color=color,
+        )
+
+
+def _labels(marks: Marks) -> list[tuple[int, str, str]]:
+    """The iteration, kind and text of the latest labels, from left to right."""
+    labels = [(at, kind, text) for kind in marks for at in marks[kind] for text in marks[kind][at]]
+    return sorted(labels, key=lambda label: label[0])[-_MOST_LABELS:]
+
+
+def _spread(wanted: list[float]) -> list[float]:
+    """Moves ascending places between 0 and 1 apart, until each has room for a label."""
+    places: list[float] = []
+    for place in wanted:
+        places.append(max(place, places[-1] + _LABEL_GAP) if places else place)
+    # Those that were pushed over the right edge push the others back.
+    return [min(at, 1 - (len(places) - n) * _LABEL_GAP) for n, at in enumerate(places)]
 
 
 def _literal(text: str) -> str:
