@@ -66,6 +66,7 @@ setup(
         "packaging",
         "psutil>=5.7",
         "pyjson5>=1.6",
+        "shtab>=1.7",
         "six",
         "tqdm",
         "xxhash>=2",

@@ -2,7 +2,7 @@ import chainer_ext
 
 project = "chainer_ext"
 release = chainer_ext.__version__
-extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxarg.ext"]
 exclude_patterns = ["_build"]
 default_role = "literal"
 autodoc_member_order = "bysource"
@@ -12,3 +12,4 @@ autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 html_show_copyright = False
 html_theme_options = {"page_width": "1100px"}
+smartquotes_action = "qe"  # Leaves the two hyphens of an option alone.

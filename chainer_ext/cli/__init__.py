@@ -20,13 +20,23 @@ from chainer_ext.cli._output import complain
 
 __all__ = ["main"]
 
-_GROUPS = ("_setup", "_demo", "_check", "_run", "_steer", "_status", "_plot", "_inspect")
+_GROUPS = (
+    "_setup",
+    "_demo",
+    "_check",
+    "_run",
+    "_steer",
+    "_status",
+    "_plot",
+    "_inspect",
+    "_completion",
+)
 _TWO_WORD_POINT = re.compile(r"[^\W\d]+:? \d\S*|\d\S* (epoch|iter)\w*", re.IGNORECASE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs ``chainer-ext`` with the given arguments, or the process's, and returns its status."""
-    parser = _build_parser()
+    parser = build_parser()
     words = list(sys.argv[1:] if argv is None else argv)
     args, unknown = parser.parse_known_args(_join_points(words))
     if unknown:
@@ -50,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser, which the manual's reference and the completion are made from too."""
     parser = argparse.ArgumentParser(
         prog="chainer-ext",
         description="Set up, run, steer and inspect Chainer trainings that resume exactly.",
@@ -62,7 +73,7 @@ def _build_parser() -> argparse.ArgumentParser:
     for group in _GROUPS:
         importlib.import_module(f"{__name__}.{group}").register(subparsers)
     for subparser in subparsers.choices.values():
-        subparser.set_defaults(parser=subparser)
+        subparser.set_defaults(parser=subparser, main_parser=parser)
     return parser
 
 
