@@ -183,7 +183,7 @@ def _stops(run: Launch) -> list[int]:
 def _rollback_point(run: Launch, stops: list[int]) -> int | None:
     """Choose where to go back from: late, and before the script itself ends its loop."""
     last = max(run.states) if run.outcome == REACHED else max(run.states) - 1
-    cuts = [n for n in range(stops[-1], last + 1) if n > stops[0] and n not in run.uncut]
+    cuts = [n for n in range(stops[-1] + 1, last + 1) if n not in run.uncut]
     return cuts[-1] if cuts and run.obstacle is None else None
 
 

@@ -11,6 +11,7 @@ import numpy
 import pytest
 
 import harness
+from chainer_ext._attach import advice
 
 HERE = Path(__file__).parent
 SCRIPT = HERE / "unedited.py"
@@ -151,6 +152,27 @@ def test_a_refused_resume_names_the_seed_that_brings_the_split_back(tmp_path):
     run(tmp_path, "", "--shuffle --signal-at 7", expect=75)
     seed = re.search(r"--attach (--seed \d+)", run(tmp_path, "", "--shuffle", expect=1))[1]
     assert "at iteration 7." in run(tmp_path, seed, "--shuffle")
+
+
+@pytest.mark.slow
+def test_a_refusal_advises_a_flag_and_the_flag_lifts_it(tmp_path):
+    run(tmp_path, "--seed 1", "--shuffle --signal-at 7", expect=75)
+    refusal = run(tmp_path, "--seed 2", "--shuffle", expect=1).splitlines()[-1]
+    assert "launch with `--attach --accept-changes`" in refusal and "resume(" not in refusal
+    assert "at iteration 7." in run(tmp_path, "--seed 2 --accept-changes", "--shuffle")
+
+
+@pytest.mark.long
+@pytest.mark.mpi
+def test_reshard_goes_on_with_another_number_of_ranks(tmp_path):
+    run(tmp_path, arguments="--mpi --signal-at 7", expect=75, ranks=2)
+    assert "`--attach --reshard`" in run(tmp_path, arguments="--mpi", expect=None, ranks=1)
+    assert "Resumed from" in run(tmp_path, "--seed 0 --reshard", "--mpi", ranks=1)
+
+
+def test_advice_that_has_no_flag_says_how_to_follow_it():
+    assert advice.reword("Or call resume(allow_pickle=True).").endswith("--attach --allow-pickle`.")
+    assert "takes an edit of the script" in advice.reword("Pass the dataset to track().")
 
 
 @pytest.mark.long
