@@ -10,14 +10,17 @@ from chainer_ext._check.launches import Key, Launch, States
 _GENERATOR = re.compile(r"(?:.*/)?(?:global/(numpy|python)|generators/(.+))")
 # Metrics and values that follow the clock, and so differ in any two runs.
 _CLOCK = re.compile(
-    r"time|elapsed|duration|speed|throughput|(^|[/_.])(secs?|seconds|eta|ms)($|[/_])", re.IGNORECASE
+    r"(?<![a-z])((run|wall|cpu)?time(r|s|stamp)?|secs?|seconds|eta|ms)(?![a-z])"
+    r"|Time(?![a-z])|elapsed|duration|speed|throughput"
 )
 # How a snapshot describes the run, which a resume changes and no result depends on.
 _BOOKKEEPING = re.compile(
     r"(run|begun|inputs|extras)(/|$)|(.*/)?(scalar_types|hyperparams|gradients|shared)(/|$)"
 )
 # Chainer's own clock, its reports' copies of the metrics and the times, and our folders' names.
-_REPORTS = re.compile(r"_snapshot_elapsed_time|extensions/.*/(_log$|_summary/|_plot_|commands$)")
+_REPORTS = re.compile(
+    r"_snapshot_elapsed_time|extensions/(Persist/state$|.*/(_log$|_summary/|commands$))"
+)
 _LENGTH = "the length of the run"
 
 

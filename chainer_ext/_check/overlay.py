@@ -65,7 +65,7 @@ class Overlay:
             return False
         if (path + "/").startswith(self._caches):
             return lexists(path) and os.lstat(path).st_ctime < self._began
-        return True
+        return lexists(path) or not any(cache.startswith(path + "/") for cache in self._caches)
 
     def to_read(self, path: str) -> str:
         """Return the copy if there is one, or if the file was removed. Otherwise the original."""

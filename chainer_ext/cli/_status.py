@@ -92,7 +92,7 @@ def _summary(runs: list[dict[str, Any]]) -> Iterator[str]:
 
 def _settings(status: dict[str, Any]) -> dict[str, Any]:
     """Each optimizer's class and hyperparameters, under the names that ``set`` takes."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, optimizer in status["hyperparams"].items():
         prefix = f"{name}." if len(status["hyperparams"]) > 1 else ""
         values = {"optimizer": optimizer["optimizer"], **optimizer["hyperparam"]}

@@ -1,6 +1,7 @@
 """A training with the flaw that its argument names, for ``test_check.py``."""
 
 import contextlib
+import itertools
 import os
 import random
 import sys
@@ -20,15 +21,11 @@ def noisy(example):
     return example[0] + numpy.float32(draw()), example[1]
 
 
-warmup = numpy.zeros(1)
-
-
 class Updater(training.StandardUpdater):
     def update_core(self):
         self.began = time.perf_counter()
-        if flaw == "global counter":
-            warmup[0] += 0.01
-            self.get_optimizer("main").lr = float(warmup[0])
+        if flaw == "hidden counter":
+            self.get_optimizer("main").lr = next(self.warmup) / 100
         super().update_core()
         chainer.report({"step_time": time.time()})
 
@@ -61,6 +58,8 @@ if flaw == "workers":
     )
 model = chainer.links.Classifier(chainer.links.Linear(3, 3))
 updater = Updater(iterator, chainer.optimizers.SGD().setup(model))
+if flaw == "hidden counter":
+    updater.warmup = itertools.count()
 out = f"result{os.getpid()}" if flaw == "new folder" else "result"
 trainer = training.Trainer(updater, (10**9, "iteration"), out)
 held_out = chainer.iterators.SerialIterator(data, 8, repeat=False)
