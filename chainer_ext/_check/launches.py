@@ -134,7 +134,7 @@ def _read(path: Path, result: Launch) -> str | None:
         elif "outcome" in line:
             outcome = line["outcome"]
         else:
-            result.fired = {**dict.fromkeys(line.pop("extensions"), -1), **result.fired}
+            result.fired = {**dict.fromkeys(line.pop("extensions", ()), -1), **result.fired}
             vars(result).update(line)
     return outcome
 

@@ -68,6 +68,10 @@ class Probe(member.Member):
         elif iteration >= self._last:
             trace.finish(REACHED)
 
+    def after_rollback(self) -> None:
+        # Ours bypasses the commands' journal, which would then not apply its decisions again.
+        trace.write(obstacle="the script went back by itself, as on_nan does")
+
     def end(self, outcome: str) -> None:
         trace.finish(outcome)
 

@@ -154,7 +154,7 @@ def test_a_refused_resume_names_the_seed_that_brings_the_split_back(tmp_path):
     assert "at iteration 7." in run(tmp_path, seed, "--shuffle")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_refusal_advises_a_flag_and_the_flag_lifts_it(tmp_path):
     run(tmp_path, "--seed 1", "--shuffle --signal-at 7", expect=75)
     refusal = run(tmp_path, "--seed 2", "--shuffle", expect=1).splitlines()[-1]
