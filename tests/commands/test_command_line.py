@@ -117,7 +117,7 @@ def test_a_command_sent_as_the_run_ends_waits_for_the_resume(tmp_path, cli):
     run = Run(tmp_path, trigger=(1, "epoch"))
     run.at(12, cli, "send", tmp_path, "mark", "1").at(12, rig.interrupt)
     assert run.managed().marks == []
-    assert "(interrupted)" in cli("status", tmp_path)
+    assert "state        interrupted" in cli("status", tmp_path)
     assert Run(tmp_path).managed().marks == [1]
 
 
