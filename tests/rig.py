@@ -19,7 +19,7 @@ from chainer import training
 
 import chainer_ext
 from chainer_ext import cli
-from chainer_ext._state import walk
+from seen import Seen as Seen
 
 # Building a trainer
 
@@ -65,13 +65,6 @@ def clear_first(n, optimizer, backward):
     backward()
     if n % 4 == 3:
         optimizer.update()
-
-
-class Seen(list):
-    """A list of what a test observes. No snapshot holds it, so it does not go back with a run."""
-
-
-walk.OPAQUE += (Seen,)
 
 
 # Acting on it

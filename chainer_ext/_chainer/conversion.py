@@ -12,7 +12,7 @@ from chainer_ext._compat import require_chainer
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz.arrays import is_array, is_finite
 from chainer_ext._npz.reader import Archive
-from chainer_ext._state import stateful
+from chainer_ext._state import pytorch, stateful
 from chainer_ext._state.stateful import Loading
 from chainer_ext._store.params import State
 
@@ -46,6 +46,8 @@ def weights_of(links: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_finite_on_device(array: Any) -> bool:
     """Say whether an array is free of NaN and infinities, without copying it off a GPU."""
+    if pytorch.is_tensor(array):
+        return bool(array.isfinite().all())
     if isinstance(array, numpy.ndarray) or sys.modules.get("chainer") is None:
         return is_finite(array)
     chainer = sys.modules["chainer"]

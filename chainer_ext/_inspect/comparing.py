@@ -23,6 +23,8 @@ _TIME = re.compile(r"(^|/)(_snapshot_elapsed_time|elapsed_time|next_time|trainin
 _BOOKKEEPING = re.compile(
     r"/commands(/steering)?/(run|answers|(applied|pending)/\d+/0)$"
     r"|extensions/[^/]+/state/(folder|history)$"
+    # Hashes of the script's command line and numbers, which only serve a resume's notices.
+    r"|^_chainer_ext/state/(arguments|tracked/values/settings)$"
 )
 # A list that is made from a set of names, so that its order depends on the hash seed.
 _UNORDERED = re.compile(r"/held/.*/shared$")

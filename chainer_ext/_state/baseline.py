@@ -19,8 +19,9 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 import numpy
 
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import codec, fingerprint, generators, walk
+from chainer_ext._state import codec, fingerprint, generators, pytorch, walk
 from chainer_ext._state.holders import LIBRARIES, Holder, Kind, Role
+from chainer_ext._store.record import PREFIX
 
 _FEW = 100
 _BULK = 1000  # The items of a longer container of plain data are not noted one by one.
@@ -119,29 +120,28 @@ class Baseline:
             if role is not Role.DATA or not walk.is_long_data(obj):
                 self._queue(path, walk.children(obj), role, place and place[0], in_place=False)
             return
+        if role is Role.TRACKED:
+            pytorch.require_trackable(path, obj)
         kind = self._kind_of(obj, role, is_root=place is None)
         if kind is None and role is Role.TRACKED and place is not None:
             place[0].always.add(place[1] if place[1] in place[0].attributes else None)
             return  # It cannot be changed in place, so it is stored as a value.
         is_library = kind is Kind.SERIALIZABLE or place is None or _is_part_of_a_loop(obj)
         holder = Holder(obj, self._free(path), kind or Kind.CONSTANT, role, is_library)
-        holder.place = place
-        if role is Role.TRACKED and holder.items is not None:
-            # The items of a list are data and not settings, and the script may draw them at random.
-            is_item = place and (place[0].kind is Kind.SEQUENCE or None in place[0].always)
-            if is_item or (kind is Kind.SEQUENCE and len(obj) > _FEW):
-                holder.always.add(None)
+        holder.place, holder.is_foreign = place, kind is None
+        if role is Role.TRACKED and _is_always_saved(holder):
+            holder.always.update([None, *holder.attributes])
         self.holders[holder.path] = self.by_id[id(obj)] = holder
-        self._enter(holder, kind is None, searched)
+        self._enter(holder, searched)
 
-    def _enter(self, holder: Holder, is_foreign: bool, searched: dict[int, object]) -> None:
+    def _enter(self, holder: Holder, searched: dict[int, object]) -> None:
         """Queue what a new holder leads to."""
         obj, path, role = holder.obj, holder.path, holder.role
         if holder.kind in (Kind.SERIALIZABLE, Kind.FUNCTION, Kind.CLASS, Kind.CONSTANT):
             role = max(role, Role.OWN)
         if isinstance(obj, _CALLABLES):
             self._queue(path, walk.children(obj), role, holder, in_place=False)
-        elif is_foreign:
+        elif holder.is_foreign or pytorch.is_loader(obj):
             self._search(obj, path, role, holder, searched)
         if not holder.has_attributes:
             return
@@ -157,7 +157,10 @@ class Baseline:
         managed = walk.attributes(obj).keys() - holder.attributes.keys()
         if holder.kind not in (Kind.SERIALIZABLE, Kind.INSTANCE):
             managed = set()
+        queue, waiting = self._queues[role], len(self._queues[role])
         self._queue(path, {k: v for k, v in children.items() if k not in managed}, role, holder)
+        if pytorch.is_a(obj, "nn.Module"):
+            queue.rotate(len(queue) - waiting)  # The model names its weights, not the optimizer.
         for name in sorted(managed.intersection(children)):
             if type(children[name]) not in walk.ATOMS:
                 self._search({name: children[name]}, path, role, holder, searched)
@@ -196,8 +199,9 @@ class Baseline:
         if role is Role.TRACKED or kind in (None, Kind.CONSTANT, Kind.GENERATOR):
             return kind
         if kind is Kind.ARRAY:
-            may_change = getattr(obj.flags, "writeable", True) and not isinstance(obj, numpy.memmap)
-            return kind if role is Role.OWN and may_change else Kind.CONSTANT
+            is_read_only = isinstance(obj, numpy.ndarray) and not obj.flags.writeable
+            is_constant = is_read_only or isinstance(obj, numpy.memmap) or role is Role.DATA
+            return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
             is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
             if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE):
@@ -205,6 +209,7 @@ class Baseline:
         if kind in (Kind.INSTANCE, Kind.SERIALIZABLE) and not (is_root or _is_part_of_a_loop(obj)):
             package = walk.package_of(type(obj))
             is_entered = package in (*self._packages, "chainer", "argparse", "types")
+            is_entered = is_entered or pytorch.is_entered(obj)
             is_entered = is_entered or walk.is_own(type(obj).__module__) or _is_dataset(obj)
             # Nobody calls its `serialize`, so its attributes are its state.
             return Kind.INSTANCE if is_entered else None
@@ -217,7 +222,7 @@ class Baseline:
     def _free(self, path: str) -> str:
         if len(path) > _LONGEST_PATH:
             path = f"{path[: _LONGEST_PATH // 2]}#{len(self.holders)}"
-        while path in self.holders:
+        while path in self.holders or path + "/" == PREFIX:
             path += "~"
         return path
 
@@ -237,13 +242,17 @@ def kind_of(obj: Any) -> Kind | None:
         return Kind.ARRAY if not obj.dtype.hasobject and not hasattr(obj, "mask") else None
     if generators.is_generator(obj):
         return Kind.GENERATOR if generators.has_own_state(obj) else Kind.CONSTANT
+    if pytorch.is_a(obj, "Tensor"):
+        return Kind.ARRAY if pytorch.is_tensor(obj) else None
+    if pytorch.is_entered(obj):
+        return Kind.INSTANCE
     # ChainerMN's optimizers and iterators pass on to the real one what they do not have.
     method = getattr(obj if walk.is_a(obj, "chainermn") else kind, "serialize", None)
     if method is not None and getattr(method, "__qualname__", None) not in _SAVE_NOTHING:
         return Kind.SERIALIZABLE
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return Kind.STATE_DICT
-    if walk.package_of(kind) in ("chainer_ext", "chainermn"):
+    if walk.package_of(kind) in ("chainer_ext", "chainermn") or pytorch.is_loader(obj):
         return Kind.CONSTANT
     if walk.is_a(obj, "chainer", "Variable"):
         return Kind.VARIABLE
@@ -253,7 +262,9 @@ def kind_of(obj: Any) -> Kind | None:
         return Kind.SEQUENCE
     if isinstance(obj, set):
         return Kind.SET
-    return Kind.INSTANCE if codec.is_plain_class(kind) else None
+    if codec.is_plain_class(kind) or all(walk.is_own(it.__module__) for it in kind.__mro__[:-1]):
+        return Kind.INSTANCE if kind is not object else Kind.CONSTANT
+    return Kind.CONSTANT if walk.package_of(kind) == "torch" else None  # Such as a device.
 
 
 def is_connection(obj: Any) -> bool:
@@ -264,6 +275,10 @@ def is_connection(obj: Any) -> bool:
         or walk.is_a(obj, "chainermn", "CommunicatorBase")
         or walk.is_a(obj, "mpi4py")
         or walk.is_a(obj, "tqdm")
+        or walk.is_a(obj, "logging")
+        or walk.is_a(obj, "tempfile")
+        or type(obj).__name__ == "SummaryWriter"  # TensorBoard's, under any package's name.
+        or type(obj).__module__ == "_csv"
     )
 
 
@@ -272,6 +287,18 @@ def script_generators() -> Iterator[tuple[str, Any]]:
     for name, value in list(vars(sys.modules["__main__"]).items()):
         if generators.is_generator(value):
             yield f"__main__.{name}", value
+
+
+def _is_always_saved(holder: Holder) -> bool:
+    """The items of a tracked list are data and not settings: the script may draw them at random."""
+    if holder.kind is Kind.SEQUENCE and len(holder.obj) > _FEW:
+        return True
+    is_record = holder.kind is Kind.INSTANCE and walk.is_record(type(holder.obj))
+    if holder.place is None or not (is_record or holder.items is not None):
+        return False
+    parent = holder.place[0]
+    is_list = parent.kind is Kind.SEQUENCE and not parent.path.endswith("/param_groups")
+    return is_list or None in parent.always
 
 
 def _is_part_of_a_loop(obj: Any) -> bool:
@@ -301,6 +328,7 @@ def _is_worth_noting(obj: Any) -> bool:
         or _is_part_of_a_loop(obj)
         or is_connection(obj)
         or walk.is_a(obj, "chainer", "Variable")
+        or pytorch.is_entered(obj)
     )
 
 

@@ -1,6 +1,6 @@
 """The kinds of value that a run's state needs beyond those of ``tree``.
 
-They are references to the objects that the script made, views, generators, Chainer's variables,
+They are references to the objects that the script made, views, generators, variables, tensors,
 and instances of the script's own classes. Decoding runs none of the file's code unless the user
 has allowed pickles.
 """
@@ -20,7 +20,7 @@ from typing import Any, Callable, Generic, Iterable, Mapping
 
 import numpy
 
-from chainer_ext._state import columns, generators, walk
+from chainer_ext._state import columns, generators, pytorch, walk
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
 
@@ -82,7 +82,10 @@ class StateEncoder(columns.ColumnEncoder):
 
     def encode_other(self, value: Any, key: str) -> Any:
         kind = type(value)
-        if kind in generators.KINDS:
+        if pytorch.is_tensor(value):
+            array = pytorch.to_array(self.numbered(value))
+            return {"tensor": [self.add(array, key), pytorch.describe(value)]}
+        if kind in generators.KINDS or pytorch.is_a(value, "Generator"):
             state = generators.get_state(self.numbered(value))
             return {"generator": [kind.__name__, self.encode(state, key)]}
         if kind in _IMMUTABLE and getattr(value, "tzinfo", None) is None:
@@ -236,6 +239,8 @@ class StateDecoder(columns.ColumnDecoder):
             return self.numbered(self.member(content).T)
         if kind == "cuda":
             return self.numbered(_to_cuda(self.member(content[1]), content[0]))
+        if kind == "tensor":
+            return self.numbered(pytorch.rebuild(self.member(content[0]), content[1]))
         if kind == "pickle":
             return self.numbered(self._objects[content])
         if kind == "immutable":

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Mapping
 
 import numpy
 
-from chainer_ext._state import walk
+from chainer_ext._state import pytorch, walk
 
 KINDS = (
     numpy.random.RandomState,
@@ -29,7 +29,7 @@ def capture(found: Mapping[str, Any]) -> dict[str, Any]:
     """Return the states of some generators, by path, and those of the global ones."""
     return {
         "generators": {path: (type(it).__name__, get_state(it)) for path, it in found.items()},
-        "global": {name: get_state(generator) for name, generator in GLOBAL.items()},
+        "global": {name: get_state(generator) for name, generator in _globals().items()},
     }
 
 
@@ -45,14 +45,15 @@ def restore(
         generator = found.get(path) or _at_path(roots, path, kind, saved)
         if type(generator).__name__ != kind or not set_state(generator, saved):
             lost.append(path)
-    for name, generator in GLOBAL.items():
-        set_state(generator, state["global"][name])
+    for name, generator in _globals().items():
+        if name in state["global"]:
+            set_state(generator, state["global"][name])
     return lost
 
 
 def reseed(generators: Iterable[Any], salt: bytes) -> None:
     """Give each generator a new state, derived from its present one and from ``salt``."""
-    for generator in [*generators, *GLOBAL.values()]:
+    for generator in [*generators, *_globals().values()]:
         state = json.dumps(get_state(generator), default=lambda array: array.tolist())
         seed(generator, hashlib.blake2b(salt + state.encode(), digest_size=16).digest())
 
@@ -107,11 +108,14 @@ def held_by(obj: object) -> list[Any]:
 
 
 def is_generator(obj: object) -> bool:
-    return issubclass(type(obj), KINDS)
+    return issubclass(type(obj), KINDS) or pytorch.is_a(obj, "Generator")
 
 
 def get_state(generator: Any) -> Any:
     """Return the state of one of ``KINDS``, as plain values and arrays."""
+    if pytorch.is_a(generator, "Generator"):
+        words = pytorch.to_array(generator.get_state())
+        return {"bit_generator": "torch", "device": str(generator.device), "words": words}
     if isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
         return version, numpy.array(words, numpy.uint32), gauss
@@ -134,6 +138,8 @@ def set_state(generator: Any, state: Any) -> bool:
         numpy.random.SeedSequence.__init__(generator, **state)  # Its attributes are read-only.
     elif state["bit_generator"] != get_state(generator)["bit_generator"]:
         return False
+    elif state["bit_generator"] == "torch":
+        generator.set_state(pytorch.from_array(state["words"]))
     elif isinstance(generator, numpy.random.RandomState):
         generator.set_state(state)
     else:
@@ -148,6 +154,8 @@ def make(kind: str, state: Any) -> Any:
     """Return a new generator that takes ``state``, or ``None`` if ``kind`` is no standard one."""
     if kind == "Random":
         return random.Random()
+    if kind == "Generator" and state["bit_generator"] == "torch":
+        return sys.modules["torch"].Generator(state["device"])
     if kind in ("RandomState", "Generator") and state["bit_generator"] in _BIT_GENERATORS:
         return getattr(numpy.random, kind)(getattr(numpy.random, state["bit_generator"])())
     return getattr(numpy.random, kind)() if kind in (*_BIT_GENERATORS, "SeedSequence") else None
@@ -157,6 +165,8 @@ def seed(generator: Any, key: bytes) -> None:
     """Make all that one of ``KINDS`` draws or spawns next a function of ``key``."""
     if isinstance(generator, random.Random):
         generator.seed(int.from_bytes(key, "little"))
+    elif pytorch.is_a(generator, "Generator"):
+        generator.manual_seed(int.from_bytes(key[:7], "little"))
     elif isinstance(generator, numpy.random.RandomState) and "MT19937" in str(generator):
         generator.seed(numpy.frombuffer(key, "<u4"))
     else:
@@ -169,8 +179,12 @@ def seed(generator: Any, key: bytes) -> None:
 
 
 def has_own_state(generator: Any) -> bool:
-    is_global = any(generator is other for other in GLOBAL.values())
+    is_global = any(generator is other for other in _globals().values())
     return not is_global and not isinstance(generator, random.SystemRandom)
+
+
+def _globals() -> dict[str, Any]:
+    return {**GLOBAL, **pytorch.global_generators()}
 
 
 def _at_path(roots: Mapping[str, Any], path: str, kind: str, state: Any) -> Any:

@@ -7,11 +7,12 @@ import enum
 import functools
 import operator
 import types
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Container, Iterable, Mapping, NamedTuple
 
 import numpy
 
-from chainer_ext._state import generators, walk
+from chainer_ext._npz.arrays import copy_into, to_host
+from chainer_ext._state import generators, pytorch, walk
 from chainer_ext._store import tree
 
 LIBRARIES = ("chainer", "chainermn", "chainer_ext")
@@ -73,6 +74,7 @@ class Holder:
 
     Attributes:
         is_bulk: Whether it is a long container of plain data, whose items are not holders.
+        is_foreign: Whether it is a library's helper, which is searched but not saved.
         place: The holder that it was found in and its key there, if it was found in only one.
         always: Attributes that count as changed whatever their value. ``None`` means the items.
         items: What a container held at first, as a new dict or list.
@@ -81,12 +83,45 @@ class Holder:
 
     def __init__(self, obj: Any, path: str, kind: Kind, role: Role, is_library: bool) -> None:
         self.obj, self.path, self.kind, self.role = obj, path, kind, role
-        self.is_bulk = False
+        self.is_bulk = self.is_foreign = False
         self.place: tuple[Holder, Any] | None = None
         self.always: set[str | None] = set()
         self._managed = managed_attributes(obj.__class__) if is_library else frozenset()
-        self.has_attributes = kind not in _WITHOUT_ATTRIBUTES
+        self.has_attributes = kind not in _WITHOUT_ATTRIBUTES or (
+            kind is Kind.ARRAY and pytorch.is_tensor(obj)
+        )
         self.items, self.attributes = self.read()
+
+    @property
+    def is_data(self) -> bool:
+        """Whether its contents are saved as a whole."""
+        return self.is_bulk or self.kind is Kind.ARRAY
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it is more than code or a constant."""
+        return self.kind not in (Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether it is not a read-only array, which cannot have changed."""
+        return not isinstance(self.obj, numpy.ndarray) or self.obj.flags.writeable
+
+    def path_of(self, name: Any) -> str:
+        """Return the path of an item or an attribute."""
+        is_item = self.kind in CONTAINERS and name not in self.attributes
+        return tree.join(self.path, name) if is_item else f"{self.path}.{name}"
+
+    def array(self) -> Any:
+        """Return an array as it is, and a tensor as an array."""
+        return pytorch.to_array(self.obj) if pytorch.is_tensor(self.obj) else self.obj
+
+    def fill(self, values: Any) -> None:
+        """Overwrite an array or a tensor."""
+        if pytorch.is_tensor(self.obj):
+            self.obj.data.copy_(pytorch.from_array(values))
+        elif self.is_writable:
+            copy_into(self.obj, to_host(values))
 
     def read(self) -> tuple[Any, dict[str, Any]]:
         """Return the present items and attributes, in new containers."""
@@ -146,15 +181,13 @@ class Holder:
         for name in set(change.removed).intersection(self.read()[1] if change.removed else ()):
             self._set(name, _ABSENT)
 
-    def revert(self) -> None:
-        """Go back to the baseline, but keep what initializers have made."""
+    def revert(self, leave: Container[str] = ()) -> None:
+        """Go back to the baseline, but keep what initializers have made, and these attributes."""
         change = self.change()
-        names = [name for name in [*change.attributes, *change.removed] if name not in self.always]
-        items = (
-            None
-            if change.items is None or (None in self.always and self.role is Role.OWN)
-            else self.items
-        )
+        names = [*change.attributes, *change.removed]
+        names = [name for name in names if name not in self.always and name not in leave]
+        is_initialized = None in self.always and self.role is Role.OWN
+        items = None if change.items is None or is_initialized else self.items
         old = {name: self.attributes[name] for name in names if name in self.attributes}
         self.apply(Change(items, old, [name for name in names if name not in old]))
 
@@ -175,7 +208,12 @@ class Holder:
     def _set(self, name: str, value: Any) -> None:
         obj = self.obj
         owner: Any = type if self.kind is Kind.CLASS else object
-        if self.kind is Kind.FUNCTION and name in obj.__code__.co_freevars:
+        if pytorch.is_a(obj, "nn.Module") or pytorch.is_tensor(obj):
+            owner = type(obj)
+        elif self.kind is Kind.FUNCTION and "." in name:
+            module, _, name = name.rpartition(".")
+            obj = walk.modules_of(obj)[module]
+        elif self.kind is Kind.FUNCTION and name in obj.__code__.co_freevars:
             obj, name = obj.__closure__[obj.__code__.co_freevars.index(name)], "cell_contents"
         elif self.kind is Kind.FUNCTION and name in _assigned_variables(obj):
             obj.__globals__[name] = value
@@ -240,10 +278,16 @@ def _assigned_variables(function: types.FunctionType) -> frozenset[str]:
 
 
 def _variables_of(function: types.FunctionType) -> dict[str, Any]:
-    """Return the ``global`` and ``nonlocal`` variables that a function assigns to."""
+    """Return the ``global``, ``nonlocal`` and modules' variables that a function assigns to."""
     names = _assigned_variables(function)
     held = walk.children(function) if names else {}
-    return {name: held[name] for name in sorted(names) if name in held}
+    variables = {name: held[name] for name in sorted(names) if name in held}
+    stored = walk.assigned_in(function.__code__, "STORE_ATTR")
+    for path, module in walk.modules_of(function).items() if stored else ():
+        for name in sorted(stored.intersection(vars(module))):
+            if walk.is_own(module.__name__):
+                variables[f"{path}.{name}"] = vars(module)[name]
+    return variables
 
 
 def _are_identical(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

@@ -17,13 +17,15 @@ from typing import Any, Callable, Iterator, Mapping
 
 import numpy
 
+from chainer_ext._state import pytorch
+
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, *numpy.sctypeDict.values()}
 )
 _SEQUENCES = (list, tuple, collections.deque)
 # These lead to the whole process, and no batch depends on them.
 OPAQUE = (types.ModuleType, logging.Logger, threading.Thread)
-_KNOWN_PACKAGES = ("builtins", "chainer", "chainermn", "chainer_ext", "cupy", "numpy")
+_KNOWN_PACKAGES = ("builtins", "chainer", "chainermn", "chainer_ext", "cupy", "numpy", "torch")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DATA_DEPTH = 8
 _LONG = 100
@@ -177,7 +179,7 @@ def attributes(obj: Any) -> dict[Any, Any]:
     for slot in _slots(kind):
         with contextlib.suppress(AttributeError):  # It has no value yet.
             held[slot.__name__] = slot.__get__(obj)
-    return held
+    return pytorch.attributes(obj, held) if "torch" in sys.modules else held
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,25 +193,37 @@ def _slots(kind: type) -> list[Any]:
     ]
 
 
-def _referred_to(function: types.FunctionType) -> dict[Any, Any]:
-    held: dict[Any, Any] = {}
+def modules_of(function: types.FunctionType) -> dict[str, types.ModuleType]:
+    """Return the modules that a function names, apart from the known ones, by paths as ``a.b``."""
     names = dict.fromkeys(names_in(function.__code__))
+    found: dict[str, types.ModuleType] = {}
+    queue = list(_variables(function).items())
+    for path, value in queue:
+        is_module = type(value) is types.ModuleType and not is_known(value.__name__)
+        if is_module and value not in found.values():
+            found[path] = value
+            queue += [(f"{path}.{name}", vars(value).get(name)) for name in names]
+    return found
+
+
+def _variables(function: types.FunctionType) -> dict[Any, Any]:
+    held: dict[Any, Any] = {}
     if not is_known(function.__globals__.get("__name__")):
+        names = names_in(function.__code__)
         held = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # It has no value yet.
             held[name] = cell.cell_contents
+    return held
+
+
+def _referred_to(function: types.FunctionType) -> dict[Any, Any]:
+    held = _variables(function)
     # Of a module, only the names that the function uses count, as `rng` does in `noise.rng`.
-    modules = [item for item in held.items() if type(item[1]) is types.ModuleType]
-    for path, module in modules:
-        if not is_known(module.__name__):
-            for name in names:
-                value = vars(module).get(name)
-                if type(value) is not types.ModuleType:
-                    if value is not None:
-                        held[f"{path}.{name}"] = value
-                elif all(value is not other for _, other in modules):
-                    modules.append((f"{path}.{name}", value))
+    for path, module in modules_of(function).items():
+        for name in names_in(function.__code__):
+            if type(value := vars(module).get(name)) not in (types.ModuleType, type(None)):
+                held[f"{path}.{name}"] = value
     held.update(enumerate(function.__defaults__ or ()))
     return {**held, **(function.__kwdefaults__ or {}), **vars(function)}
 

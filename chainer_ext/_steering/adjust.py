@@ -34,6 +34,13 @@ class _Hook:
         self.hyperparam = vars(hook)
 
 
+class _Group(_Hook):
+    """One of a PyTorch optimizer's ``param_groups`` as a target of ``set``."""
+
+    def __init__(self, group: dict[str, Any]) -> None:
+        self.kind, self.hyperparam = "parameter group", group
+
+
 def targets(loop: Loop) -> dict[str, Optimizer]:
     """All that ``set`` can change: the optimizers, and their hooks as in ``main.WeightDecay``."""
     optimizers = loop.optimizers()
@@ -42,11 +49,20 @@ def targets(loop: Loop) -> dict[str, Optimizer]:
         for owner, optimizer in optimizers.items()
         for name, hook in loop.state.hooks(optimizer).items()
     }
+    for owner, optimizer in optimizers.items():
+        if len(groups := _groups(optimizer)) > 1:
+            hooks.update((f"{owner}.group{n}", _Group(it)) for n, it in enumerate(groups))
     return {**{name: hook for name, hook in hooks.items() if current(hook)}, **optimizers}
 
 
 def current(optimizer: Optimizer) -> dict[str, Any]:
-    """An optimizer's hyperparameters; none if it has no ``hyperparam``."""
+    """An optimizer's hyperparameters; none if it has no ``hyperparam``.
+
+    Those of PyTorch's are the numbers on which all its ``param_groups`` agree.
+    """
+    if groups := _groups(optimizer):
+        first, *others = (current(_Group(group)) for group in groups)
+        return {key: it for key, it in first.items() if all(o.get(key) == it for o in others)}
     hyperparam = getattr(optimizer, "hyperparam", None)
     if hyperparam is None:
         return {}
@@ -54,6 +70,15 @@ def current(optimizer: Optimizer) -> dict[str, Any]:
         public = {key: value for key, value in hyperparam.items() if not key.startswith("_")}
         return {key: value for key, value in public.items() if isinstance(value, numbers.Real)}
     return dict(hyperparam if isinstance(hyperparam, Mapping) else hyperparam.get_dict())
+
+
+def write(optimizer: Optimizer, key: str, value: object) -> None:
+    """Sets one hyperparameter."""
+    for settings in _groups(optimizer) or [optimizer.hyperparam]:
+        if isinstance(settings, MutableMapping):
+            settings[key] = value
+        else:
+            setattr(settings, key, value)
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:
@@ -71,10 +96,7 @@ def adjust(loop: Loop, body: object) -> dict[str, Any]:
         optimizer = optimizers[target]
         shifters = loop.shifters(optimizer)
         for key, value in six.iteritems(wanted):
-            if isinstance(optimizer.hyperparam, MutableMapping):
-                optimizer.hyperparam[key] = value
-            else:
-                setattr(optimizer.hyperparam, key, value)
+            write(optimizer, key, value)
             if key in shifters:
                 notes.append(f"{shifters[key]} will overwrite {key} the next time that it runs")
         answers[target] = describe(optimizer)
@@ -166,6 +188,10 @@ def plan(loop: Loop, body: object) -> tuple[dict[str, dict[str, Any]], list[str]
     return changes, ignored
 
 
+def _groups(optimizer: object) -> list[dict[str, Any]]:
+    return [] if hasattr(optimizer, "hyperparam") else getattr(optimizer, "param_groups", [])
+
+
 def _kind(optimizer: Optimizer) -> str:
     if isinstance(optimizer, _Hook):
         return optimizer.kind
@@ -230,6 +256,8 @@ def _hook_named(word: str, targets: Mapping[str, Optimizer]) -> str | None:
 
 def _no_such_key(word: str, optimizer: Optimizer) -> str:
     known = current(optimizer)
+    if word not in known and any(word in current(_Group(it)) for it in _groups(optimizer)):
+        return f"the parameter groups differ in {word}: pick one, as in set group0.{word}=VALUE"
     rate = next((key for key in _RATES if key in known), None)
     hint = f"; its rate is {rate}" if rate and word.lower() in _RATES else did_you_mean(word, known)
     return (

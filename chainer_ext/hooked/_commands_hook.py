@@ -31,8 +31,8 @@ class CommandsHook(SafePointHook):
         iterator: The loop.
         directory: The folder of the ``commands`` file.
         optimizers: What ``set`` changes: an optimizer, or a dict of them by name. Each is
-            Chainer's, or has a dict named ``hyperparam``. The default is those among the objects
-            of the loop's ``SnapshotHook``.
+            Chainer's or PyTorch's, or has a dict named ``hyperparam``. The default is those among
+            the objects of the loop's ``SnapshotHook``.
         on_nan: As for :class:`CommandsExtension`. The weights are the ``SnapshotHook``'s.
 
     Attributes:
@@ -58,10 +58,10 @@ class CommandsHook(SafePointHook):
         if optimizers is not None and not isinstance(optimizers, Mapping):
             optimizers = {"main": optimizers}
         for name, optimizer in (optimizers or {}).items():
-            if not hasattr(optimizer, "hyperparam"):
+            if not (hasattr(optimizer, "hyperparam") or hasattr(optimizer, "param_groups")):
                 raise TypeError(
                     f"The optimizer {name!r} is of type {type(optimizer).__name__}. Pass one of "
-                    "Chainer's, or an object with a dict named hyperparam."
+                    "Chainer's or PyTorch's, or an object with a dict named hyperparam."
                 )
         self._optimizers = optimizers and {
             name: getattr(it, "actual_optimizer", it) for name, it in optimizers.items()
@@ -168,6 +168,5 @@ class _HookedSteering(Steering):
 
     def _write_hyperparams(self, values: Mapping[str, Mapping[str, Any]]) -> None:
         for name in self._scripted.keys() & values.keys():
-            settings = self._driver.optimizers()[name].hyperparam
             for key, value in values[name].items():
-                (settings if isinstance(settings, Mapping) else vars(settings))[key] = value  # type: ignore[index]
+                adjust.write(self._driver.optimizers()[name], key, value)

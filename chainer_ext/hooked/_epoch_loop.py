@@ -116,6 +116,8 @@ class EpochLoop:
         self.bars.start(
             EPOCHS, "Epoch", position.epoch, None if total == math.inf else math.ceil(total)
         )
+        # A resume in the middle of an evaluation cannot tell what its earlier passes ran.
+        self._evaluation_ran = position.split is not None
         self._sync()
         while (
             position.begun

@@ -149,6 +149,9 @@ class HookedState(RunState):
         position = epochs.position
         if position.split is not None and position.split not in epochs.splits:
             position.split, position.batch, position.begun = next(iter(epochs.splits)), 0, False
+        if self.chainer is not None:  # The resume came before the splits were known.
+            inputs = Loading(Shard(restored.path, {}))
+            self.chainer.inputs.restore(restored.document.get("inputs"), inputs)
         data.restore_data(saved)
         parts = RunState.parts(self)
         before = stateful.copy_of(parts)

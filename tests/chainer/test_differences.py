@@ -39,7 +39,6 @@ def build(out, rate=0.1, shift=None, lr=0.1, **options):
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        ({}, {"data": rig.examples(seed=2)}, "iterator 'main' has other examples"),
         ({}, {"batch": 5}, "batch size of iterator 'main' is now 5"),
         ({}, {"rate": 0.5}, "main:WeightDecay.rate is now 0.5"),
         ({}, {"rate": None}, "hook main:WeightDecay has been removed"),

@@ -7,7 +7,10 @@ the training, or a snapshot would find the state by a way that a user's script l
 
 import collections
 import copy
+import dataclasses
+import enum
 import random
+import types
 
 import chainer
 import chainer.functions as F
@@ -15,6 +18,8 @@ import numpy
 
 KINDS = {}
 NOISE = numpy.random.RandomState()
+CALLS = 0
+SETTINGS = types.ModuleType("settings")
 
 
 def kind(function):
@@ -356,3 +361,204 @@ def tracked_list_deque_set_and_tuple(training):
         return sum([*rows, *recent, *seen, *pair[0]]) / 16
 
     each_step(training, add)
+
+
+@kind
+def counter_in_an_updater(training):
+    def update(step, optimizer, x):
+        update.calls += 1
+        optimizer.update(optimizer.target, x * numpy.float32(min(1, update.calls / 9)))
+
+    update.calls = 0
+    training.update = training.held["update"] = Callable(update)
+
+
+class Callable:
+    """A plain loop cannot track a function, so it tracks this."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *args):
+        return self.function(*args)
+
+
+def held_each_step(training, read):
+    training.held["read"] = Callable(read)
+    each_step(training, read)
+
+
+@kind
+def best_score_in_an_extension(training):
+    class Best:
+        best = numpy.inf
+
+        def __call__(self, step):
+            self.best = min(self.best, abs(step - 4))
+            return self.best
+
+    held_each_step(training, Best())
+
+
+@kind
+def variables_of_a_closure(training):
+    total, seen = 0, []
+
+    def add(step):
+        nonlocal total
+        total += step
+        seen.append(step)
+        return total + len(seen)
+
+    held_each_step(training, add)
+
+
+@kind
+def global_variable(training):
+    def count(step):
+        global CALLS
+        CALLS += 1
+        return CALLS
+
+    globals()["CALLS"] = 0
+    held_each_step(training, count)
+
+
+@kind
+def variable_of_a_module(training):
+    def count(step):
+        SETTINGS.calls += 1
+        return SETTINGS.calls
+
+    SETTINGS.calls = 0
+    held_each_step(training, count)
+
+
+@kind
+def class_attribute(training):
+    class Counter:
+        calls = 0
+
+        def __call__(self, step):
+            Counter.calls += 1
+            return self.calls
+
+    held_each_step(training, Counter())
+
+
+@kind
+def attribute_that_the_run_deletes(training):
+    box = training.held["box"] = types.SimpleNamespace(bonus=3)
+    at_step(training, 2, lambda: delattr(box, "bonus"))
+    each_step(training, lambda step: getattr(box, "bonus", 0))
+
+
+class Caching(chainer.Link):
+    def forward(self, x):
+        scale = getattr(self, "cached", 1)
+        self.cached = 1 - x.mean(axis=0) / 2
+        return x * scale
+
+
+@kind
+def value_that_a_link_has_cached(training):
+    add_child(training, Caching())
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 5
+
+
+@dataclasses.dataclass
+class Stage:
+    phase: Phase
+    start: int
+
+
+@kind
+def instances_and_enums_that_the_run_makes(training):
+    box = training.held["box"] = types.SimpleNamespace(stage=None, stages=[])
+
+    def advance(step):
+        if step in (1, 3):
+            box.stage = Stage(Phase.EARLY if step == 1 else Phase.LATE, step)
+            box.stages.append(box.stage)
+        if box.stage is None:
+            return 0
+        box.stage.start += 1
+        return box.stage.phase.value + box.stages[-1].start
+
+    each_step(training, advance)
+
+
+@kind
+def records_that_the_script_draws_into_a_tracked_list(training):
+    count = 2 + training.launch
+    stages = training.tracked["stages"] = [Stage(Phase.LATE, count + n) for n in range(count)][::-1]
+    stages[0].noise = random.Random(count)
+    each_step(training, lambda step: sum(it.start for it in stages) + stages[0].noise.random())
+
+
+@kind
+def references_into_long_tracked_containers(training):
+    few, many = [numpy.zeros(1) for _ in range(101)], [[0] for _ in range(1001)]
+    training.tracked.update(few=few, many=many)
+    array, row = few[7], many[7]
+
+    def add(step):
+        array[0] += 1
+        row[0] += 1
+        return few[7][0] + many[7][0]
+
+    each_step(training, add)
+
+
+@kind
+def values_made_in_initialize(training):
+    class Decay(chainer.training.Extension):
+        def initialize(self, trainer):
+            self.first = trainer.updater.get_optimizer("main").target.w.array.copy()
+            self.calls = 0
+
+        def __call__(self, trainer):
+            self.calls += 1
+            weights = trainer.updater.get_optimizer("main").target.w.array
+            weights -= (weights - self.first) / numpy.float32(self.calls + 3)
+
+    training.extensions.append((Decay(), (1, "iteration")))
+
+
+def augment(example):
+    return (example[0] * numpy.float32(numpy.random.rand()),)
+
+
+@kind
+def multiprocess_iterator_with_augmentation(training):
+    training.data = chainer.datasets.TransformDataset(training.data, augment)
+    training.batches = chainer.iterators.MultiprocessIterator(
+        training.data, 2, n_processes=1, shared_mem=1000
+    )
+
+
+class Memory(chainer.Link):
+    def __init__(self, model):
+        super().__init__()
+        self.gain, self.h = [model.w], None
+
+    def forward(self, x):
+        self.h = chainer.as_variable(x) if self.h is None else (x + self.h * self.gain[0]) / 2
+        return self.h
+
+
+@kind
+def backpropagation_through_time(training):
+    """The graph is cut after steps 3, 6, 7, 9 and 10, so the matrix's breaks need not wait."""
+    memory = Memory(training.model)
+    add_child(training, memory)
+
+    def update(step, optimizer, x):
+        optimizer.update(optimizer.target, x)
+        if step in (3, 6, 7, 9, 10):
+            memory.h.unchain_backward()
+
+    training.update = update

@@ -65,7 +65,9 @@ def test_patches_are_undone_when_the_run_ends(tmp_path, managed):
 def restore(parts, captured):
     arrays = stateful.capture(captured)
     source = Shard("the file", arrays)
-    stateful.restore(Ranks(), parts, stateful.read_document(source), Loading(source))
+    loading = Loading(source)
+    stateful.restore(Ranks(), parts, stateful.read_document(source), loading)
+    return loading
 
 
 def test_no_part_is_restored_if_any_does_not_fit():
@@ -80,12 +82,12 @@ def test_no_part_is_restored_if_any_does_not_fit():
     assert restored == []
 
 
-def test_saved_state_that_no_part_claims_is_named(caplog):
+def test_saved_state_that_no_part_claims_is_named():
     restored = []
     part = Value(lambda: 1, restored.append)
-    restore({"run/a": part, "new": part}, {"run/a": part, "run/b": part})
+    loading = restore({"run/a": part, "new": part}, {"run/a": part, "run/b": part})
     assert restored == [1]
-    assert ["'run/b'" in message for message in caplog.messages] == [True]
+    assert ["'run/b'" in message for message in loading.warnings] == [True]
 
 
 def test_an_extension_that_was_taken_out_of_the_script_is_named(tmp_path, caplog):

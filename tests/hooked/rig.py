@@ -8,13 +8,14 @@ import numpy
 import pytest
 
 from chainer_ext import ExpandHook, Hook, IntervalHook, PyHookedModelIterator, SnapshotHook
+from seen import Seen
 
 
 class Recorder(Hook):
     def __init__(self, calls=None, name=""):
-        self.calls = [] if calls is None else calls
+        self.calls = Seen() if calls is None else calls
         self.name = name
-        self.exceptions = []
+        self.exceptions = Seen()
 
     def before_epoch(self, epoch):
         self.calls.append(f"{self.name}before_epoch {epoch}")
@@ -78,7 +79,7 @@ class Loop(PyHookedModelIterator):
         hooks = [ExpandHook(["train/loss"], 1)] if hooks is None else hooks
         options = {"hook_freq": 1, "num_epochs": 2, **options}
         super().__init__(config or {}, "root", "model", lists(), hooks=hooks, **options)
-        self.ran = []
+        self.ran = Seen()
         self.actions = {}
 
     def step_ops(self):
@@ -124,7 +125,7 @@ class Training(Loop):
             "state": {"rate": self.rate, "dropout": numpy.random.RandomState(3)},
         }
         self.snapshots = SnapshotHook(self, out, self.objects, interval, keep=keep)
-        self.losses, self.scores = None, []
+        self.losses, self.scores = None, Seen()
         validate = [ExpandHook(["validation/loss"], 1)]
         self.hooks += [
             IntervalHook(validate, 1, modify_each=2, get_step=self.get_global_step),

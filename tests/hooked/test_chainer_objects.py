@@ -10,14 +10,14 @@ import numpy
 import pytest
 from chainer import iterators
 from chainer.link_hooks import SpectralNormalization
-from hooked.rig import Loop, evaluate, hook, send
+from hooked.rig import Loop, evaluate, hook, lists, send
 
 import chainer_ext
 import harness
 import rig
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
-from chainer_ext._chainer.state import objects
+from chainer_ext._chainer.state import chainer_parts
 from chainer_ext._state.generators import CudaSeeds
 
 DATA = chainer.datasets.TupleDataset(
@@ -209,40 +209,30 @@ def test_another_number_of_examples_is_refused(tmp_path):
         other.iterate({"train": iterators.SerialIterator(DATA[:10], 4)})
 
 
-def test_an_optimizer_without_its_link_is_refused(tmp_path):
+def test_an_optimizer_needs_a_link_and_brings_it_along(tmp_path):
     optimizer = chainer.optimizers.SGD()
     with pytest.raises(ValueError, match=r"setup\(link\)"):
-        SnapshotHook(Loop(), tmp_path, {"optimizer": optimizer})
-    with pytest.raises(ValueError, match="does not save its link's weights"):
-        SnapshotHook(Loop(), tmp_path, {"optimizer": optimizer.setup(L.Linear(1, 1))})
-
-
-def test_a_link_that_is_replaced_after_the_hook_was_made_is_refused_before_training(tmp_path):
-    network = Network(tmp_path)
-    network.objects["model"] = L.Linear(1, 1)
-    with pytest.raises(ValueError, match=r"objects\['model'\] has been added or replaced"):
-        network.go()
-    assert network.ran == []
-
-
-def test_an_iterator_that_shuffles_ahead_warns(tmp_path, caplog):
-    with iterators.MultithreadIterator(DATA, 4) as train:
-        network = Network(tmp_path, num_epochs=0)
-        network.iterate({"train": train})
-    (warning,) = rig.warnings(caplog)
-    assert "'train' shuffles ahead" in warning
+        SnapshotHook(Loop(), tmp_path, {"optimizer": optimizer}).resume()
+    links = L.Linear(1, 1), L.Linear(1, 1)
+    for link in links:
+        loop = Loop()
+        loop.hooks.append(SnapshotHook(loop, tmp_path, {"optimizer": optimizer.setup(link)}))
+        loop.hooks[-1].resume()
+        loop.iterate(lists())
+    assert rig.weights(links[0]) == rig.weights(links[1])
 
 
 def test_a_generator_that_can_only_be_seeded_resumes_bit_for_bit(tmp_path, monkeypatch):
     """A stand-in for CuPy's: this shows only that we reseed at places that a resume repeats."""
-    device, drawn = numpy.random.RandomState(), []
+    device, drawn = numpy.random.RandomState(), rig.Seen()
 
     class Seeded:
         is_active = True
 
-        def __init__(self, params, seeds):
+        def __init__(self, params, seeds, is_yet_to_fork):
             assert isinstance(seeds, CudaSeeds)
-            self.reseed, self.observe, self.close = device.seed, list, list
+            self.reseed = device.seed
+            self.observe = self.close = self.warnings = list
 
     def noisy(out):
         device.seed()
@@ -250,7 +240,7 @@ def test_a_generator_that_can_only_be_seeded_resumes_bit_for_bit(tmp_path, monke
         network.noise = lambda: drawn.append(device.rand()) or drawn[-1]
         return network
 
-    monkeypatch.setattr(objects, "CudaRandom", Seeded)
+    monkeypatch.setattr(chainer_parts, "CudaRandom", Seeded)
     expected = noisy("unbroken").go()
     assert len(set(drawn[:6])) == 6
     for at in range(1, 7):

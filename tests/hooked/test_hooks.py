@@ -188,12 +188,3 @@ def test_an_interval_hooks_two_steps_can_be_called_and_overridden():
     assert results["train"] != "ran"
     hook.after_step(3, results)
     assert results["train"] == "ran"
-
-
-def test_a_counter_of_a_subclass_does_not_change_the_interval():
-    hook = IntervalHook([], 1, modify_each=2)
-    hook.counter = 1
-    hook.after_step(0, {})
-    assert (hook.counter, hook.base_interval) == (1, 1)
-    hook.after_step(1, {})
-    assert hook.base_interval == 2

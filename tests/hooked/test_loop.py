@@ -73,7 +73,7 @@ def test_constructor_has_edflows_attributes_and_defaults():
     loop = PyHookedModelIterator({"a": 1}, "root", "model", datasets)
     assert (loop.config, loop.root, loop.model) == ({"a": 1}, "root", "model")
     assert (loop.datasets, loop.dataset, loop.validation_dataset) == (datasets, "t", "v")
-    assert (loop.hook_freq, loop.num_epochs, loop.bar_pos, loop.desc) == (100, 100, 0, "")
+    assert (loop.hook_freq, loop.num_epochs, loop.bar_pos, loop.desc) == (1, 100, 0, "")
     assert loop.hooks == loop.epoch_hooks == []
     assert loop.logger.name == "chainer_ext.PyHookedModelIterator"
     assert loop.initialize() is loop.initialize(checkpoint_path="path") is None

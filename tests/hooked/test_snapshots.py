@@ -111,15 +111,25 @@ def test_a_generator_of_another_kind_than_was_saved_is_left_as_it_is(tmp_path):
     edited.iterate(lists(4, 3))
 
 
-@pytest.mark.parametrize("config", [{}, {"test_mode": True}])
-def test_training_on_without_a_saved_array_warns(tmp_path, caplog, config):
-    first = Training(tmp_path)
+def test_an_array_that_the_run_adds_to_the_objects_comes_back(tmp_path, caplog):
+    first, second = Training(tmp_path), Training(tmp_path)
     first.actions[0] = lambda: first.objects["state"].update(momentum=numpy.ones(2))
     first.interrupt(2)
-    Training(tmp_path, config=config).go()
-    assert ["holds state/momentum, which" in line for line in rig.warnings(caplog)] == (
-        [] if config else [True]
-    )
+    second.go()
+    assert second.objects["state"]["momentum"].tolist() == [1, 1]
+    assert rig.warnings(caplog) == []
+
+
+def test_objects_with_awkward_names_come_back(tmp_path):
+    def launch(value):
+        arrays, loop = numpy.arange(3.0)[:, None] * value, Loop()
+        objects = {"_chainer_ext": {"state": arrays[0]}, "a/b": arrays[1], "a": {"b": arrays[2]}}
+        loop.hooks.append(SnapshotHook(loop, tmp_path, objects))
+        loop.hooks[-1].resume()
+        loop.iterate(lists())
+        return arrays.ravel().tolist()
+
+    assert launch(1) == launch(7) == [0, 1, 2]
 
 
 def test_a_run_that_is_interrupted_again_and_again_resumes_bit_for_bit(tmp_path):
@@ -283,8 +293,11 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before_it(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"state": {"rate": numpy.ones(3)}}, r"state/rate has shape \(\) in the file and \(3,\)"),
-        ({"state": {"rate": numpy.array(1, "f4")}}, "dtype float64 in the file and float32"),
+        (
+            {"state": {"rate": numpy.ones(3)}},
+            r"state/rate is .* shape \(\) in the file and .*\(3,\)",
+        ),
+        ({"state": {"rate": numpy.array(1, "f4")}}, "float64 .* in the file and float32"),
         ({"bias": numpy.ones(1)}, "no array 'bias'"),
     ],
 )
@@ -310,10 +323,6 @@ def test_other_training_data_is_refused_and_other_validation_data_is_not(tmp_pat
     ("arguments", "error", "message"),
     [
         ([[numpy.ones(1)]], TypeError, "objects must be a dict"),
-        ([{"a": {"lr": 0.1}}], TypeError, r"objects\['a/lr'\] is of type float.*numpy.array"),
-        ([{"a": numpy.array([None])}], TypeError, "arrays of numbers"),
-        ([{"_chainer_ext": numpy.ones(1)}], ValueError, "reserved"),
-        ([{"a/b": numpy.ones(1), "a": {"b": numpy.ones(1)}}], ValueError, "repeated"),
         ([{}, 0], ValueError, "interval must be an integer of at least 1"),
     ],
 )
@@ -348,7 +357,7 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_state, "VERSION", 3)
         Training(tmp_path).interrupt(0)
-    with pytest.raises(SnapshotError, match=r"loop format 2.*Upgrade"):
+    with pytest.raises(SnapshotError, match=r"loop format 3.*Upgrade"):
         Training(tmp_path).snapshots.resume()
 
 

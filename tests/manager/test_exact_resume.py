@@ -324,7 +324,7 @@ def test_snapshots_do_not_disturb_a_prefetching_iterator_with_the_stock_sampler(
     plain.run()
     saved = run(small(tmp_path, kind=chainer.iterators.MultithreadIterator), None, (1, "iteration"))
     harness.assert_identical(saved, job.fingerprint(plain))
-    assert caplog.text.count("ChainedOrderSampler") == 1
+    assert rig.warnings(caplog) == []
 
 
 @pytest.mark.parametrize(

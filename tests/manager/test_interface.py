@@ -140,7 +140,7 @@ def test_a_finished_run_trains_nothing_and_is_recorded_once(tmp_path, same_resul
 @pytest.mark.parametrize("by_tag", [False, True])
 def test_a_loop_of_trainings_records_each_once(tmp_path, by_tag):
     def launch(resume_tag, stop_in=None):
-        result, trained = {"training_time": 0.0, "observation": []}, []
+        result, trained = {"training_time": 0.0, "observation": []}, rig.Seen()
         for tag in "abc":
             trainer = job.build(tmp_path / tag, epochs=1)
             rig.at(trainer, 10, lambda tag=tag: trained.append(tag))

@@ -186,7 +186,7 @@ def test_an_edited_hyperparameter_wins_unless_the_run_had_changed_it(out, caplog
     trainer = job.build(out, epochs=2)
     main, side = map(trainer.updater.get_optimizer, ["main", "side"])
     side.momentum, main.alpha = 0.5, 0.3
-    rig.launch(trainer)
+    rig.launch(trainer, prepare=lambda manager: manager.resume(accept_changes=True))
     assert (side.momentum, main.alpha) == (0.5, 0.01 * 0.9**2)
     assert "side.momentum is now 0.5, as the script says; it was 0.9" in caplog.text
     assert "main.alpha stays" in caplog.text

@@ -10,9 +10,33 @@ import types
 import numpy
 import pytest
 
-from chainer_ext._state.generators import Generators
+from chainer_ext._chainer.state.run_state import RunState
+from chainer_ext._mpi.ranks import Ranks
+from chainer_ext._state import generators, stateful, walk
+from chainer_ext._state.holders import Role
 
 Box = types.SimpleNamespace
+
+
+class Data(RunState):
+    """The state of a loop that has nothing but a dataset."""
+
+    def __init__(self, dataset):
+        super().__init__()
+        self.roots = lambda: {Role.DATA: {"data": dataset}}
+        self.note_script()
+
+    def restore_from(self, other):
+        """Return the warnings."""
+        source = stateful.copy_of(other.parts())
+        document, loading = stateful.read_document(source), stateful.Loading(source)
+        stateful.restore(Ranks(), self.parts(), document, loading)
+        stateful.restore_again(self.parts(), document, loading)
+        return loading.warnings
+
+
+def find(root):
+    return dict(walk.find(root, "data", generators.is_generator, {}))
 
 
 def module(source, **names):
@@ -56,10 +80,7 @@ HIDING_PLACES = {
 @pytest.mark.parametrize("place", HIDING_PLACES)
 def test_a_generator_is_restored_wherever_a_dataset_keeps_it(place):
     saved, other = numpy.random.RandomState(1), numpy.random.RandomState(2)
-    generators = Generators({}, {"data": HIDING_PLACES[place](saved)})
-    generators.capture()
-    state = generators.capture()
-    assert Generators({}, {"data": HIDING_PLACES[place](other)}).restore(state) == []
+    assert Data(HIDING_PLACES[place](other)).restore_from(Data(HIDING_PLACES[place](saved))) == []
     assert other.rand() == saved.rand()
 
 
@@ -70,7 +91,7 @@ def test_a_generator_is_restored_wherever_a_dataset_keeps_it(place):
 def test_the_next_child_of_an_unseeded_generator_is_the_same_after_a_restore(make):
     saved, other = make(), make()
     saved.spawn(3)
-    Generators({}, {"data": Box(g=other)}).restore(Generators({}, {"data": Box(g=saved)}).capture())
+    Data(Box(g=other)).restore_from(Data(Box(g=saved)))
     first, second = (numpy.random.default_rng(g.spawn(1)[0]).random() for g in (saved, other))
     assert first == second
 
@@ -80,47 +101,24 @@ def test_the_next_child_of_an_unseeded_generator_is_the_same_after_a_restore(mak
 )
 def test_a_generator_that_the_run_made_later_is_made_again(make):
     before, after = Box(inner=Box(rng=None)), Box(inner=Box(rng=None))
-    generators = Generators({}, {"data": before})
-    generators.capture()
+    state = Data(before)
     before.inner.rng = make()
-    assert Generators({}, {"data": after}).restore(generators.capture()) == []
+    assert Data(after).restore_from(state) == []
     assert after.inner.rng.random() == before.inner.rng.random()
 
 
 def test_the_generators_that_cannot_be_restored_are_named():
     before = Box(pool=[random.Random()], changed=random.Random())
     after = Box(pool=[], changed=numpy.random.RandomState())
-    state = Generators({}, {"data": before}).capture()
-    assert Generators({}, {"data": after}).restore(state) == ["data.pool.0", "data.changed"]
+    (warning,) = Data(after).restore_from(Data(before))
+    assert "data.pool.0" in warning and "data.changed" in warning
 
 
 def test_a_generator_is_restored_under_any_path_that_leads_to_it():
     saved, other = random.Random(1), random.Random(2)
-    state = Generators({}, {"data": Box(b={"x.y": saved})}).capture()
-    assert Generators({}, {"data": Box(a=other, b={"x.y": other})}).restore(state) == []
+    state = Data(Box(b={"x.y": saved}))
+    assert Data(Box(a=other, b={"x.y": other})).restore_from(state) == []
     assert other.random() == saved.random()
-
-
-def test_a_long_list_of_examples_is_walked_once(monkeypatch):
-    data = Box(examples=[Box(label=n) for n in range(2000)], rng=random.Random())
-    finder, looked_into, children = search.Search((random.Random,)), [], search.children
-    assert list(finder.find({"data": data})) == ["data.rng"]
-    monkeypatch.setattr(search, "children", lambda obj: looked_into.append(obj) or children(obj))
-    for _ in range(2):
-        assert list(finder.find({"data": data})) == ["data.rng"]
-    assert len(looked_into) == 4
-
-
-def test_examples_that_share_a_generator_are_walked_again_only_if_it_is_replaced(monkeypatch):
-    rng, finder, children = random.Random(), search.Search((random.Random,)), search.children
-    examples, looked_into = [Box(rng=rng) for _ in range(2000)], []
-    assert finder.find({"data": examples}) == {"data.0.rng": rng}
-    monkeypatch.setattr(search, "children", lambda obj: looked_into.append(obj) or children(obj))
-    for _ in range(2):
-        assert finder.find({"data": examples}) == {"data.0.rng": rng}
-    assert len(looked_into) < 20
-    examples[0].rng = random.Random()
-    assert finder.find({"data": examples}) == {"data.0.rng": examples[0].rng, "data.1.rng": rng}
 
 
 def test_the_search_of_a_linked_graph_takes_memory_in_proportion():
@@ -129,7 +127,7 @@ def test_the_search_of_a_linked_graph_takes_memory_in_proportion():
         chain = functools.reduce(lambda inner, _: Slotted(inner), range(length), rng)
         tracemalloc.start()
         try:
-            assert list(search.Search((type(rng),)).find({"data": chain}).values()) == [rng]
+            assert list(find(chain).values()) == [rng]
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -141,4 +139,13 @@ def test_the_search_runs_none_of_the_datasets_code():
     class Touchy(list):
         __iter__ = __getattr__ = __len__ = __bool__ = lambda *_: sys.exit("called")
 
-    assert list(search.Search((random.Random,)).find({"d": Touchy([random.Random()])})) == ["d.0"]
+    assert list(find(Touchy([random.Random()]))) == ["data.0"]
+
+
+def test_a_save_does_not_walk_the_examples(monkeypatch):
+    state = Data(Box(examples=[Slotted(n) for n in range(2000)], rng=random.Random()))
+    looked_into, attributes = [], walk.attributes
+    monkeypatch.setattr(walk, "attributes", lambda obj: looked_into.append(obj) or attributes(obj))
+    document = stateful.read_document(stateful.copy_of(state.parts()))
+    assert list(document["data"]["generators"]) == ["data.rng"]
+    assert len(looked_into) < 20

@@ -21,10 +21,11 @@ Transition = collections.namedtuple("Transition", "state reward")
 
 
 def carry_over(folder, saved, change, loaded, **options):
-    """Track ``saved``, change it and save, then resume into ``loaded``."""
+    """Track ``saved``, change it after the baseline is noted, and save, then resume into ``loaded``."""
 
     def save(manager):
         manager.track(**saved)
+        manager.resume(**options)
         change(**saved)
 
     def load(manager):
@@ -157,7 +158,9 @@ def test_what_needs_a_pickle_is_announced_once_and_needs_permission(tmp_path, ca
         notes.append(Note(fractions.Fraction(1, 3), notes))
 
     loaded = ["unchanged"]
-    with pytest.raises(chainer_ext.SnapshotError, match=r"pickled object in notes \(Note\)"):
+    with pytest.raises(
+        chainer_ext.SnapshotError, match=r"pickled object in notes/0.value \(Fraction\)"
+    ):
         carry_over(tmp_path, {"notes": []}, change, {"notes": loaded})
     assert loaded == ["unchanged"]
     assert caplog.text.count("has to call resume(allow_pickle=True)") == 1
@@ -247,7 +250,9 @@ def test_what_is_nested_too_deep_to_load_is_refused_by_the_save(tmp_path):
     carry_over(tmp_path, {"state": {}}, lambda state: state.update(linked(dict, 95)), loaded)
     assert loaded["state"] == linked(dict, 95)
     with pytest.raises(ValueError, match="nested more than 100 deep"):
-        carry_over(tmp_path, {"state": {}}, lambda state: state.update(linked(dict, 100)), loaded)
+        carry_over(
+            tmp_path / "deep", {"state": {}}, lambda state: state.update(linked(dict, 100)), loaded
+        )
 
 
 @pytest.mark.parametrize("pick", [lambda param: param, lambda param: param.array])
@@ -282,7 +287,8 @@ def test_a_view_and_the_memory_order_of_an_array_come_back(tmp_path):
 def test_a_set_of_text_is_stored_in_an_order_that_is_the_same_in_each_process(tmp_path):
     words = [f"word{n:02}" for n in range(30)]
     with chainer_ext.Run(tmp_path) as run:
-        run.track(seen=set(words), later=(later := []))
+        run.track(seen=(seen := set()), later=(later := []))
+        seen.update(words)
         later.append(frozenset(words))
         run.step()
     text = (tmp_path / "trainer_snapshot.npz").read_bytes()

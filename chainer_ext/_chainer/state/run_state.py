@@ -9,8 +9,8 @@ from chainer_ext._chainer import conversion
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._engine.loop import LoopState, Progress, Resharder
 from chainer_ext._mpi.ranks import Ranks
-from chainer_ext._npz.arrays import is_array, is_finite
-from chainer_ext._state import stateful, walk
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._state import pytorch, stateful, walk
 from chainer_ext._state.arguments import Arguments
 from chainer_ext._state.baseline import Baseline, kind_of
 from chainer_ext._state.changes import Changes
@@ -77,6 +77,7 @@ class RunState(LoopState):
                 raise ValueError(f"The name {name!r} is tracked already, or is not an identifier.")
             if walk.is_a(obj, "chainer", "Trainer", "Updater"):
                 raise TypeError(f"{name} is saved with all that it holds, and needs no track().")
+            pytorch.require_trackable(name, obj)
             unfit = None, Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS
             if not isinstance(obj, tuple) and kind_of(obj) in unfit:
                 raise TypeError(
@@ -97,11 +98,10 @@ class RunState(LoopState):
         self.baseline.add(roots, self.chainer.parameter_objects() if self.chainer else ())
         if self.chainer is not None:
             self.chainer.note(self.prefix, self.needs_all, self.iterators())
-        self.changes.note_new_holders()
+        self.changes.first_values.note_new_holders()
         if is_first:
-            # A best loss may well start as infinity, and a table of results as NaN.
             arrays = self.baseline.of_kind(Kind.ARRAY, Role.TRACKED).items()
-            paths = [path for path, array in arrays if array.size > 1 and is_finite(array)]
+            paths = [path for path, array in arrays if _may_be_weights(array)]
             self._plain_weights = [self.baseline.holders[path] for path in paths]
 
     def parts(self) -> Mapping[str, Stateful]:
@@ -163,7 +163,11 @@ class RunState(LoopState):
             for kind in (Kind.SERIALIZABLE, Kind.STATE_DICT, Kind.INSTANCE)
             for path, obj in self.baseline.of_kind(kind, Role.TRACKED).items()
         }
-        return {path: obj for path, obj in found.items() if hasattr(obj, "hyperparam")}
+        return {
+            path: obj
+            for path, obj in found.items()
+            if hasattr(obj, "hyperparam") or pytorch.is_a(obj, "optim.Optimizer")
+        }
 
     def hooks(self, optimizer: object) -> Mapping[str, object]:
         return conversion.hooks_of(optimizer)
@@ -174,16 +178,19 @@ class RunState(LoopState):
         return {f"{self.prefix}{path}/": link for path, link in links.items()}
 
     def weights(self) -> dict[str, Any]:
-        """Return, by key, the links' weights or, with no link, the plain arrays."""
+        """Return, by key, the links' weights or, with no link, the plain arrays and tensors."""
         if links := self.links():
             return conversion.weights_of(links)
         arrays = {self.prefix + it.path: it.present() for it in self._plain_weights}
-        return {key: array for key, array in arrays.items() if is_array(array)}
+        return {key: it for key, it in arrays.items() if is_array(it) or pytorch.is_tensor(it)}
 
     def shared_keys(self) -> list[str]:
         """Return the keys that all ranks must agree on. Their batch statistics may differ."""
         links = self.links().items()
         keys = [at + name[1:] for at, link in links for name, _ in link.namedparams()]
+        keys = keys or [
+            key for key, it in self.weights().items() if pytorch.is_a(it, "nn.Parameter")
+        ]
         return keys or list(self.weights())
 
     def weight_keys(self) -> Callable[[str], bool]:
@@ -197,3 +204,10 @@ class RunState(LoopState):
 
     def _parameters(self) -> Mapping[str, Any]:
         return self.chainer.parameters() if self.chainer else {}
+
+
+def _may_be_weights(array: Any) -> bool:
+    """A best loss may well start as infinity, and a table of results as NaN."""
+    is_number = all(length == 1 for length in array.shape)
+    is_parameter = pytorch.is_a(array, "nn.Parameter")
+    return (is_parameter or not is_number) and conversion.is_finite_on_device(array)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import chainer
 
@@ -79,7 +79,8 @@ class TrackedObjects(Stateful):
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         for path in self._parts.keys() - (saved or {}).keys() if self._needs_all else ():
             raise missing_object(loading.source.name, path)
-        for part, state in reversed(self._paired(saved)):
+        # An optimizer's check gives its link's parameters their shapes, which the link must undo.
+        for part, state in self._paired(saved, reversed):
             part.check(state, loading)
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
@@ -89,12 +90,15 @@ class TrackedObjects(Stateful):
         loading.messages.extend(map(starts_fresh, (p for p in self._parts if p not in names)))
         loading.untracked.update(names - self._parts.keys() - self._skipped)
 
-    def _paired(self, saved: Mapping[str, Any] | None) -> list[tuple[Stateful, Any]]:
+    def _paired(
+        self, saved: Mapping[str, Any] | None, order: Callable[[Any], Any] = list
+    ) -> list[tuple[Stateful, Any]]:
+        """Return each part with its saved state. ``order`` is for the parts of one object."""
         return [
             (part, saved[path].get(name))
             for path, parts in self._parts.items()
             if saved and path in saved
-            for name, part in parts.items()
+            for name, part in order(parts.items())
         ]
 
 

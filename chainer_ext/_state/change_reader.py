@@ -1,0 +1,232 @@
+"""Reads a snapshot's changes, and matches them with this run's holders. It changes none of them."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy
+
+from chainer_ext._npz.errors import SnapshotError
+from chainer_ext._state import generators, pytorch
+from chainer_ext._state.change_writer import ELSEWHERE, FORMAT, OUTLINE
+from chainer_ext._state.codec import StateDecoder
+from chainer_ext._state.first_values import FirstValues
+from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role
+from chainer_ext._state.stateful import Loading, missing_object
+from chainer_ext._store import tree
+from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
+
+_NO_CHANGE = Change(None, {}, [])
+
+
+class Entry(NamedTuple):
+    """What a snapshot has for one holder.
+
+    Attributes:
+        value: An array, a state for the holder's own methods, or a long container's items.
+        kept: For each of those items, its position in the baseline, or -1.
+        left: The attributes that could not be saved, and so stay as they are.
+        refers: Whether the entry refers to other holders.
+    """
+
+    holder: Holder
+    change: Change = _NO_CHANGE
+    value: Any = None
+    kept: Any = None
+    left: Sequence[str] = ()
+    refers: bool = False
+
+
+class ChangeReader:
+    """One restore. It raises ``SnapshotError`` if the file does not fit the tracked objects.
+
+    Args:
+        roots: The names of this run's tracked objects.
+        prefix: The start of the keys of tracked arrays.
+    """
+
+    def __init__(
+        self,
+        first: FirstValues,
+        saved: Mapping[str, Any],
+        loading: Loading,
+        roots: list[str],
+        prefix: str,
+    ) -> None:
+        self._first, self._baseline, self._prefix = first, first.baseline, prefix
+        self._source = source = loading.source
+        self._version = saved["format"]
+        subject = f"{source.name} has tracked values format"
+        require_known_format(subject, self._version, FORMAT, UPGRADE_TO_LOAD)
+        if saved["pickled"] and not loading.allow_pickle and roots:
+            raise SnapshotError(
+                f"{source.name} holds a pickled object in {saved['pickled']}, and unpickling can "
+                "run any code. If you trust the file, call resume(allow_pickle=True)."
+            )
+        self._unpickles = bool(saved["pickled"]) and loading.allow_pickle
+        self._read = functools.lru_cache(maxsize=None)(source.read)
+        self.outline: dict[str, Any] = (
+            saved["outline"] if "outline" in saved else tree.from_member(source.read(OUTLINE))
+        )
+        self._roots = {*roots, ""}
+        self._stand_ins: dict[str, Holder] = {}
+
+    def read(self) -> tuple[list[Entry], list[str]]:
+        """Return what the file has for this run's holders, and the paths that this run lacks."""
+        try:
+            for path, (kind, name, content) in self.outline.items():
+                if path.partition("/")[0] in self._roots and content != ELSEWHERE:
+                    self._fit(path, Kind(kind), name, content or {})
+            return self.decode()
+        except SnapshotError:
+            raise
+        except Exception as error:  # A pickle can raise anything.
+            raise SnapshotError(
+                f"{self._source.name} does not fit: a saved value cannot be rebuilt ({error!r}). "
+                "Resume with the objects and classes that it was saved with."
+            ) from error
+
+    def decode(self) -> tuple[list[Entry], list[str]]:
+        """Do the last part of `read` again, once the baseline has grown. The file may be closed."""
+        decoder, entries = self._decoder(self._read), []
+        if self._unpickles:
+            decoder.unpickle()
+        for path, (kind, name, content) in self.outline.items():
+            if content == ELSEWHERE:
+                continue
+            holder, references = (
+                self._stand_ins.get(path) or self._holder_at(path),
+                decoder.references,
+            )
+            if self._version == 1:
+                fields = _fields_of_format_1(Kind(kind), decoder.decode(content))
+            else:
+                fields = _fields(content, decoder)
+            if holder is not None and _fits(holder, Kind(kind), name, fields.get("value")):
+                entries.append(Entry(holder, **fields, refers=decoder.references > references))
+            elif "." in path and content:
+                decoder.missing.append(path)
+        return entries, decoder.missing
+
+    def first_contents(self) -> list[Entry]:
+        """For a rollback, return the baseline's data that has changed only after the snapshot."""
+        entries = []
+        for path, frozen in self._first.frozen.items():
+            holder = self._baseline.holders[path]
+            content = self.outline[path][2] if path in self.outline else {}
+            if content == ELSEWHERE or "value" in content or not self._first.has_changed(holder):
+                continue
+            if frozen.arrays is None:
+                raise SnapshotError(
+                    f"{path} has changed since {self._source.name}, which does not hold it, and it "
+                    "was too large to keep a copy of. Stop the run and send the rollback before "
+                    "the next launch, or pass it to track()."
+                )
+            value = self._decoder(frozen.arrays.__getitem__).decode(frozen.outline)
+            entries.append(Entry(holder, value=value, kept=numpy.arange(len(holder.items or ()))))
+        return entries
+
+    def _decoder(self, read: Any) -> StateDecoder:
+        resolve = functools.partial(self._resolve, self._first.parameters())
+        return StateDecoder(read, resolve, self._classes)
+
+    @functools.cached_property
+    def _classes(self) -> set[type]:
+        return {type(holder.obj) for holder in self._baseline.holders.values()}
+
+    def _holder_at(self, path: str) -> Holder | None:
+        return self._baseline.holders.get(path) or self._baseline.by_id.get(
+            id(self._baseline.find(path))
+        )
+
+    def _resolve(self, parameters: Mapping[str, Any], path: str) -> Any:
+        if path in self._stand_ins:
+            return self._stand_ins[path].obj
+        if not path.startswith("["):
+            return self._baseline.resolve(path)
+        name, *shape = json.loads(path)
+        param = parameters[name]
+        if shape and param.array is None:  # Its own part is about to fill it.
+            param.initialize(tuple(shape[0]))
+        return param.array if shape else param
+
+    def _fit(self, path: str, kind: Kind, saved: str, content: Any) -> None:
+        """Refuse a tracked object of another type or shape. Make a stand-in if it is absent."""
+        file, holder = self._source.name, self._holder_at(path)
+        own = "missing" if holder is None else type(holder.obj).__name__
+        if "." in path and (holder is None or holder.role is not Role.TRACKED):
+            return  # It was only found by way of a tracked object.
+        if holder is not None and holder.kind is kind:
+            if kind is Kind.ARRAY and "value" not in content:
+                member = self._source.members.get(self._prefix + path)
+                if member is None:
+                    raise missing_object(file, path, "array ")
+                own, saved = (f"{it.dtype} of shape {it.shape}" for it in (holder.array(), member))
+            if own == saved:
+                return
+        elif holder and own == saved and kind is Kind.STATE_DICT and pytorch.is_entered(holder.obj):
+            # Release 0828f19 saved PyTorch's objects through their methods.
+            self._stand_ins[path] = Holder(holder.obj, path, kind, Role.TRACKED, False)
+            return
+        # What the script fills in before it calls track() may differ between launches.
+        if "/" in path and (holder is None or kind in CONTAINERS):
+            if kind in CONTAINERS and CONTAINERS[kind].__name__ == saved:
+                if content.keys().isdisjoint(("items", "value", "tuple")) or content.get("partial"):
+                    return
+            if (made := self._stand_in(path, kind, saved, content)) is not None:
+                self._stand_ins[path] = Holder(made, path, kind, Role.TRACKED, False)
+                return
+        raise SnapshotError(
+            f"{file} does not fit: the tracked {path} is {saved} in the file and {own} here. "
+            "Resume with the objects that it was saved with."
+        )
+
+    def _stand_in(self, path: str, kind: Kind, saved: str, content: Any) -> Any:
+        """Return a new object that the file can fill, or ``None``."""
+        if kind is Kind.ARRAY and "value" not in content:
+            array = self._source.read(self._prefix + path)
+            return pytorch.from_array(array) if saved == "Tensor" else array
+        if kind in CONTAINERS and CONTAINERS[kind].__name__ == saved:
+            return CONTAINERS[kind]()
+        if kind is Kind.INSTANCE and content.get("class"):
+            made = self._decoder(self._read).find_class(content["class"])
+            return made.__new__(made)
+        if kind is Kind.GENERATOR and "value" in content:
+            return generators.make(saved, self._decoder(self._read).decode(content["value"]))
+        return None
+
+
+def _fits(holder: Holder, kind: Kind, name: str, value: Any) -> bool:
+    if holder.kind is kind is Kind.ARRAY and value is not None:
+        array = holder.array()
+        return bool((array.shape, array.dtype) == (value.shape, value.dtype))
+    return (holder.kind, type(holder.obj).__name__) == (kind, name)
+
+
+def _fields(content: Mapping[str, Any], decoder: StateDecoder) -> dict[str, Any]:
+    """Decode a holder's entry, less the values that refer to something which this run lacks."""
+
+    def decode(outlines: Mapping[str, Any]) -> dict[str, Any]:
+        values = {}
+        for name, outline in outlines.items():
+            count, value = len(decoder.missing), decoder.decode(outline)
+            if len(decoder.missing) == count:
+                values[name] = value
+        return values
+
+    fields = decode({name: content[name] for name in ("value", "kept", "items") if name in content})
+    items, attributes = fields.pop("items", None), decode(content.get("attributes", {}))
+    is_partial = bool(content.get("partial")) and items is not None
+    change = Change(items, attributes, content.get("removed", []), is_partial)
+    return {**fields, "change": change, "left": content.get("left", ())}
+
+
+def _fields_of_format_1(kind: Kind, content: Any) -> dict[str, Any]:
+    """Such a file has all the items and attributes of each tracked object."""
+    if kind is Kind.VARIABLE:
+        return {"change": Change(None, {"array": content}, [])}
+    if kind in CONTAINERS or kind is Kind.INSTANCE:
+        return {"change": Change(content[0], content[1], [])}
+    return {"value": content}
