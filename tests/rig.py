@@ -16,10 +16,10 @@ import chainer.functions as F
 import chainer.links as L
 import numpy
 from chainer import training
+from seen import Seen as Seen
 
 import chainer_ext
 from chainer_ext import cli
-from seen import Seen as Seen
 
 # Building a trainer
 

@@ -60,6 +60,7 @@ class Baseline:
         self.by_id: dict[int, Holder] = {}
         self._queues: dict[Role, collections.deque[_Found]] = {r: collections.deque() for r in Role}
         self._constants: dict[int, object] = {}
+        self._parameters: dict[int, object] = {}  # Of tracked links, with their arrays.
         self._data: dict[int, object] = {}
         self._packages: set[str] = set()  # Libraries whose classes are parts of the loop.
 
@@ -113,6 +114,8 @@ class Baseline:
         if id(obj) in self.by_id:
             self.by_id[id(obj)].place = None
             return
+        if role is not Role.TRACKED and id(obj) in self._parameters:
+            return
         if role is Role.OWN and (id(obj) in self._data or _is_dataset(obj)):
             self._queues[Role.DATA].append(found)
             return
@@ -148,6 +151,10 @@ class Baseline:
         if walk.is_long_data(obj, _BULK, generators.KINDS):
             holder.is_bulk = True
             return
+        if holder.role is Role.TRACKED and walk.is_a(obj, "chainer", "Link", "Optimizer"):
+            link = obj.target if walk.is_a(obj, "chainer", "Optimizer") else obj
+            for param in () if link is None else link.params():
+                self._parameters.update({id(param): param, id(param.raw_array): param.raw_array})
         if walk.is_a(obj, "chainer", "Iterator"):
             self._mark_as_data(walk.attributes(obj).get("dataset"))
         if walk.package_of(type(obj)) not in LIBRARIES and _is_part_of_a_loop(obj):
@@ -290,15 +297,19 @@ def script_generators() -> Iterator[tuple[str, Any]]:
 
 
 def _is_always_saved(holder: Holder) -> bool:
-    """The items of a tracked list are data and not settings: the script may draw them at random."""
-    if holder.kind is Kind.SEQUENCE and len(holder.obj) > _FEW:
-        return True
+    """Say whether a tracked holder is a list or in one. The script may draw such data at random.
+
+    A few numbers, names or functions are taken for a setting, as are PyTorch's hyperparameters.
+    """
     is_record = holder.kind is Kind.INSTANCE and walk.is_record(type(holder.obj))
-    if holder.place is None or not (is_record or holder.items is not None):
+    if "/param_groups" in holder.path or not (is_record or holder.items is not None):
         return False
-    parent = holder.place[0]
-    is_list = parent.kind is Kind.SEQUENCE and not parent.path.endswith("/param_groups")
-    return is_list or None in parent.always
+    if holder.place is not None and None in holder.place[0].always:
+        return True
+    return holder.kind is Kind.SEQUENCE and (
+        len(holder.items) > _FEW
+        or not all(type(item) in walk.ATOMS or callable(item) for item in holder.items)
+    )
 
 
 def _is_part_of_a_loop(obj: Any) -> bool:

@@ -57,6 +57,7 @@ class ChangeReader:
     ) -> None:
         self._first, self._baseline, self._prefix = first, first.baseline, prefix
         self._source = source = loading.source
+        self._undo = loading.undo
         self._version = saved["format"]
         subject = f"{source.name} has tracked values format"
         require_known_format(subject, self._version, FORMAT, UPGRADE_TO_LOAD)
@@ -149,6 +150,7 @@ class ChangeReader:
         name, *shape = json.loads(path)
         param = parameters[name]
         if shape and param.array is None:  # Its own part is about to fill it.
+            self._undo.push(lambda error, *_: setattr(param, "array", None) if error else None)
             param.initialize(tuple(shape[0]))
         return param.array if shape else param
 

@@ -2,7 +2,7 @@
 
 This part stores how each holder differs from the baseline, and a restore applies that. A rollback
 first goes back to the baseline, and so forgets all that came later. Tracked arrays, generators and
-long containers are stored whether or not they have changed, as weights are.
+lists of data are stored whether or not they have changed, as weights are.
 """
 
 from __future__ import annotations
@@ -243,7 +243,9 @@ class Changes(Stateful):
             names = list(change.attributes)
             if holder.kind is Kind.MAPPING and change.items is not None:
                 names += change.items
-            restored.update(map(holder.path_of, names), [] if value is None else [holder.path])
+            restored.update(map(holder.path_of, names))
+            if value is not None or change.items is not None:
+                restored.add(holder.path)
         edited = [
             path
             for path, was in json.loads(saved.get("settings", "{}")).items()

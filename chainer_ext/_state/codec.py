@@ -78,6 +78,10 @@ class StateEncoder(columns.ColumnEncoder):
     def encode_object(self, value: Any, key: str) -> Any:
         if id(value) in self._paths:
             return self._refer(self._paths[id(value)])
+        if type(value) in (set, bytearray) and self.number_of(value) is None:
+            outline = super().encode_object(value, key)
+            self.numbered(value)
+            return {"numbered": outline}
         return super().encode_object(value, key)
 
     def encode_other(self, value: Any, key: str) -> Any:
@@ -217,7 +221,7 @@ class StateDecoder(columns.ColumnDecoder):
         self._objects = ReferringUnpickler(io.BytesIO(self.read(PICKLE))).load()
 
     def member(self, name: Any) -> Any:
-        array = self.read(name) if isinstance(name, str) else self.read(f"{VALUES}{name[0]}")
+        array = self.read(name if isinstance(name, str) else f"{VALUES}{name[0]}")
         return (array if isinstance(name, str) else array[name[1], ...]).copy()
 
     def find_class(self, name: Any) -> Any:
@@ -229,6 +233,8 @@ class StateDecoder(columns.ColumnDecoder):
     def decode_other(self, kind: str, content: Any) -> Any:
         if kind == "original":
             return self._original(content)
+        if kind == "numbered":
+            return self.numbered(self.decode(content))
         if kind == "view":
             base = self._original(content[0])
             view = (

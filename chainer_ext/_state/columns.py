@@ -179,7 +179,8 @@ class ColumnDecoder(tree.Decoder):
     def _mutables(self, name: Any, count: int, content: Any, shared: Any) -> list[Any]:
         if name == "ndarray":
             stacked = self.member(content)
-            new = list(map(numpy.array, stacked))
+            rows = stacked if stacked.ndim > 1 else (stacked[n, ...] for n in range(count))
+            new = list(map(numpy.ndarray.copy, rows))
             self.seen.extend(new)
         else:
             kind: Any = (

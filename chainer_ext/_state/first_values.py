@@ -126,13 +126,20 @@ def _digests_of_helper(obj: Any) -> list[Any]:
 def _settings_of(holder: Holder) -> dict[str, int]:
     if walk.package_of(type(holder.obj)) in ("chainer", "argparse"):
         return {}
+    is_numbers = holder.kind is Kind.SEQUENCE and set(map(type, holder.items)) <= {int, float}
+    if is_numbers and holder.items and not any(map(_is_a_time, holder.items)):
+        return {holder.path: _short_hash(holder.items)}
     values = {**(holder.items if holder.kind is Kind.MAPPING else {}), **holder.attributes}
     return {
-        holder.path_of(name): zlib.crc32(repr(value).encode()) & 0xFFFF
+        holder.path_of(name): _short_hash(value)
         for name, value in values.items()
         if isinstance(value, (int, float, numpy.integer, numpy.floating)) and isinstance(name, str)
         if not _is_a_time(value)
     }
+
+
+def _short_hash(value: Any) -> int:
+    return zlib.crc32(repr(value).encode()) & 0xFFFF
 
 
 def _is_a_time(value: Any) -> bool:

@@ -65,8 +65,9 @@ def test_a_hooked_loop_goes_on_from_its_mirror(tmp_path):
 
     mirrored().interrupt(12)
     shutil.rmtree(tmp_path / "out")
-    resumed, whole = mirrored(), Training(tmp_path / "unbroken")
-    assert resumed.go() == whole.go()
+    whole = Training(tmp_path / "unbroken")
+    expected, resumed = whole.go(), mirrored()
+    assert resumed.go() == expected
     assert resumed.ran == whole.ran[13:]
 
 

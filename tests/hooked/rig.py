@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy
 import pytest
+from seen import Seen
 
 from chainer_ext import ExpandHook, Hook, IntervalHook, PyHookedModelIterator, SnapshotHook
-from seen import Seen
 
 
 class Recorder(Hook):

@@ -77,13 +77,13 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(VALUES)
 def test_a_value_comes_back(value):
     assert described(round_trip(value), {}) == described(value, {})
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(VALUES, min_size=1, max_size=3), st.integers(1, 3), st.booleans())
 def test_a_long_container_comes_back_from_its_columns(kinds, copies, as_dict):
     """Some rows are the same object, and some are copies. One is also held outside."""

@@ -157,7 +157,7 @@ def test_a_flag_does_not_come_back_without_the_file_that_it_stands_for(tmp_path,
     assert "Notes.is_open is not restored" in warning
 
 
-Scaler = type("Scaler", (), {"__module__": "tqdm_like_library"})
+Scaler = type("Scaler", (), {"__module__": "a_library"})
 
 
 def library_helper(monkeypatch):
@@ -210,4 +210,7 @@ def test_an_edited_setting_wins_and_is_named(tmp_path, caplog):
         agent = types.SimpleNamespace(gamma=gamma, milestones=[gamma])
         rig.launch(rig.trainer(tmp_path), until, lambda it: (it.track(agent=agent), it.resume()))  # noqa: B023
     assert (agent.gamma, agent.milestones) == (0.99, [0.99])
-    assert "The script now gives another value to agent.gamma, which is used." in caplog.messages
+    assert (
+        "The script now gives another value to agent.gamma, agent/milestones, which is used."
+        in caplog.messages
+    )
