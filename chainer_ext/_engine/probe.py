@@ -19,7 +19,7 @@ import xxhash
 from chainer_ext._engine import member
 from chainer_ext._fs import scratch
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._state import changes, codec, walk
+from chainer_ext._state import change_writer, codec, walk
 from chainer_ext._store import tree
 from chainer_ext._store.snapshot_store import wait_for_writer
 
@@ -81,8 +81,8 @@ class _Probe(member.Member):
         document["tracked/values"] = None
         # Each tracked object under its own name. Equal objects need not give equal pickles.
         arrays.pop(codec.PICKLE, None)
-        if changes.OUTLINE in arrays:
-            for path, outline in tree.from_member(arrays.pop(changes.OUTLINE)).items():
+        if change_writer.OUTLINE in arrays:
+            for path, outline in tree.from_member(arrays.pop(change_writer.OUTLINE)).items():
                 document[f"tracked/{path}"] = json.dumps(outline)
         _write(
             iteration=record.iteration,
