@@ -174,9 +174,10 @@ class ChangeReader:
             return
         # What the script fills in before it calls track() may differ between launches.
         if "/" in path and (holder is None or kind in CONTAINERS):
-            if kind in CONTAINERS and CONTAINERS[kind].__name__ == saved:
-                if content.keys().isdisjoint(("items", "value", "tuple")) or content.get("partial"):
-                    return
+            is_plain = kind in CONTAINERS and CONTAINERS[kind].__name__ == saved
+            has_items = content.keys() & {"items", "value", "tuple"} and not content.get("partial")
+            if is_plain and not has_items:
+                return
             if (made := self._stand_in(path, kind, saved, content)) is not None:
                 self._stand_ins[path] = Holder(made, path, kind, Role.TRACKED, False)
                 return

@@ -238,7 +238,7 @@ class Changes(Stateful):
 
     def _compare_settings(self, saved: Mapping[str, Any], loading: Loading) -> None:
         """Name the values that the run never changed, and that the script now sets differently."""
-        restored = set()
+        restored: set[str] = set()
         for holder, change, value, *_ in self._entries:
             names = list(change.attributes)
             if holder.kind is Kind.MAPPING and change.items is not None:

@@ -18,6 +18,7 @@ from chainer.training import extensions
 import chainer_ext
 import harness
 import job
+import rig
 
 RUNS = int(os.environ.get("CHAINER_EXT_RESUME_RUNS", "1"))
 

@@ -21,7 +21,7 @@ Transition = collections.namedtuple("Transition", "state reward")
 
 
 def carry_over(folder, saved, change, loaded, **options):
-    """Track ``saved``, change it after the baseline is noted, and save, then resume into ``loaded``."""
+    """Track ``saved``, change it in the run and save, then resume into ``loaded``."""
 
     def save(manager):
         manager.track(**saved)
