@@ -214,3 +214,30 @@ def test_an_edited_setting_wins_and_is_named(tmp_path, caplog):
         "The script now gives another value to agent.gamma, agent/milestones, which is used."
         in caplog.messages
     )
+
+
+def test_an_evaluation_is_not_taken_for_the_cut_of_a_graph(tmp_path):
+    trainer = rig.trainer(tmp_path)
+    batches = chainer.iterators.SerialIterator(rig.examples(), 4, repeat=False)
+    evaluator = chainer.training.extensions.Evaluator(batches, rig.model_of(trainer))
+    trainer.extend(evaluator, trigger=(3, "iteration"))
+    assert rig.launch(trainer, 7).updater.iteration == 7
+
+
+@pytest.mark.parametrize("length", [2, 5])
+def test_a_signal_waits_for_the_cut_of_a_graph(tmp_path, length):
+    class Truncated(chainer.training.StandardUpdater):
+        def update_core(self):
+            super().update_core()
+            if self.iteration % length == length - 1:
+                self.get_optimizer("main").target.loss.unchain_backward()
+
+    def build(out):
+        def updater(iterator, _):
+            model = chainer.links.Classifier(chainer.links.LSTM(3, 3))
+            return Truncated(iterator, chainer.optimizers.SGD(0.1).setup(model))
+
+        return rig.trainer(out, updater)
+
+    assert rig.launch(build(tmp_path / "first"), 9).updater.iteration == 10
+    rig.assert_exact(tmp_path, build, stops=[1, 7])

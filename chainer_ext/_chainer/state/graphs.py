@@ -87,7 +87,9 @@ class Graphs(Stateful):
                 place = path, name
                 if place in earlier or type(value) in (chainer.Variable, list, tuple, dict):
                     nodes = _with_graph(value)
-                    was_cut = place in earlier and not nodes and value is not None
+                    # An evaluation also leaves variables with no graph, but those have no rank.
+                    had_graph = any(node.rank for node in _nodes(value))
+                    was_cut = place in earlier and had_graph and not nodes
                     if was_cut or _lead_to(nodes, earlier.get(place, [])):
                         self._carried.add(place)
                     if nodes:
@@ -108,12 +110,16 @@ class Graphs(Stateful):
 
 
 def _with_graph(value: Any) -> list[Any]:
-    """Return the nodes of a variable, or of a few in a container, that have a graph."""
+    return [node for node in _nodes(value) if node.creator_node is not None]
+
+
+def _nodes(value: Any) -> list[Any]:
+    """Return the node of a variable, or those of a few in a container."""
     if type(value) in (list, tuple, dict) and len(value) <= _FEW:
         items = value.values() if isinstance(value, dict) else value
-        return [node for it in items if type(it) is chainer.Variable for node in _with_graph(it)]
-    has_graph = type(value) is chainer.Variable and value._has_chainerx_array is False
-    return [value.node] if has_graph and value.creator_node is not None else []
+        return [node for it in items if type(it) is chainer.Variable for node in _nodes(it)]
+    has_node = type(value) is chainer.Variable and value._has_chainerx_array is False
+    return [value.node] if has_node else []
 
 
 def _lead_to(nodes: list[Any], earlier: list[weakref.ref[Any]]) -> bool:
