@@ -11,7 +11,7 @@ followed by unseen ones, and its iterator is put at the first unseen one.
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy
 
@@ -28,7 +28,21 @@ from chainer_ext._state.stateful import Loading
 if TYPE_CHECKING:
     from chainer.datasets import SubDataset
 
-    from chainer_ext._chainer.state.run_state import RunState
+    from chainer_ext._chainer.state.chainer_parts import ChainerParts
+    from chainer_ext._chainer.state.data import DataState
+    from chainer_ext._state.baseline import Baseline
+
+
+class _State(Protocol):
+    """What resharding needs of a ``RunState``."""
+
+    baseline: Baseline
+    data: DataState
+    chainer: ChainerParts | None
+
+    def keyed_iterators(self) -> dict[str, tuple[str, Any]]: ...
+
+    def shared_keys(self) -> list[str]: ...
 
 
 class _Epoch(NamedTuple):
@@ -48,7 +62,7 @@ class _Epoch(NamedTuple):
 class StateResharder:
     """The engine's ``Resharder``."""
 
-    def __init__(self, state: RunState, ranks: Ranks) -> None:
+    def __init__(self, state: _State, ranks: Ranks) -> None:
         self._state, self._ranks = state, ranks
         keyed = state.keyed_iterators()
         self._prefixes = {name: prefix for name, (prefix, _) in keyed.items()}
