@@ -11,7 +11,7 @@ import xxhash
 
 from chainer_ext._engine.loop import Loop
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._state import changes, codec
+from chainer_ext._state import change_writer, codec
 from chainer_ext._store import tree
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -21,14 +21,18 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 def of_loop(loop: Loop) -> tuple[dict[str, dict[str, str]], list[str]]:
     """Return the hashes by group and name, and the changed values that no snapshot can hold."""
     arrays: tree.Arrays = {}
-    setattr(changes, "StateEncoder", _HashingEncoder)  # noqa: B010
+    setattr(change_writer, "StateEncoder", _HashingEncoder)  # noqa: B010
     try:
         document = {path: part.capture(arrays) for path, part in loop.state.parts().items()}
     finally:
-        setattr(changes, "StateEncoder", codec.StateEncoder)  # noqa: B010
+        setattr(change_writer, "StateEncoder", codec.StateEncoder)  # noqa: B010
     del document["arguments"]
     unstored = document.pop("tracked/values", {}).get("unstored", [])
-    outline = tree.from_member(arrays.pop(changes.OUTLINE)) if changes.OUTLINE in arrays else {}
+    outline = (
+        tree.from_member(arrays.pop(change_writer.OUTLINE))
+        if change_writer.OUTLINE in arrays
+        else {}
+    )
     metrics = document.pop("observation") if "observation" in document else loop.metrics()
     is_weight = loop.state.weight_keys()
     return {

@@ -1,6 +1,6 @@
 """The kinds of value that a run's state needs beyond those of ``tree``.
 
-They are references to the objects that the script made, views, generators, Chainer's variables,
+They are references to the objects that the script made, views, generators, variables, tensors,
 and instances of the script's own classes. Decoding runs none of the file's code unless the user
 has allowed pickles.
 """
@@ -21,7 +21,7 @@ from typing import Any, Callable, Generic, Iterable, Mapping
 import numpy
 
 from chainer_ext._npz import cuda
-from chainer_ext._state import columns, generators, walk
+from chainer_ext._state import columns, generators, pytorch, walk
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
 
@@ -79,11 +79,18 @@ class StateEncoder(columns.ColumnEncoder):
     def encode_object(self, value: Any, key: str) -> Any:
         if id(value) in self._paths:
             return self._refer(self._paths[id(value)])
+        if type(value) in (set, bytearray) and self.number_of(value) is None:
+            outline = super().encode_object(value, key)
+            self.numbered(value)
+            return {"numbered": outline}
         return super().encode_object(value, key)
 
     def encode_other(self, value: Any, key: str) -> Any:
         kind = type(value)
-        if kind in generators.KINDS:
+        if pytorch.is_tensor(value):
+            array = pytorch.to_array(self.numbered(value))
+            return {"tensor": [self.add(array, key), pytorch.describe(value)]}
+        if kind in generators.KINDS or pytorch.is_a(value, "Generator"):
             state = generators.get_state(self.numbered(value))
             return {"generator": [kind.__name__, self.encode(state, key)]}
         if kind in _IMMUTABLE and getattr(value, "tzinfo", None) is None:
@@ -215,7 +222,7 @@ class StateDecoder(columns.ColumnDecoder):
         self._objects = ReferringUnpickler(io.BytesIO(self.read(PICKLE))).load()
 
     def member(self, name: Any) -> Any:
-        array = self.read(name) if isinstance(name, str) else self.read(f"{VALUES}{name[0]}")
+        array = self.read(name if isinstance(name, str) else f"{VALUES}{name[0]}")
         return (array if isinstance(name, str) else array[name[1], ...]).copy()
 
     def find_class(self, name: Any) -> Any:
@@ -227,6 +234,8 @@ class StateDecoder(columns.ColumnDecoder):
     def decode_other(self, kind: str, content: Any) -> Any:
         if kind == "original":
             return self._original(content)
+        if kind == "numbered":
+            return self.numbered(self.decode(content))
         if kind == "view":
             base = self._original(content[0])
             view = (
@@ -237,6 +246,8 @@ class StateDecoder(columns.ColumnDecoder):
             return self.numbered(self.member(content).T)
         if kind == "cuda":
             return self.numbered(_to_cuda(self.member(content[1]), content[0]))
+        if kind == "tensor":
+            return self.numbered(pytorch.rebuild(self.member(content[0]), content[1]))
         if kind == "pickle":
             return self.numbered(self._objects[content])
         if kind == "immutable":

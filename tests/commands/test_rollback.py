@@ -260,11 +260,11 @@ def test_a_kill_at_any_step_of_a_rollback_loses_nothing(tmp_path, monkeypatch):
 
     def copying(real):
         def call(*args, **kwargs):
-            if state["on"] and not state["busy"]:
-                state["busy"] = True
+            if is_on and not is_busy:
+                is_busy.append(True)
                 copies.append(tmp_path / f"killed{len(copies)}")
                 shutil.copytree(run.out, copies[-1], ignore=shutil.ignore_patterns("*heartbeat*"))
-                state["busy"] = False
+                is_busy.clear()
             return real(*args, **kwargs)
 
         return call
@@ -272,12 +272,12 @@ def test_a_kill_at_any_step_of_a_rollback_loses_nothing(tmp_path, monkeypatch):
     text = "set lr=0.2 at iteration 11\nset lr=9 at iteration 14\n"
     text += "rollback to iteration 13 at iteration 26\nset lr*=0.5 at iteration 26"
     run, copies = planned(tmp_path / "a", text), rig.Seen()
-    state = rig.SeenDict(on=False, busy=False)
+    is_on, is_busy = Seen(), Seen()
     monkeypatch.setattr("chainer_ext._steering.heartbeat.BEAT_SECONDS", 3600)
     for name in ("replace", "link", "remove", "fsync"):
         monkeypatch.setattr(os, name, copying(getattr(os, name)))
-    run.at(26, background.wait).at(26, lambda: state.update(on=not copies))
-    run.at(14, lambda: state.update(on=False)).managed(**EVERY_5)
+    run.at(26, background.wait).at(26, lambda: copies or is_on.append(True))
+    run.at(14, is_on.clear).managed(**EVERY_5)
     monkeypatch.undo()
     history = "set lr=0.2 at iteration 11\nset lr=0.1 at iteration 13\n"
     expected = planned(tmp_path / "b", history).go().weights
