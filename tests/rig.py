@@ -16,10 +16,10 @@ import chainer.functions as F
 import chainer.links as L
 import numpy
 from chainer import training
+from seen import Seen as Seen
 
 import chainer_ext
 from chainer_ext import cli
-from chainer_ext._state import walk
 
 # Building a trainer
 
@@ -65,17 +65,6 @@ def clear_first(n, optimizer, backward):
     backward()
     if n % 4 == 3:
         optimizer.update()
-
-
-class Seen(list):
-    """A list of what a test observes. No snapshot holds it, so it does not go back with a run."""
-
-
-class SeenDict(dict):
-    """The same as a dict."""
-
-
-walk.OPAQUE += (Seen, SeenDict)
 
 
 # Acting on it

@@ -322,7 +322,8 @@ class Dispatcher:
                 script_end.on_normal_end(self.queue.folder.journal, lift)
             self.queue.flush()
             with contextlib.suppress(Exception):
-                self._heartbeat.report = {**self._report(), "error": error}
+                ending = {"error": error, "outcome": self._engine.outcome}
+                self._heartbeat.report = {**self._report(), **ending}
                 self._summarize()
         finally:
             self._heartbeat.end()
