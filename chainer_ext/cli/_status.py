@@ -144,6 +144,7 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "warning", _NOT_FINITE
         if snapshot["auto"]:
             yield "saving", _saving(**snapshot["auto"])
+            yield "at risk", _at_risk(**snapshot["auto"])
     waiting, answered = status["waiting"], status["answered"]
     for entry in waiting:
         yield "waiting", entry["line"]
@@ -192,6 +193,11 @@ def _saving(interval: float, cost: float, size: int, **later_fields: object) -> 
         f"every {_duration(interval)} (auto), which takes {cost / interval:.2%} of the time "
         f"and writes {size / interval / 1e6:.2f} MB/s"
     )
+
+
+def _at_risk(interval: float, refresh_interval: float | None = None, **others: object) -> str:
+    crash = _duration(min(refresh_interval or interval, interval))
+    return f"a crash would lose up to {crash}, and a lost machine up to {_duration(interval)}"
 
 
 def _pairs(values: dict[str, Any]) -> str:

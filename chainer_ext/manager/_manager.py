@@ -48,7 +48,8 @@ class Manager:
         trigger: When to save in the background: any Chainer trigger, a time such as
             ``(30, "second")`` or ``(2, "hour")``, or ``None`` for never. ``"auto"`` picks the
             shortest interval, from 5 seconds to 10 minutes, at which saves take at most 1% of the
-            time and write at most 2 MB a second.
+            time and write at most 2 MB a second. Between them it holds a newer state in memory,
+            which is saved if the training dies.
         exit_code: End an interrupted block in ``SystemExit`` with this status.
         time_limit: Stop as on a signal before this many seconds, or this ``timedelta``, have
             passed since the Manager was made. The default follows ``SLURM_JOB_END_TIME``;

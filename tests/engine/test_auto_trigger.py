@@ -11,6 +11,8 @@ import chainer_ext
 import harness
 from chainer_ext._engine import clocks
 from chainer_ext._npz import background
+from chainer_ext._store.record import Record
+from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 
 @pytest.fixture
@@ -98,6 +100,18 @@ def test_it_is_the_managers_default_and_status_shows_its_cost(clock, tmp_path):
     status = harness.Process([sys.executable, "-m", "chainer_ext", "status", "."], tmp_path)
     status.wait(0)
     assert "every 5 s (auto), which takes 0.00% of the time and writes 0.00 MB/s" in status.output
+    assert "a crash would lose up to 1 s, and a lost machine up to 5 s" in status.output
+
+
+@pytest.mark.parametrize(
+    ("refresh_interval", "shown"),
+    [(None, "crash would lose up to 9 s"), (60, "crash would lose up to 9 s"), ("1", "damaged")],
+)
+def test_status_promises_no_more_than_a_snapshots_notes_do(tmp_path, cli, refresh_interval, shown):
+    notes = {"auto": {"interval": 9, "cost": 0, "size": 1, "refresh_interval": refresh_interval}}
+    options = SaveOptions("trainer_snapshot.npz")
+    SnapshotStore(tmp_path).save({}, Record("run", 1, notes=notes), options)
+    assert shown in cli("status", tmp_path)[1] + cli("ls", tmp_path)[1]
 
 
 def test_a_failed_save_is_tried_again(clock, tmp_path, monkeypatch, caplog):
