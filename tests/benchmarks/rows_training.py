@@ -121,6 +121,7 @@ def _costs(setting, state, optimizer, slow_rounds):
     yield table(
         f"{state}: written to the disk with the trigger auto",
         "MB/s",
+        # Rounded, as the disk takes whole blocks and the lease is written too.
         {MANAGER: [round(auto.bytes_a_second / 1e6, 1)]},
         ratio("MB a second", MANAGER, at_most=2),
     )
@@ -162,7 +163,7 @@ def _train_with_auto(optimizer, out, saves=4):
 
     class Watched(memory.SharedMemory):
         def copy(self, arrays):
-            copies.append(SimpleNamespace(began=time.perf_counter(), pause=None, cost=0.0))
+            copies.append(SimpleNamespace(began=time.perf_counter(), gaps=[], cost=0.0))
             copies[-1].is_save = False
             return super().copy(arrays)
 
@@ -175,7 +176,7 @@ def _train_with_auto(optimizer, out, saves=4):
         time.sleep(0.05)
         if copies:  # The last copy is charged the time between steps, and other threads' time.
             gap, last = began - clock.step_ended, copies[-1]
-            last.pause = last.pause or gap
+            last.gaps.append(gap)
             last.cost += gap + time.process_time() - time.thread_time() - others
         if not background.is_busy() and newest.exists() and newest.stat().st_mtime_ns not in files:
             files.add(newest.stat().st_mtime_ns)
@@ -195,6 +196,9 @@ def _train_with_auto(optimizer, out, saves=4):
     auto = catalog.examine(str(newest)).record.notes["auto"]
     measure.remove(out)
     del copies[0]  # It also gets the buffer's pages.
+    idle = statistics.median(gap for copy in copies for gap in copy.gaps)
+    for copy in copies:  # The loop takes this long between two steps with no snapshots too.
+        copy.cost -= idle * len(copy.gaps)
     interval = auto["interval"]
     refresh_interval = min(auto["refresh_interval"], interval)
     save = statistics.median(copy.cost for copy in copies if copy.is_save)
@@ -203,7 +207,7 @@ def _train_with_auto(optimizer, out, saves=4):
     # A kill between the start of a copy and the end of its checksum finds only the last save.
     torn = statistics.median(copy.torn for copy in copies) / refresh_interval
     return _Auto(
-        pauses=[copy.pause * 1e3 for copy in copies],
+        pauses=[copy.gaps[0] * 1e3 for copy in copies],
         size=auto["size"],
         work_lost=(1 - torn) * refresh_interval / 2 + torn * interval / 2,
         share_of_time=(save + refreshes * refresh) / interval,
