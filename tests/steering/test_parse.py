@@ -209,7 +209,7 @@ def test_every_cut_of_a_list_is_refused_or_empty():
 
 
 def test_the_manuals_table_of_lines_is_true():
-    page = (Path(__file__).parents[2] / "docs/details/steering.rst").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/steering.rst").read_text(encoding="utf-8")
     rows = re.findall(r"\* - ``(.+)``\n +- ``(\{\"name.+)``\n", page)
     assert len(rows) >= 7
     for line, entry in rows:
