@@ -11,5 +11,5 @@ maximum_signature_line_length = 88
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 html_show_copyright = False
-html_theme_options = {"page_width": "1100px"}
+html_theme = "furo"
 smartquotes_action = "qe"  # Leaves the two hyphens of an option alone.

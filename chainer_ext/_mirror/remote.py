@@ -1,4 +1,4 @@
-"""The files in a mirror. ``docs/formats/mirror.rst`` describes them.
+"""The files in a mirror. ``docs/formats.rst`` describes them.
 
 No whole file is ever overwritten, as not every file system can do that atomically. A snapshot
 counts only once a manifest names it, and the manifest is uploaded after it and its result files.
