@@ -1,7 +1,7 @@
 """The benchmark runs, judges by its samples, and is where the manual's figures come from."""
 
+import csv
 import json
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -44,24 +44,20 @@ def test_rows_that_were_not_run_keep_their_samples_and_date(tmp_path):
     ]
 
 
-def test_the_readmes_ratios_are_those_of_the_recorded_samples():
-    tables = json.loads((ROOT / "docs/performance/results.json").read_text())["tables"]
-    recorded = {
-        (table["row"], label): value
-        for table in reversed(tables)
-        for label, value, *_ in report["verdicts"](table)
-    }
-    headlines = [
-        ("save", "ours / plain write"),
-        ("save", "Chainer's default / ours"),
-        ("save", "torch / ours"),
-        ("save", "safetensors / ours"),
-        ("pause", "ours / memory copy"),
-        ("load", "ours / readinto"),
-        ("load", "safetensors / ours"),
-    ]
-    stated = re.findall(r"\*\*([\d.]+)\*\*", (ROOT / "README.rst").read_text("utf8"))
-    assert stated == [recorded[headline] for headline in headlines]
+def test_the_readmes_figures_are_those_of_the_manual():
+    def rows(text):
+        return {
+            row[0]: row[1:] for row in csv.reader(text.splitlines(), skipinitialspace=True) if row
+        }
+
+    costs = (ROOT / "docs/performance/costs.inc").read_text("utf8")
+    recorded, stated = (
+        rows(costs.split("ResNet-50")[1]),
+        rows((ROOT / "README.rst").read_text("utf8")),
+    )
+    assert stated["Manager"] == recorded["Manager"]
+    assert stated["``torch.save``"] == recorded["torch"]
+    assert stated["Chainer's ``extensions.snapshot``"] == recorded["extensions.snapshot"]
 
 
 @pytest.mark.slow

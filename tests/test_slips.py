@@ -53,7 +53,7 @@ def test_a_finished_run_launched_again(caplog):
     Run("result").managed()
     assert "nothing was trained" not in caplog.text
     Run("result").managed()
-    assert "nothing was trained. To train further, lengthen the stop trigger" in caplog.text
+    assert "nothing was trained. To train further, make it longer" in caplog.text
 
 
 def test_a_run_with_no_commands_extension(capsys):

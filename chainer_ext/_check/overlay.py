@@ -10,10 +10,11 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
+import re
 import shutil
 from os.path import isdir, isfile, islink, lexists
 
-_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_SYSTEM = re.compile("/(dev(?!/shm/)|proc|sys)/")  # People keep files in /dev/shm.
 _MOST_LINKS = 40
 
 
@@ -28,7 +29,7 @@ class Overlay:
 
     def __init__(self, root: str, folder: str, began: float) -> None:
         self._root, self._marks, self._began = root, root + ".removed", began
-        self._free = (folder + "/", *_SYSTEM)
+        self._own = folder + "/"
         # Otherwise each run would download its dataset and compile its kernels again.
         caches = (
             os.environ.get("CHAINER_DATASET_ROOT", "~/.chainer"),
@@ -48,7 +49,7 @@ class Overlay:
         while names:
             name = names.pop(0)
             candidate = resolved.rpartition("/")[0] if name == ".." else f"{resolved}/{name}"
-            is_followed = (names or follows_link) and not candidate.startswith(_SYSTEM)
+            is_followed = (names or follows_link) and not _SYSTEM.match(candidate)
             if is_followed and islink(found := self.to_read(candidate)):
                 if (links := links + 1) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
@@ -61,7 +62,7 @@ class Overlay:
 
     def is_protected(self, path: str) -> bool:
         """Say whether a resolved path must not be written to."""
-        if (path + "/").startswith(self._free) or "/__pycache__/" in path + "/":
+        if self._is_free(path + "/") or "/__pycache__/" in path + "/":
             return False
         if (path + "/").startswith(self._caches):
             return lexists(path) and os.lstat(path).st_ctime < self._began
@@ -70,7 +71,7 @@ class Overlay:
     def to_read(self, path: str) -> str:
         """Return the copy if there is one, or if the file was removed. Otherwise the original."""
         copy = self._root + path
-        if path.startswith(self._free):
+        if self._is_free(path):
             return path
         if self._is_removed(path):
             return copy
@@ -133,6 +134,9 @@ class Overlay:
             shutil.move(self.to_write(source), written)
         for path in moved:
             self._hide(path)
+
+    def _is_free(self, path: str) -> bool:
+        return path.startswith(self._own) or bool(_SYSTEM.match(path))
 
     def _copy_tree(self, path: str) -> list[str]:
         written, paths = self.to_write(path), [path]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy
 from chainer import training
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import chainer_ext
 import job

@@ -63,11 +63,13 @@ def out(original, tmp_path):
 def test_ls_tells_when_and_why_each_snapshot_was_taken(ls, out):
     os.utime(out / NEWEST, (0, 0))
     rows = ls(out)
+    (start,) = (f"older/{path.name}" for path in out.glob("older/*.start-*"))
     assert [(n, r["iteration"], r["epoch"], r["ranks"], r["reason"]) for n, r in rows.items()] == [
         (NEWEST, 13, 1, 1, "SIGTERM"),
         (PREVIOUS, 12, 1, 1, "periodic"),
         ("snapshot_iter_4", 4, 0, 1, "command"),
         ("older/snapshot_iter_6.npz", 6, 0, 1, "periodic"),
+        (start, 0, 0, 1, "start"),
     ]
     assert marked(rows) == [NEWEST]
     assert rows[NEWEST]["size"] == (out / NEWEST).stat().st_size
@@ -229,7 +231,11 @@ def test_a_hooked_loops_snapshots_are_listed_and_compared(cli, ls, tmp_path):
         ]
         loop.iterate({"train": batches})
     rows = ls(tmp_path / "a")
-    assert [(row["kind"], row["iteration"]) for row in rows.values()] == [("loop", 6), ("loop", 3)]
+    assert [(row["kind"], row["iteration"]) for row in rows.values()] == [
+        ("loop", 6),
+        ("loop", 3),
+        ("loop", 0),
+    ]
     assert marked(rows) == ["snapshot_step_6.npz"]
     status, output = cli("diff", tmp_path / "a", tmp_path / "b")
     assert status == 0, output

@@ -125,9 +125,11 @@ def test_ranks_whose_weights_differ_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rollback_to_before_a_change_of_ranks_is_out_of_reach(tmp_path):
+def test_a_rollback_reaches_a_change_of_ranks_and_no_further(tmp_path):
     launch(tmp_path, "in_order", 2, stop=4)
     launch(tmp_path, "in_order", 1, stop=6)
     with (tmp_path / "result/commands").open("a") as file:
-        file.write("rollback to iteration 5\n")
-    assert "can go back as far as iteration 6" in launch(tmp_path, "in_order", 1)
+        file.write("rollback to iteration 3\nrollback to iteration 4\n")
+    output = launch(tmp_path, "in_order", 1)
+    assert "can go back as far as iteration 4" in output
+    assert "Rolling back from iteration 6 to iteration 4" in output

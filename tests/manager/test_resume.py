@@ -52,7 +52,7 @@ def test_newest_is_what_the_files_record(out):
     os.utime(out / "snapshot_iter_1", (0, 0))
     assert resumed(out).updater.iteration == 20
     assert resumed(out, out / PREVIOUS).updater.iteration == 15
-    assert (out / "snapshot_iter_1").exists()
+    assert (out / "earlier_runs/1/snapshot_iter_1").exists()
 
 
 def test_a_fresh_start_warns_and_its_snapshots_are_then_the_newest(out, caplog):

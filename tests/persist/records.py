@@ -37,9 +37,11 @@ def ranked(path):
 
 
 def listing(folder):
-    """Return the names in a folder, but for what it keeps of earlier runs."""
+    """Return the names in a folder, but for what it keeps of earlier runs and results."""
     names = [str(path.relative_to(folder)) for path in Path(folder).rglob("*")]
-    return sorted(name for name in names if not name.startswith("earlier_"))
+    return sorted(
+        name for name in names if not name.startswith(("earlier_", ".chainer_ext.results/"))
+    )
 
 
 def contents(path):

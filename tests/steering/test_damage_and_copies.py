@@ -90,7 +90,7 @@ def test_persists_rows_do_not_reach_a_hard_linked_copy(tmp_path):
 def loop():
     optimizer = type("SGD", (), {"hyperparam": {"lr": 0.1, "momentum": 0.9}})()
     return SimpleNamespace(
-        optimizers=lambda: {"main": optimizer}, hooks=lambda _: {}, shifters=lambda _: {}
+        optimizers=lambda: {"main": optimizer}, state=SimpleNamespace(hooks=lambda _: {})
     )
 
 

@@ -318,14 +318,14 @@ def test_a_damaged_snapshot_is_not_kept_as_the_last_finite_one(tmp_path):
     assert iterations(tmp_path / "older") == [10]
 
 
-def test_after_going_back_a_hook_prunes_the_abandoned_snapshots_first(tmp_path):
+def test_after_going_back_a_hook_keeps_only_its_own_historys_snapshots(tmp_path):
     Training(tmp_path, interval=2, keep=3, num_epochs=2).iterate(lists(4, 3))
     training = Training(tmp_path, interval=2, keep=3, num_epochs=2)
     training.snapshots.resume(tmp_path / "snapshot_step_4.npz")
     training.actions[3] = lambda: signal.raise_signal(signal.SIGTERM)  # After the evaluation.
     with pytest.raises(SystemExit):
         training.iterate(lists(4, 3))
-    assert [iteration for iteration, _ in saved(tmp_path)] == [5, 8, 4]
+    assert [iteration for iteration, _ in saved(tmp_path)] == [5, 4]
 
 
 @pytest.mark.parametrize("other_run_ends_at", [7, 27])
