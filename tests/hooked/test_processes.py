@@ -66,7 +66,7 @@ def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks)
         number = chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
         process.signal(number, rank=chance.randrange(ranks or 1))
         release(process).wait(0)
-        (step,) = re.findall(rf"Interrupted by {number.name} at step (\d+)", process.output)
+        (step,) = re.findall(rf"interrupted by {number.name} at step (\d+)", process.output)
         assert heard(process) == [(str(n), "ShutdownRequest", step) for n in range(ranks or 1)]
         assert not list(tmp_path.glob("final*"))
     start(tmp_path, ranks).wait(0)
