@@ -117,7 +117,7 @@ class Protector:
     def _extend(self, trainer: Any, place: Place) -> None:
         if place.is_shared:
             # The script may read what its extensions write, so their files must not move.
-            shared = os.path.dirname(trainer.out)
+            shared = trainer._chainer_ext_extensions_out = os.path.dirname(trainer.out)
             trainer.extend(SwitchOut(shared), name="scripts_folder", priority=math.inf)
             trainer.extend(SwitchOut(trainer.out), name="own_folder", priority=-math.inf)
         if trainer not in self._steered:

@@ -101,7 +101,12 @@ def unwrap_iterator(iterator: Any) -> Any:
 
 
 def shifters(trainer: Any, optimizer: Any) -> dict[str, str]:
-    """Return, by hyperparameter, the name of the shift extension that keeps setting it."""
+    """Return, by hyperparameter, the name of the last shift extension that keeps setting it."""
+    return {key: name for name, key in shifted(trainer, optimizer).items()}
+
+
+def shifted(trainer: Any, optimizer: Any) -> dict[str, str]:
+    """Return the hyperparameter that each shift extension of this optimizer sets, by its name."""
     found = {}
     for name, entry in extension_entries(trainer).items():
         # Chainer's shifts share no class, only these two attributes.
@@ -109,7 +114,7 @@ def shifters(trainer: Any, optimizer: Any) -> dict[str, str]:
         if "_attr" in attributes and "_optimizer" in attributes:
             target = attributes["_optimizer"] or trainer.updater.get_all_optimizers().get("main")
             if unwrap(target) is unwrap(optimizer):
-                found[attributes["_attr"]] = name
+                found[name] = attributes["_attr"]
     return found
 
 

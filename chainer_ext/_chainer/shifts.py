@@ -19,10 +19,11 @@ class ShiftScales(Stateful):
         self._scales: dict[str, float] = {}
 
     def note_set(self, optimizer: Any, key: str, old: Any, new: Any) -> str | None:
-        """Scale the shift that sets this hyperparameter, if any. Returns a note for the user."""
-        name = layout.shifters(self._trainer, optimizer).get(key)
-        if name is None:
-            return None
+        """Scale each shift that sets this hyperparameter. Returns a note for the user."""
+        names = [name for name, it in layout.shifted(self._trainer, optimizer).items() if it == key]
+        return "; ".join(self._scale(name, key, old, new) for name in names) or None
+
+    def _scale(self, name: str, key: str, old: Any, new: Any) -> str:
         shift = layout.extension_entries(self._trainer)[name].extension
         if not old or not type(shift).__call__.__module__.startswith("chainer."):
             return f"{name} will overwrite {key} the next time that it runs"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pathlib
 from typing import Any, Callable
 
 from chainer.training import Trainer, extensions
@@ -33,19 +34,34 @@ class SnapshotFiles(Member):
             if isinstance(extension, extensions._snapshot._Snapshot):
                 noting = functools.partial(self._write, extension, extension._make_snapshot)
                 self._patches.enter_context(patch_attribute(extension, "_make_snapshot", noting))
-        self.after_rollback()
+        self._put_back()
 
     def results(self) -> ResultFiles:
-        out = self._trainer.out
+        # Under `--attach`, a trainer's extensions may write to a folder above its own.
+        out = getattr(self._trainer, "_chainer_ext_extensions_out", self._trainer.out)
         names = [name for name in self._names if not results.is_snapshot(os.path.join(out, name))]
         return ResultFiles(_OWNER, out, sorted(names))
 
     def after_rollback(self) -> None:
-        self._names.update(self._engine.result_names(_OWNER))
-        self._engine.put_back(self.results(), spare=results.is_snapshot)
+        self._put_back()
+        restored, out = self._engine.restored, self.results().directory
+        # A script's own `save_npz` writes in place, so a link cannot keep the earlier contents.
+        with contextlib.suppress(OSError):
+            for path in pathlib.Path(out).glob("*.npz") if restored else ():
+                is_later = restored is not None and path.stat().st_mtime > restored.record.time
+                if is_later and path.name not in self._names and not results.is_snapshot(str(path)):
+                    self._engine.warn(
+                        "%s was written after the snapshot, and does not go back with the run. "
+                        "A file from extensions.snapshot_object or Persist would.",
+                        path,
+                    )
 
     def leave(self, error: BaseException | None) -> None:
         self._patches.close()
+
+    def _put_back(self) -> None:
+        self._names.update(self._engine.result_names(_OWNER))
+        self._engine.put_back(self.results(), spare=results.is_snapshot)
 
     def _write(self, extension: Any, write: Callable[[Trainer], None], trainer: Trainer) -> None:
         write(trainer)

@@ -14,10 +14,11 @@ from chainer_ext._engine.loop import LoopState
 from chainer_ext._fs import scratch
 from chainer_ext._mirror.download import fetch_newest
 from chainer_ext._mirror.remote import RemoteFolder
+from chainer_ext._store import catalog
 from chainer_ext._store.catalog import SnapshotFile
 from chainer_ext._store.memory import SharedMemory
-from chainer_ext._store.record import FINISHED, PERIODIC, ROLLBACK, Record
-from chainer_ext._store.results import NOTE, bring_along
+from chainer_ext._store.record import FINISHED, PERIODIC, ROLLBACK, START, Record
+from chainer_ext._store.results import NOTE, ResultFiles, bring_along
 from chainer_ext._store.snapshot_store import (
     SaveOptions,
     SnapshotStore,
@@ -116,9 +117,25 @@ class Checkpointer(member.Member):
         self.saved_at = engine.restored.record.iteration if engine.restored else None
         if self.is_on:
             self._start_trigger()
+        if self.mirror is not None:
+            engine.put_back(ResultFiles(START, self.store.directory, []))
         is_fresh = engine.lineage is None and engine.loop.progress().iteration == 0
         if is_fresh and self.is_on and self.resume_call and engine.ranks.rank == 0:
             self._warn_of_fresh_start()
+
+    def results(self) -> ResultFiles | None:
+        """Name the run's start as a result, so that it reaches the mirror and comes back."""
+        lineage, directory = self.engine.lineage, self.store.directory
+        if self.mirror is None or lineage is None:
+            return None
+        starts = [
+            os.path.relpath(path, directory)
+            for path, record, _ in catalog.scan(self.store.path(catalog.OLDER))
+            if record
+            and lineage.includes(record)
+            and (record.reason == START or not record.iteration)
+        ]
+        return ResultFiles(START, directory, starts)
 
     def poll(self) -> int:
         if self._trigger is not None and self._trigger():

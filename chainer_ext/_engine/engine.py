@@ -55,6 +55,8 @@ from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 _SNAPSHOT_BYTES_PER_WEIGHT_BYTE = 3
 # In the last place of the ranks' agreement. It outranks 1, which says that the loop may finish.
 _HAS_GRAPH = 2
+# The folders of this script's trainings that had ended in an earlier launch, and have gone on.
+_continued: set[str] = set()
 
 
 class Engine:
@@ -245,6 +247,7 @@ class Engine:
         # The other ranks wait, as a launcher may kill the job once one of them has exited.
         self.ranks.run_on_all(lambda: self.uploads.finish(outcome))
         self.outcome = outcome
+        self._note_continuation()
         script_end.note_interruption(False)
         if self.is_open:
             self._announce(outcome, [path for path in paths if path is not None])
@@ -525,6 +528,21 @@ class Engine:
     def _start_uploads(self) -> None:
         if self.ranks.rank == 0:
             self.uploads.start(self.checkpointers, self.restored.path if self.restored else None)
+
+    def _note_continuation(self) -> None:
+        """Warn if this training was made from an earlier one, which has changed since."""
+        if self.restored is None:
+            return
+        folder, record = os.path.dirname(os.path.abspath(self.restored.path)), self.restored.record
+        if record.reason == STOPPED and self.loop.progress().iteration > record.iteration:
+            _continued.add(folder)
+        elif others := _continued - {folder}:
+            self.warn(
+                "The stopped training in %s has gone on since the one in %s began. If the second "
+                "starts from the first one's result, give it another folder.",
+                *(min(others), folder),
+            )
+            _continued.clear()
 
     def _cause(self) -> str:
         return "the time limit" if self.interruption == "time limit" else str(self.interruption)

@@ -7,6 +7,7 @@ import operator
 from typing import Mapping, NamedTuple
 
 from chainer_ext._engine.loop import Progress
+from chainer_ext._log import logger
 from chainer_ext._steering.command import SET_LENGTH, CommandError, Schedule
 from chainer_ext._steering.decision import Decision
 from chainer_ext._steering.journal import Journal
@@ -92,7 +93,13 @@ class RoutePlanner:
             return self._to_newest(now.iteration if reach is None else now.iteration + 1)
         if self._automatic and self._starts and target.key == "iteration":
             # A kill may have taken the run back further. An old folder may not reach so far.
-            target = target._replace(value=max(target.value, self._starts[-1].record.iteration))
+            if target.value < (earliest := self._starts[-1].record.iteration):
+                logger.warning(
+                    "No snapshot is left from %s, so on_nan goes back only to iteration %d.",
+                    target,
+                    earliest,
+                )
+                target = target._replace(value=earliest)
             return self.route(target, self._kept(target))
         furthest = max(getattr(point, target.key) for point in (now, *self._journal.decisions[-1:]))
         if target.value > max(furthest, reach[target.key] if reach else 0):

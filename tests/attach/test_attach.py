@@ -116,6 +116,28 @@ def test_trainers_with_one_out_each_resume_from_their_own_state(tmp_path, option
 
 
 @pytest.mark.long
+TWO_STAGES = """
+import sys, rig
+from chainer.training import extensions
+for width in (2, 3):
+    trainer = rig.trainer("result", width=width)
+    best = extensions.snapshot_object(rig.model_of(trainer), "best.npz")
+    trainer.extend(best, trigger=lambda trainer: trainer.updater.iteration == 2)
+    if width == 3:
+        rig.signalled(trainer, 5)
+    trainer.run()
+"""
+
+
+@pytest.mark.slow
+def test_the_best_model_of_the_second_of_two_trainers_survives_a_relaunch(tmp_path):
+    source = f"import sys; sys.path.insert(0, {str(HERE.parent)!r}){TWO_STAGES}"
+    for status in (75, 0):
+        command = [*COMMAND, "run", "--attach", "--", sys.executable, "-c", source]
+        harness.Process(command, tmp_path).wait(status)
+    assert harness.read_npz(tmp_path / "result/best.npz")["predictor/0/b"].shape == (3,)
+
+
 def test_the_scripts_own_manager_is_used_and_gets_out(tmp_path, unbroken):
     run(tmp_path, "--seed 0 --out kept", "--manager --signal-at 7", expect=75)
     assert run(tmp_path, "--out kept", "--manager").count("Resumed from") == 1

@@ -28,7 +28,8 @@ def seed_of(variables):
     return json.loads(variables["CHAINER_EXT_ATTACH"])["seed"]
 
 
-def test_the_generators_are_seeded_without_importing_numpy_early(tmp_path):
+def test_the_generators_are_seeded_without_importing_numpy_early(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)  # tox sets it.
     source = """
 assert "numpy" not in sys.modules and "chainer" not in sys.modules
 import os, random, numpy
@@ -95,7 +96,7 @@ def test_a_python_without_the_package_says_so_and_goes_on(tmp_path):
     process = harness.Process(command, tmp_path, _attach.environment(0, None, None))
     process.wait(0)
     assert "has no chainer-ext" in process.output
-    assert process.output.endswith("ran\n")
+    assert "ran" in process.output.splitlines()
 
 
 def test_a_script_without_a_trainer_is_pointed_to_run(tmp_path):

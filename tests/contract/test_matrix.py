@@ -80,7 +80,10 @@ def cells():
             lacks_track = training.tracked and not loop.can_track
             lacks_trainer = training.extensions and not loop.has_trainer
             if not (lacks_track or lacks_trainer):
-                yield pytest.param(name, kind, id=f"{name}-{kind}")
+                # Every Python tries each kind in a trainer, and each loop with the first kind.
+                is_quick = name == "manager" or kind == next(iter(KINDS))
+                marks = () if is_quick else pytest.mark.slow
+                yield pytest.param(name, kind, id=f"{name}-{kind}", marks=marks)
 
 
 @pytest.fixture(scope="module")

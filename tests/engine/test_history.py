@@ -114,10 +114,34 @@ def test_the_best_models_are_those_of_the_history_that_remains(tmp_path, mishap)
     assert best_of(out)[0] == 3
 
 
+def test_a_rollback_names_a_model_that_the_script_has_written_by_itself(tmp_path, caplog):
+    trainer = with_best_models(tmp_path)
+    rig.at(
+        trainer,
+        8,
+        lambda: chainer.serializers.save_npz(tmp_path / "own.npz", rig.model_of(trainer)),
+    )
+    rig.send(tmp_path, "rollback to iteration 1 at iteration 10")
+    rig.launch(trainer)
+    (warning,) = (line for line in rig.warnings(caplog) if "does not go back" in line)
+    assert "own.npz" in warning
+
+
 def test_a_run_goes_back_to_its_start_whatever_it_has_saved_since(tmp_path):
     rig.send(tmp_path / "a", "set lr=3 at iteration 1", "rollback to iteration 0 at iteration 15")
     back = rig.launch(steered(tmp_path / "a"), trigger=(1, "iteration"), keep=2)
     assert rig.weights(back) == rig.weights(rig.launch(steered(tmp_path / "b")))
+
+
+def test_a_run_goes_back_to_its_start_after_losing_its_disk_twice(tmp_path):
+    options = {"trigger": (2, "iteration"), "mirror": tmp_path / "mirror"}
+    for until in (9, 14):
+        rig.launch(steered(tmp_path / "a"), until, **options)
+        shutil.rmtree(tmp_path / "a")
+    rig.send(tmp_path / "a", "rollback to iteration 0")
+    rig.launch(steered(tmp_path / "a"), **options)
+    (response,) = rig.responses(tmp_path / "a")
+    assert (response["status"], response["iteration"]) == ("SUCCESS", 0)
 
 
 @pytest.mark.parametrize("signal_at", [2, 6, 8])
@@ -190,6 +214,7 @@ def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
         process = harness.start_script(tmp_path, TWO_TRAININGS)
         process.wait(status)
         assert f"first ended at {end}\n" in process.output
+        assert ("has gone on since" in process.output) == (end == 16)
 
 
 def test_a_shift_goes_on_from_a_set_through_a_resume(tmp_path):
@@ -201,6 +226,20 @@ def test_a_shift_goes_on_from_a_set_through_a_resume(tmp_path):
     rig.send(tmp_path, "set lr=0.8 at iteration 7")
     rig.launch(build(), until=11)
     assert rig.optimizer(rig.launch(build())).lr == pytest.approx(0.2)
+
+
+def test_a_set_scales_both_a_warm_up_and_the_decay_after_it(tmp_path):
+    def rates(out, *lines):
+        trainer, seen = steered(out), rig.Seen()
+        trainer.extend(extensions.WarmupShift("lr", 0.1, 6, 0.1))
+        trainer.extend(extensions.ExponentialShift("lr", 0.5, 0.1), trigger=(10, "iteration"))
+        trainer.extend(lambda trainer: seen.append(rig.optimizer(trainer).lr), priority=0)
+        rig.send(out, *lines)
+        rig.launch(trainer)
+        return seen[3:]
+
+    halved = [rate / 2 for rate in rates(tmp_path / "a")]
+    assert rates(tmp_path / "b", "set lr*=0.5 at iteration 3") == pytest.approx(halved)
 
 
 def test_a_plain_loop_that_resets_its_iterator_counts_epochs(tmp_path):

@@ -58,7 +58,9 @@ def test_an_empty_disk_resumes_exactly_with_its_commands(tmp_path, train):
     assert train(stop=11, lose_disk=True).began_at == 4
     harness.assert_identical(job.fingerprint(train(lose_disk=True)), unbroken)
     assert len(json.loads((tmp_path / "out/commands").read_text())) == 2
-    assert len(list((tmp_path / "mirror").iterdir())) == 6  # With manifests, claim and marker.
+    assert (
+        len(list((tmp_path / "mirror").iterdir())) == 7
+    )  # With manifests, start, claim and marker.
 
 
 def test_the_newest_undamaged_snapshot_of_either_place_is_taken(tmp_path, train, caplog):
