@@ -115,7 +115,6 @@ def test_trainers_with_one_out_each_resume_from_their_own_state(tmp_path, option
     assert numpy.array_equal(harness.read_npz(written)["predictor/0/W"], last)
 
 
-@pytest.mark.long
 TWO_STAGES = """
 import sys, rig
 from chainer.training import extensions
@@ -138,6 +137,7 @@ def test_the_best_model_of_the_second_of_two_trainers_survives_a_relaunch(tmp_pa
     assert harness.read_npz(tmp_path / "result/best.npz")["predictor/0/b"].shape == (3,)
 
 
+@pytest.mark.long
 def test_the_scripts_own_manager_is_used_and_gets_out(tmp_path, unbroken):
     run(tmp_path, "--seed 0 --out kept", "--manager --signal-at 7", expect=75)
     assert run(tmp_path, "--out kept", "--manager").count("Resumed from") == 1
