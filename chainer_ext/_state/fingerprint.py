@@ -1,13 +1,15 @@
 """A cheap hash of the examples in a dataset, to tell whether a launch has the same ones.
 
 It never asks the dataset for an example, which could be slow, draw numbers or differ each time. It
-reads a sample of the arrays and lists inside the dataset that have one item for each example.
+reads a sample of the arrays and lists inside the dataset that have one item for each example, and
+of the permutations that its code names.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import types
 from typing import Any, Iterator, Mapping
 
 import numpy
@@ -21,6 +23,7 @@ _SAMPLE = 64
 _WHOLE_BYTES = 8 << 20  # An array up to this size is hashed whole.
 _DEPTH = 8
 _GAP = b"None"
+_READERS = "get_example", "__getitem__"
 
 
 def columns(dataset: Any) -> dict[str, Any]:
@@ -68,13 +71,27 @@ def _columns(
         if (not sizes or len(obj) in sizes) and not is_tiny:
             yield path, obj
             return
+    if (kind is dict or walk.is_a(obj, "pandas", "NDFrame")) and len(obj) in sizes:
+        step = max(1, len(obj) // _SAMPLE)
+        if kind is not dict:
+            yield path, obj.iloc[::step].to_numpy().tolist()
+            return
+        if _has_positions_as_keys(obj):
+            yield path, [obj.get(index) for index in range(0, len(obj), step)]
+            return
     if id(obj) in seen:
         return
     seen.add(id(obj))
+    if kind is types.FunctionType:
+        for name, value in walk.children(obj).items():
+            if _is_permutation(value, max(sizes, default=0)):
+                yield f"{path}.{name}", value
+        return
     if kind in (list, tuple, dict):
         children = walk.children(obj) if len(obj) <= _SAMPLE else {}
     elif hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not is_array(obj):
         sizes, children = {*sizes, _length(obj)}, walk.attributes(obj)
+        children = {**{name: getattr(kind, name, None) for name in _READERS}, **children}
         if kind.__name__ == "SubDataset":  # Its order is restored, so it may differ.
             sizes = {_length(obj._dataset)}
             children = {"dataset": obj._dataset}
@@ -82,6 +99,19 @@ def _columns(
         return
     for name, child in children.items():
         yield from _columns(f"{path}.{name}", child, sizes, depth - 1, seen)
+
+
+def _has_positions_as_keys(items: dict[Any, Any]) -> bool:
+    return 0 in items and len(items) - 1 in items
+
+
+def _is_permutation(value: Any, least: int) -> bool:
+    """Say whether a value looks like the shuffled indices of a split."""
+    is_sequence = type(value) is list or (type(value) is numpy.ndarray and value.ndim == 1)
+    if not is_sequence or len(value) < max(least, 2):
+        return False
+    first = value[:_SAMPLE]
+    return all(isinstance(n, (int, numpy.integer)) for n in first) and len(set(first)) == len(first)
 
 
 def _length(obj: Any) -> int:

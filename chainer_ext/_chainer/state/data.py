@@ -76,6 +76,13 @@ class DataState(Stateful):
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
+            now = {path: split._order for path, split in self.splits().items()}
+            orders = saved["splits"].items()
+            if any(not numpy.array_equal(now.get(at, order), order) for at, order in orders):
+                loading.messages.append(
+                    "The data is split as in the snapshot again. A copy that the script has made "
+                    "of a part, such as test[:], is not: give the split a seed."
+                )
             self.restore_splits(saved["splits"])
             self.restore_generators(saved)
 
