@@ -109,12 +109,14 @@ class Baseline:
 
     def _note(self, found: _Found, role: Role, searched: dict[int, object]) -> None:
         path, obj, place = found
-        if type(obj) in walk.ATOMS or id(obj) in self._constants:
+        if type(obj) in walk.ATOMS:
             return
         if id(obj) in self.by_id:
             self.by_id[id(obj)].place = None
             return
-        if role is not Role.TRACKED and id(obj) in self._parameters:
+        if id(obj) in self._constants or (role is not Role.TRACKED and id(obj) in self._parameters):
+            if role is Role.OWN and walk.is_a(obj, "chainer", "Parameter"):
+                self._add(Holder(obj, self._free(path), Kind.EXTRAS, role, True), searched)
             return
         if role is Role.OWN and (id(obj) in self._data or _is_dataset(obj)):
             self._queues[Role.DATA].append(found)
@@ -134,12 +136,15 @@ class Baseline:
         holder.place, holder.is_foreign = place, kind is None
         if role is Role.TRACKED and _is_always_saved(holder):
             holder.always.update([None, *holder.attributes])
-        self.holders[holder.path] = self.by_id[id(obj)] = holder
-        self._enter(holder, searched)
+        self._add(holder, searched)
 
-    def _enter(self, holder: Holder, searched: dict[int, object]) -> None:
-        """Queue what a new holder leads to."""
+    def _add(self, holder: Holder, searched: dict[int, object]) -> None:
+        """Note a new holder, and queue what it leads to."""
         obj, path, role = holder.obj, holder.path, holder.role
+        self.holders[path] = self.by_id[id(obj)] = holder
+        if holder.kind is Kind.EXTRAS:
+            self._queue(path, holder.attributes, role, holder)
+            return
         if holder.kind in (Kind.SERIALIZABLE, Kind.FUNCTION, Kind.CLASS, Kind.CONSTANT):
             role = max(role, Role.OWN)
         if isinstance(obj, _CALLABLES):
@@ -202,6 +207,8 @@ class Baseline:
 
     def _kind_of(self, obj: Any, role: Role, is_root: bool) -> Kind | None:
         """Return ``None`` for an object whose insides are not ours to change."""
+        if is_root and walk.is_a(obj, "chainer", "Trainer"):
+            return Kind.EXTRAS
         kind = kind_of(obj)
         if role is Role.TRACKED or kind in (None, Kind.CONSTANT, Kind.GENERATOR):
             return kind

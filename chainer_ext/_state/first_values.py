@@ -77,12 +77,14 @@ class FirstValues:
 
     def paths(self) -> dict[int, str]:
         """Return, by id, a path for each holder, each parameter and each parameter's array."""
-        paths = {}
+        paths = {key: it.path for key, it in self.baseline.by_id.items()}
         for name, param in self.parameters().items():
-            paths[id(param)] = json.dumps([name])
-            if param.array is not None:
+            holder = self.baseline.by_id.get(id(param))
+            if holder is None or holder.kind is Kind.EXTRAS:
+                paths[id(param)] = json.dumps([name])
+            if param.array is not None and id(param.array) not in self.baseline.by_id:
                 paths[id(param.array)] = json.dumps([name, param.shape])
-        return {**paths, **{key: it.path for key, it in self.baseline.by_id.items()}}
+        return paths
 
     def _freeze(self, holder: Holder, paths: Mapping[int, str], keep: bool = False) -> Frozen:
         encoder = StateEncoder({}, paths if holder.is_bulk else {}, lambda value, key: key)

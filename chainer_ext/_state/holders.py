@@ -18,6 +18,10 @@ from chainer_ext._store import tree
 LIBRARIES = ("chainer", "chainermn", "chainer_ext")
 # The extensions, and the iterators' settings, have parts of their own in a snapshot.
 _SAVED_BY_OTHER_PARTS = frozenset({"period", "unit", "batch_size", "seed", "hyperparam"})
+_ALSO_MANAGED = {
+    "Trainer": ("updater", "stop_trigger", "out", "reporter", "run", "_chainer_ext_adapter"),
+    "Parameter": ("initializer", "update_rule"),
+}
 _ABSENT = object()
 
 
@@ -44,6 +48,7 @@ class Kind(enum.Enum):
     INSTANCE = "instance"
     FUNCTION = "function"
     CLASS = "class"
+    EXTRAS = "extras"  # A trainer or a parameter. Only what the script adds to it is saved here.
 
 
 CONTAINERS = {Kind.MAPPING: dict, Kind.SEQUENCE: list, Kind.SET: set}
@@ -86,6 +91,7 @@ class Holder:
         self.is_bulk = self.is_foreign = False
         self.place: tuple[Holder, Any] | None = None
         self.always: set[str | None] = set()
+        is_library = is_library or kind in (Kind.VARIABLE, Kind.EXTRAS)
         self._managed = managed_attributes(obj.__class__) if is_library else frozenset()
         self.has_attributes = kind not in _WITHOUT_ATTRIBUTES or (
             kind is Kind.ARRAY and pytorch.is_tensor(obj)
@@ -133,8 +139,6 @@ class Holder:
         if kind is Kind.CLASS:
             own = vars(obj).items()
             return None, {name: it for name, it in own if not name.startswith(("__", "_abc"))}
-        if kind is Kind.VARIABLE:
-            return None, {"array": obj.array}
         items = None
         if kind in CONTAINERS:
             items = dict(dict.items(obj)) if type(obj) is dict else self._items()
@@ -145,6 +149,8 @@ class Holder:
             for name in [*self._managed.intersection(attributes), *stored]:
                 attributes.pop(name, None)
         attributes.pop("_chainer_ext_loader", None)
+        if kind is Kind.VARIABLE:
+            attributes["array"] = obj.array
         return items, attributes
 
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
@@ -256,7 +262,7 @@ def managed_attributes(kind: type) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=None)
 def _managed_by(base: type) -> set[str]:
-    names = {"_chainer_ext_setup"}
+    names = {"_chainer_ext_setup", *_ALSO_MANAGED.get(base.__name__, ())}
     for name, member in vars(base).items():
         code = getattr(getattr(member, "fset", member), "__code__", None)
         if isinstance(code, types.CodeType):

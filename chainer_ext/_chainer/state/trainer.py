@@ -69,7 +69,7 @@ class TrainerState(RunState):
             own.update((f"model:{name}{at}", link) for at, link in optimizer.target.namedlinks())
         own.update((f"extension:{name}", entry.extension) for name, entry in entries)
         own.update((f"trigger:{name}", entry.trigger) for name, entry in entries)
-        return {Role.OWN: own}
+        return {Role.OWN: {**own, "trainer": self._trainer}}
 
     def iterators(self) -> dict[str, Any]:
         return layout.iterators(self._trainer)

@@ -1,0 +1,75 @@
+"""What a run keeps on, or changes in, the objects of Chainer and of the standard library."""
+
+import functools
+import io
+import queue
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy
+import pytest
+from chainer.training import extensions
+
+import chainer_ext
+import rig
+
+
+def nudged(trainer, read):
+    """Add a little of ``read(trainer, iteration)`` to the weights after each update."""
+
+    def nudge(trainer):
+        value = read(trainer, trainer.updater.iteration) or 0
+        rig.model_of(trainer).predictor[0].b.array[0] += numpy.float32(numpy.sin(value) / 64)
+
+    trainer.extend(nudge)
+    trainer.extend(chainer_ext.CommandsExtension())
+    return trainer
+
+
+@pytest.fixture
+def assert_exact(tmp_path, caplog):
+    """Check resumes, and rollbacks to before and after iteration 4, with no warning."""
+
+    def check(build):
+        rig.assert_exact(tmp_path, build)
+        expected = rig.weights(rig.launch(build(tmp_path / "plain")))
+        for to in (2, 7):
+            out = tmp_path / f"back{to}"
+            rig.send(out, f"snapshot at iteration {to}")
+            rig.send(out, f"rollback to iteration {to} at iteration 11")
+            assert rig.weights(rig.launch(build(out))) == expected
+            assert rig.responses(out)[-1]["status"] == "SUCCESS"
+        assert rig.warnings(caplog) == []
+
+    return check
+
+
+def test_attributes_of_the_trainer(assert_exact):
+    def read(trainer, n):
+        trainer.count = getattr(trainer, "count", 0) + 1
+        trainer.history.append(n)
+        return trainer.count + sum(trainer.history)
+
+    def build(out):
+        trainer = rig.trainer(out)
+        trainer.history = []
+        return nudged(trainer, read)
+
+    assert_exact(build)
+
+
+def test_attributes_of_a_parameter(assert_exact):
+    def read(trainer, n):
+        param = rig.model_of(trainer).predictor[0].W
+        param.mask[n % 5] += 1
+        if n >= 4:
+            param.average = getattr(param, "average", 0) * 0.9 + param.array
+        return numpy.sum(getattr(param, "average", 0)) + param.mask.sum()
+
+    def build(out):
+        trainer = rig.trainer(out)
+        rig.model_of(trainer).predictor[0].W.mask = numpy.ones(5)
+        return nudged(trainer, read)
+
+    assert_exact(build)
