@@ -133,11 +133,12 @@ def without_cache(baseline: Baseline, holder: Holder, change: Change) -> tuple[C
     is_dict = holder.kind is Kind.MAPPING
     old = holder.items if is_dict else holder.attributes
     new = (change.items or {}) if is_dict else change.attributes
+    defaults = {} if is_dict or not new else class_defaults(holder.obj)
     kept = {name: value for name, value in new.items() if generators.is_generator(value)}
     settings = {
         name: value
         for name, value in new.items()
-        if old.get(name) is not None
+        if old.get(name, defaults.get(name)) is not None
         if type(value) in walk.ATOMS or id(value) in baseline.by_id
     }
     lost = [name for name in new if name not in settings and _looks_filled(old.get(name))]
@@ -153,6 +154,13 @@ def without_cache(baseline: Baseline, holder: Holder, change: Change) -> tuple[C
         places.append(holder.path)
     change = Change(kept or None, {}, [], True) if is_dict else Change(None, kept, [])
     return change, [f"{place} (in a dataset)" for place in places]
+
+
+def class_defaults(obj: Any) -> dict[str, Any]:
+    """Return the numbers and strings that an instance, or a class, inherits."""
+    bases = obj.__mro__[1:] if isinstance(obj, type) else type(obj).__mro__
+    inherited = {name: it for base in reversed(bases) for name, it in vars(base).items()}
+    return {name: it for name, it in inherited.items() if type(it) in walk.ATOMS}
 
 
 def _looks_filled(value: Any) -> bool:

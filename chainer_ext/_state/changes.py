@@ -19,7 +19,7 @@ from chainer_ext._log import logger
 from chainer_ext._state import generators, own_methods, pytorch
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.change_reader import ChangeReader, Entry
-from chainer_ext._state.change_writer import FORMAT, ChangeWriter, without_cache
+from chainer_ext._state.change_writer import FORMAT, ChangeWriter, class_defaults, without_cache
 from chainer_ext._state.codec import StateEncoder, summary
 from chainer_ext._state.first_values import FirstValues
 from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role, is_same, refill
@@ -198,7 +198,10 @@ class Changes(Stateful):
         elif change := without_cache(self._baseline, holder, holder.change())[0]:
             items = {key: holder.items.get(key) for key in change.items or ()}
             attributes = {name: holder.attributes.get(name) for name in change.attributes}
-            holder.apply(Change(items or None, attributes, [], True))
+            shadows = (
+                attributes.keys() & class_defaults(holder.obj).keys() - holder.attributes.keys()
+            )
+            holder.apply(Change(items or None, attributes, list(shadows), True))
 
     def _apply(self, entry: Entry, notes: Notes) -> None:
         holder, change = entry.holder, _without_flags(entry, notes)

@@ -73,3 +73,26 @@ def test_attributes_of_a_parameter(assert_exact):
         return nudged(trainer, read)
 
     assert_exact(build)
+
+
+class Scaled(chainer.dataset.DatasetMixin):
+    scale = 1.0
+
+    def __init__(self):
+        self.base = rig.examples()
+
+    def __len__(self):
+        return len(self.base)
+
+    def get_example(self, index):
+        x, label = self.base[index]
+        return x * numpy.float32(self.scale), label
+
+
+def test_a_datasets_number_that_hides_a_class_default(assert_exact):
+    def build(out):
+        data = Scaled()
+        trainer = rig.trainer(out, data=data)
+        return nudged(trainer, lambda _, n: setattr(data, "scale", 2.0) if n == 4 else 0)
+
+    assert_exact(build)
