@@ -218,7 +218,7 @@ class Baseline:
             return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
             is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
-            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE):
+            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE, Kind.BUFFER):
                 return None
         if kind in (Kind.INSTANCE, Kind.SERIALIZABLE) and not (is_root or _is_part_of_a_loop(obj)):
             package = walk.package_of(type(obj))
@@ -246,6 +246,8 @@ def kind_of(obj: Any) -> Kind | None:
     kind: Any = type(obj)
     if kind in walk.ATOMS or isinstance(obj, (tuple, str, bytes, int, float)):
         return None
+    if codec.is_buffer(obj):
+        return Kind.BUFFER
     if is_connection(obj) or isinstance(obj, (*_CALLABLES, *codec.CONSTANTS)):
         return Kind.CONSTANT
     if kind is types.FunctionType or isinstance(obj, type):
@@ -336,7 +338,7 @@ def is_random(obj: Any) -> bool:
 
 
 def _is_worth_noting(obj: Any) -> bool:
-    if type(obj) in (dict, list, tuple, set, numpy.ndarray):
+    if type(obj) in (dict, list, tuple, set, numpy.ndarray, *codec.BUFFERS):
         return False
     code = obj if isinstance(obj, (type, types.FunctionType)) else type(obj)
     return (

@@ -104,7 +104,7 @@ class ChangeReader:
             if self._version == 1:
                 fields = _fields_of_format_1(Kind(kind), decoder.decode(content))
             else:
-                fields = _fields(content, decoder)
+                fields = _fields(path, content, decoder)
             if holder is not None and _fits(holder, Kind(kind), name, fields.get("value")):
                 entries.append(Entry(holder, **fields, refers=decoder.references > references))
             elif "." in path and content:
@@ -208,19 +208,22 @@ def _fits(holder: Holder, kind: Kind, name: str, value: Any) -> bool:
     return (holder.kind, type(holder.obj).__name__) == (kind, name)
 
 
-def _fields(content: Mapping[str, Any], decoder: StateDecoder) -> dict[str, Any]:
+def _fields(path: str, content: Mapping[str, Any], decoder: StateDecoder) -> dict[str, Any]:
     """Decode a holder's entry, less the values that refer to something which this run lacks."""
 
-    def decode(outlines: Mapping[str, Any]) -> dict[str, Any]:
+    def decode(outlines: Mapping[str, Any], are_attributes: bool = False) -> dict[str, Any]:
         values = {}
         for name, outline in outlines.items():
             count, value = len(decoder.missing), decoder.decode(outline)
             if len(decoder.missing) == count:
                 values[name] = value
+            elif all(it.endswith("~") for it in decoder.missing[count:]):
+                # An open file, say, takes with it all that is in the same container.
+                decoder.missing.append(f"{path}.{name}" if are_attributes else path)
         return values
 
     fields = decode({name: content[name] for name in ("value", "kept", "items") if name in content})
-    items, attributes = fields.pop("items", None), decode(content.get("attributes", {}))
+    items, attributes = fields.pop("items", None), decode(content.get("attributes", {}), True)
     is_partial = bool(content.get("partial")) and items is not None
     change = Change(items, attributes, content.get("removed", []), is_partial)
     return {**fields, "change": change, "left": content.get("left", ())}

@@ -20,7 +20,7 @@ from chainer_ext._state import generators, own_methods, pytorch
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.change_reader import ChangeReader, Entry
 from chainer_ext._state.change_writer import FORMAT, ChangeWriter, class_defaults, without_cache
-from chainer_ext._state.codec import StateEncoder, summary
+from chainer_ext._state.codec import StateEncoder, is_buffer, summary
 from chainer_ext._state.first_values import FirstValues
 from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role, is_same, refill
 from chainer_ext._state.stateful import Loading, Notes, Stateful, missing_object
@@ -194,6 +194,7 @@ class Changes(Stateful):
         if holder.role is not Role.DATA:
             # If the run has opened another file, it has closed the first.
             files = [name for name, it in holder.attributes.items() if isinstance(it, io.IOBase)]
+            files = [name for name in files if not is_buffer(holder.attributes[name])]
             holder.revert(leave=[*left, *files])
         elif change := without_cache(self._baseline, holder, holder.change())[0]:
             items = {key: holder.items.get(key) for key in change.items or ()}

@@ -36,6 +36,7 @@ CONSTANTS = (
 # Besides the script's own, the code that a file may name. None of it touches the outside world.
 _HARMLESS_MODULES = ("chainer.functions.", "chainer.reporter", "chainer.training.triggers.")
 _HARMLESS_CLASSES = (int, float, list, dict, set, collections.deque, types.SimpleNamespace)
+BUFFERS = (io.BytesIO, io.StringIO)
 _IS_SUBCLASSABLE = 1 << 10  # A flag of types. Built-in iterators and generators lack it.
 _IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     range: lambda it: (it.start, it.stop, it.step),
@@ -99,6 +100,8 @@ class StateEncoder(columns.ColumnEncoder):
             # A variable's rank decides the order in which gradients are summed.
             array = self.encode(self.numbered(value).array, key)
             return {"variable": [array, value.rank, value.requires_grad]}
+        if is_buffer(value):
+            return {"buffer": [kind.__name__, self.encode(read_buffer(self.numbered(value)), key)]}
         if kind is types.MethodType and (name := _name_of(value.__func__)):
             return {"method": [name, self.encode(value.__self__, key)]}
         if isinstance(value, (type, types.FunctionType)) and (name := _name_of(value)):
@@ -282,6 +285,10 @@ class StateDecoder(columns.ColumnDecoder):
             generator = generators.make(content[0], state)
             generators.set_state(generator, state)
             return generator
+        if kind == "buffer":
+            buffer = {it.__name__: it for it in BUFFERS}[content[0]]()
+            write_buffer(buffer, self.decode(content[1]))
+            return buffer
         if kind == "variable":
             variable = sys.modules["chainer"].Variable(
                 self.decode(content[0]), requires_grad=content[2]
@@ -315,6 +322,22 @@ def is_plain_class(kind: Any) -> bool:
     # Before Python 3.9, every generic class has a `__new__`.
     has_no_new = kind.__new__ in (object.__new__, Generic.__new__) or kind is types.SimpleNamespace
     return has_no_new and bool(kind.__flags__ & _IS_SUBCLASSABLE)
+
+
+def is_buffer(obj: Any) -> bool:
+    """Say whether it is an open file in memory, and not one that stands for the console."""
+    return type(obj) in BUFFERS and not obj.closed and obj not in (sys.stdout, sys.stderr)
+
+
+def read_buffer(buffer: Any) -> list[Any]:
+    """Return the contents and the position of a file in memory, or nothing once it is closed."""
+    return [] if buffer.closed else list(buffer.__getstate__()[:-1])
+
+
+def write_buffer(buffer: Any, state: list[Any]) -> None:
+    """Give a file in memory what `read_buffer` returned."""
+    if state and not buffer.closed:
+        buffer.__setstate__((*state, None))
 
 
 def summary(places: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Container, Iterable, Mapping, NamedTuple
 import numpy
 
 from chainer_ext._npz.arrays import copy_into, to_host
-from chainer_ext._state import generators, pytorch, walk
+from chainer_ext._state import codec, generators, pytorch, walk
 from chainer_ext._store import tree
 
 LIBRARIES = ("chainer", "chainermn", "chainer_ext")
@@ -44,6 +44,7 @@ class Kind(enum.Enum):
     MAPPING = "mapping"
     SEQUENCE = "sequence"
     SET = "set"
+    BUFFER = "buffer"
     VARIABLE = "variable"
     INSTANCE = "instance"
     FUNCTION = "function"
@@ -139,6 +140,8 @@ class Holder:
         if kind is Kind.CLASS:
             own = vars(obj).items()
             return None, {name: it for name, it in own if not name.startswith(("__", "_abc"))}
+        if kind is Kind.BUFFER:
+            return codec.read_buffer(obj), {}
         items = None
         if kind in CONTAINERS:
             items = dict(dict.items(obj)) if type(obj) is dict else self._items()
@@ -166,7 +169,7 @@ class Holder:
             return Change(items, changed, removed)
         if self.kind is Kind.SET:
             return Change(None if set(items) == set(old_items) else items, changed, removed)
-        if self.kind is Kind.SEQUENCE:
+        if self.kind in (Kind.SEQUENCE, Kind.BUFFER):
             return Change(None if _are_same(old_items, items) else items, changed, removed)
         if not _are_same(old_items, list(items)[: len(old_items)]):
             return Change(items, changed, removed)
@@ -174,7 +177,9 @@ class Holder:
 
     def apply(self, change: Change) -> None:
         obj = self.obj
-        if change.items is not None:
+        if change.items is not None and self.kind is Kind.BUFFER:
+            codec.write_buffer(obj, change.items)
+        elif change.items is not None:
             if not change.is_partial:
                 obj.clear()
             if self.kind is Kind.MAPPING:

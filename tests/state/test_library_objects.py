@@ -96,3 +96,30 @@ def test_a_datasets_number_that_hides_a_class_default(assert_exact):
         return nudged(trainer, lambda _, n: setattr(data, "scale", 2.0) if n == 4 else 0)
 
     assert_exact(build)
+
+
+@pytest.mark.parametrize("is_scripts", [False, True])
+@pytest.mark.parametrize("kind", [io.BytesIO, io.StringIO])
+def test_a_file_in_memory(assert_exact, kind, is_scripts):
+    def build(out):
+        state = {"file": kind()} if is_scripts else {}
+
+        def read(trainer, n):
+            file = state.setdefault("file", kind())
+            file.write(bytes([n]) if kind is io.BytesIO else f"{n}\r\n")
+            file.seek(max(file.tell() - n % 2, 0))
+            return len(file.getvalue()) + file.tell()
+
+        return nudged(rig.trainer(out), read)
+
+    assert_exact(build)
+
+
+def test_a_container_that_is_lost_with_an_open_file_is_named(tmp_path, caplog):
+    with (tmp_path / "text").open("w") as file:
+        for until in (3, 5):
+            state, hidden = {}, rig.Seen()
+            hidden.append(file)
+            trainer = rig.trainer(tmp_path)
+            rig.launch(nudged(trainer, lambda *_, s=state, h=hidden: s.update(f=h[0], n=1)), until)
+    assert any("is not restored" in it for it in rig.warnings(caplog))
