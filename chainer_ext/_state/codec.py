@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import datetime
 import enum
+import functools
 import io
 import pathlib
 import pickle
@@ -104,6 +105,8 @@ class StateEncoder(columns.ColumnEncoder):
             return {"buffer": [kind.__name__, self.encode(read_buffer(self.numbered(value)), key)]}
         if kind is types.MethodType and (name := _name_of(value.__func__)):
             return {"method": [name, self.encode(value.__self__, key)]}
+        if kind is functools.partial and (id(value.func) in self._paths or _name_of(value.func)):
+            return {"partial": self.encode([value.func, value.args, value.keywords], key)}
         if isinstance(value, (type, types.FunctionType)) and (name := _name_of(value)):
             return {"named": name}
         if kind is collections.defaultdict:
@@ -260,6 +263,9 @@ class StateDecoder(columns.ColumnDecoder):
         if kind == "method":
             function, owner = self._named(content[0]), self.decode(content[1])
             return None if function is None or owner is None else types.MethodType(function, owner)
+        if kind == "partial":
+            function, args, keywords = self.decode(content)
+            return None if function is None else functools.partial(function, *args, **keywords)
         if kind == "enum":
             return getattr(self._named(content[0]), "__members__", {}).get(content[1])
         if kind == "namedtuple":

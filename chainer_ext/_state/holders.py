@@ -22,6 +22,8 @@ _ALSO_MANAGED = {
     "Trainer": ("updater", "stop_trigger", "out", "reporter", "run", "_chainer_ext_adapter"),
     "Parameter": ("initializer", "update_rule"),
 }
+# A shift that is given none takes its starting value from the optimizer, again at each launch.
+SHIFT_STARTS = ("_init", "_warmup_start")
 _ABSENT = object()
 
 
@@ -94,6 +96,8 @@ class Holder:
         self.always: set[str | None] = set()
         is_library = is_library or kind in (Kind.VARIABLE, Kind.EXTRAS)
         self._managed = managed_attributes(obj.__class__) if is_library else frozenset()
+        if self._managed and (settings := _private_settings(obj)):
+            self._managed -= settings
         self.has_attributes = kind not in _WITHOUT_ATTRIBUTES or (
             kind is Kind.ARRAY and pytorch.is_tensor(obj)
         )
@@ -279,7 +283,33 @@ def _managed_by(base: type) -> set[str]:
                 names |= used | {it for it in code.co_consts if isinstance(it, str)}
             elif name != "__init__":
                 names |= walk.assigned_in(code, "STORE_ATTR")
-    return names
+    return names - {"_layers"} if base.__name__ == "Sequential" else names
+
+
+def _private_settings(obj: Any) -> set[str]:
+    """Return the private attributes in which Chainer's extension or trigger keeps its arguments."""
+    names: set[str] = set()
+    assigned_later: set[str] = set()
+    for base in type(obj).__mro__:
+        if base.__module__.startswith(("chainer.training.extensions", "chainer.training.triggers")):
+            for name, member in vars(base).items():
+                if isinstance(member, types.FunctionType):
+                    stored = walk.assigned_in(member.__code__, "STORE_ATTR")
+                    (names if name == "__init__" else assigned_later).update(stored)
+    held = walk.attributes(obj) if names else {}
+    # A shift assigns its starting value only if it was given none.
+    assigned_later -= {name for name in SHIFT_STARTS if held.get(name) is not None}
+    return {
+        name
+        for name in (names - assigned_later).intersection(held)
+        if name.startswith("_") and _is_plain(held[name])
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and walk.ATOMS.issuperset(map(type, value))
+    return type(value) in walk.ATOMS
 
 
 def _assigned_variables(function: types.FunctionType) -> frozenset[str]:

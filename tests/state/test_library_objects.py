@@ -123,3 +123,39 @@ def test_a_container_that_is_lost_with_an_open_file_is_named(tmp_path, caplog):
             trainer = rig.trainer(tmp_path)
             rig.launch(nudged(trainer, lambda *_, s=state, h=hidden: s.update(f=h[0], n=1)), until)
     assert any("is not restored" in it for it in rig.warnings(caplog))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: F.identity, lambda: functools.partial(F.dropout, ratio=0.1)]
+)
+def test_a_function_replaced_in_a_sequential(assert_exact, make):
+    def read(trainer, n):
+        if n == 4:
+            rig.model_of(trainer).predictor[1] = make()
+
+    def build(out):
+        numpy.random.seed(0)
+        model = L.Classifier(chainer.Sequential(L.Linear(3, 5), F.dropout, L.Linear(5, 3)))
+        iterator = chainer.iterators.SerialIterator(rig.examples(), 4)
+        updater = chainer.training.StandardUpdater(iterator, chainer.optimizers.SGD().setup(model))
+        return nudged(chainer.training.Trainer(updater, (16, "iteration"), str(out)), read)
+
+    assert_exact(build)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (lambda: extensions.ExponentialShift("lr", 0.9), "_rate", 0.5),
+        (lambda: extensions.ExponentialShift("lr", 0.9), "_init", 0.5),
+        (lambda: extensions.ExponentialShift("lr", 0.9, init=0.2), "_init", 0.5),
+        (lambda: extensions.LinearShift("lr", (0.1, 0.01), (0, 16)), "_time_range", (0, 9)),
+    ],
+)
+def test_a_setting_of_chainers_own_extension(assert_exact, make, name, value):
+    def build(out):
+        trainer, shift = rig.trainer(out), make()
+        trainer.extend(shift)
+        return nudged(trainer, lambda _, n: setattr(shift, name, value) if n == 4 else 0)
+
+    assert_exact(build)

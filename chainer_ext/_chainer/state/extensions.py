@@ -8,6 +8,7 @@ from chainer.training import Trainer, extensions
 
 from chainer_ext._chainer import layout, saving
 from chainer_ext._chainer.undo import Provider
+from chainer_ext._state.holders import SHIFT_STARTS
 from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
@@ -17,8 +18,6 @@ _WITH_INNER_PARTS = (
     extensions.PlotReport,
     extensions.VariableStatisticsPlot,
 )
-# A shift that is given none takes its starting value from the optimizer, again at each launch.
-_STARTS = ("_init", "_warmup_start")
 
 
 class ExtensionState(Stateful):
@@ -32,6 +31,13 @@ class ExtensionState(Stateful):
     def __init__(self, trainer: Trainer, restarted_shifts: Callable[[], Container[str]]) -> None:
         self._trainer = trainer
         self._restarted_shifts = restarted_shifts
+        self._unset: set[tuple[str, str]] = set()
+
+    def note_script(self) -> None:
+        """Note the shifts' starting values that the script has left to the run."""
+        for name, entry in layout.extension_entries(self._trainer).items():
+            starts = _starts(entry.extension).items()
+            self._unset.update((name, key) for key, value in starts if value is None)
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         """Return the state of the extensions that have any, by name."""
@@ -59,7 +65,8 @@ class ExtensionState(Stateful):
             if samples and samples["data"].shape == extension._samples.data.shape:
                 vars(extension._samples).update(samples)
             for key, value in _starts(extension).items():
-                if value is None and name not in restarted:
+                goes_back = (name, key) in self._unset and state.get(key) is not None
+                if (value is None or goes_back) and name not in restarted:
                     setattr(extension, key, state.get(key))
 
 
@@ -78,4 +85,6 @@ def _parts(extension: Any) -> dict[str, Any]:
 
 def _starts(extension: Any) -> dict[str, Any]:
     attributes = getattr(extension, "__dict__", {})
-    return {key: attributes[key] for key in _STARTS if key in attributes and "_attr" in attributes}
+    return {
+        key: attributes[key] for key in SHIFT_STARTS if key in attributes and "_attr" in attributes
+    }

@@ -46,6 +46,7 @@ class TrainerState(RunState):
         self._trainer, self._stop = trainer, stop
         self._optimizers = trainer.updater.get_all_optimizers()
         self._serialized = SerializedTrainer(trainer, stop)
+        self._extensions = ExtensionState(trainer, lambda: self._hyperparams.restarted_shifts)
         self._has_begun = False
         self._gradients = {
             name: Gradients(optimizer)
@@ -105,13 +106,14 @@ class TrainerState(RunState):
         super().note_script(allow_pickle)
         self.data.may_resize = self.iterators().keys() - self.keyed_iterators().keys()
         self._serialized.note_script()
+        self._extensions.note_script()
         self._serialized.may_fail_later = bool(self.tracked)
 
     def middle_parts(self) -> Mapping[str, Stateful]:
         return {
             "optimizers": OptimizerState(self._optimizers, needs_all=True),
             "hyperparams": self._hyperparams,
-            "extensions": ExtensionState(self._trainer, lambda: self._hyperparams.restarted_shifts),
+            "extensions": self._extensions,
             **{f"gradients/{quote(name, safe='')}": part for name, part in self._gradients.items()},
             "observation": Value(self._read_observation, self._write_observation),
         }
