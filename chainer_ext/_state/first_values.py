@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import json
+import queue
 import time
 import zlib
 from typing import Any, Callable, Mapping, NamedTuple
@@ -12,7 +13,7 @@ import numpy
 import xxhash
 
 from chainer_ext._npz.arrays import digest, to_host
-from chainer_ext._state import walk
+from chainer_ext._state import generators, walk
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.codec import StateEncoder
 from chainer_ext._state.holders import Holder, Kind, Role
@@ -110,8 +111,14 @@ def encode_data(holder: Holder, encoder: StateEncoder) -> Any:
 def _digests_of_helper(obj: Any) -> list[Any]:
     """Hash an odd kind of array, or the public arrays of a library's object, such as a scaler.
 
-    A progress bar or a log writer has none, so what changes in it is never named.
+    A progress bar or a log writer has none, so what changes in it is never named. A queue
+    is named and not saved, as a thread may be waiting on it.
     """
+    if isinstance(obj, (queue.Queue, queue.SimpleQueue)):
+        items = list(getattr(obj, "queue", ()))
+        return [obj.qsize(), *(repr(it) if type(it) in walk.ATOMS else id(it) for it in items)]
+    if type(obj).__name__ == "_lru_cache_wrapper":
+        return [obj.cache_info().misses] if _draws(obj.__wrapped__) else []
     public = [it for name, it in walk.attributes(obj).items() if not str(name).startswith("_")]
     digests: list[Any] = []
     for value in (obj, *public):
@@ -123,6 +130,13 @@ def _digests_of_helper(obj: Any) -> list[Any]:
             else:
                 digests.append(digest(sample))
     return digests
+
+
+def _draws(function: Any) -> bool:
+    """Say whether a function names a generator, so that its cache cannot be filled again."""
+    names = set(walk.names_in(function.__code__)) if hasattr(function, "__code__") else set()
+    held = (getattr(it, "__self__", it) for it in walk.children(function).values())
+    return "random" in names or any(map(generators.is_generator, held))
 
 
 def _settings_of(holder: Holder) -> dict[str, int]:

@@ -159,3 +159,20 @@ def test_a_setting_of_chainers_own_extension(assert_exact, make, name, value):
         return nudged(trainer, lambda _, n: setattr(shift, name, value) if n == 4 else 0)
 
     assert_exact(build)
+
+
+@pytest.mark.parametrize(
+    ("make", "use", "name"),
+    [
+        (queue.Queue, lambda it, n: it.put(n), "Queue"),
+        (queue.SimpleQueue, lambda it, n: it.put(n), "SimpleQueue"),
+        (queue.Queue, lambda it, n: it.put(n) or it.get(), None),
+        (lambda: functools.lru_cache(lambda n: numpy.random.rand()), lambda it, n: it(n), "lru"),
+        (lambda: functools.lru_cache(lambda n: n * n), lambda it, n: it(n), None),
+    ],
+)
+def test_a_queue_and_a_cache_of_random_numbers_are_named(tmp_path, caplog, make, use, name):
+    held = make()
+    rig.launch(nudged(rig.trainer(tmp_path), lambda _, n: use(held, n)), 3)
+    named = [it for it in rig.warnings(caplog) if "cannot be saved" in it]
+    assert [name in it and ".held" in it for it in named] == ([True] if name else [])
