@@ -176,3 +176,30 @@ def test_a_queue_and_a_cache_of_random_numbers_are_named(tmp_path, caplog, make,
     rig.launch(nudged(rig.trainer(tmp_path), lambda _, n: use(held, n)), 3)
     named = [it for it in rig.warnings(caplog) if "cannot be saved" in it]
     assert [name in it and ".held" in it for it in named] == ([True] if name else [])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(chainer.iterators.MultiprocessIterator, n_processes=1, shared_mem=1000),
+        chainer.iterators.MultithreadIterator,
+    ],
+)
+@pytest.mark.parametrize("is_in_closure", [False, True])
+def test_workers_follow_a_datasets_number(assert_exact, make, is_in_closure):
+    def build(out):
+        scaled, shift = Scaled(), 0.0
+        data = chainer.datasets.TransformDataset(scaled, lambda it: (it[0] + shift, it[1]))
+
+        def read(trainer, n):
+            nonlocal shift
+            if n in (4, 6) and is_in_closure:
+                shift = n / 4
+            elif n in (4, 6):
+                scaled.scale = n / 2
+
+        optimizer = rig.optimizer(rig.trainer(out))
+        updater = chainer.training.StandardUpdater(make(data, 4), optimizer)
+        return nudged(chainer.training.Trainer(updater, (16, "iteration"), str(out)), read)
+
+    assert_exact(build)

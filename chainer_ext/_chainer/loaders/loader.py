@@ -11,9 +11,11 @@ from chainer.iterators._statemachine import iterator_statemachine
 from chainer_ext._chainer.loaders.examples import Examples, Task
 from chainer_ext._chainer.loaders.pool import Pool
 from chainer_ext._chainer.loaders.process import WorkerDiedError
+from chainer_ext._chainer.loaders.watch import Watch
 from chainer_ext._log import logger
 
 _TRIES = 3
+_MANY_RESTARTS = 10  # In a row.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Loader:
     _examples: Examples | None = None
     _dataset: Any = None
     _settings: tuple[int, Workers, int] | None = None
-    _is_too_random_for_threads = False
+    _watch: Watch | None = None
+    _restarts = 0
+    _is_too_random_for_threads = _has_named_restarts = False
 
     def next_batch(self, iterator: Any, workers: Workers) -> list[Any]:
         """Do the work of the iterator's ``__next__``."""
@@ -70,17 +74,19 @@ class Loader:
     def close(self) -> None:
         """End the workers. They start again if another batch is asked for."""
         pool, self._pool = self._pool, None
-        self._examples = self._dataset = self._settings = None
+        self._examples = self._dataset = self._settings = self._watch = None
         if pool is not None:
             pool.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), **dict.fromkeys(["_pool", "_examples", "_dataset", "_settings"])}
+        unpicklable = ["_pool", "_examples", "_dataset", "_settings", "_watch"]
+        return {**vars(self), **dict.fromkeys(unpicklable)}
 
     def _load(self, dataset: Any, workers: Workers, batches: list[list[Task]]) -> list[Any]:
         settings = len(dataset), workers, os.getpid()
         is_worn = self._pool is not None and self._pool.batches == workers.lifetime
-        if dataset is not self._dataset or settings != self._settings or is_worn:
+        is_other = dataset is not self._dataset or settings != self._settings
+        if is_other or is_worn or self._has_changed():
             self.close()
             self._dataset, self._settings = dataset, settings
         if workers.count and workers.are_processes:
@@ -92,8 +98,11 @@ class Loader:
             examples = Examples(dataset)
             examples.find_generators()
             if workers.count and not self._is_too_random_for_threads:
+                watch = Watch(dataset)
                 batch = examples.load_unless_random(batches[0])
                 if batch is not None:
+                    watch.ignore_changed()  # The threads will go on changing that.
+                    self._watch = watch
                     self._pool = Pool(dataset, workers.count, in_processes=False)
                     self._pool.request(batches[1:])
                     return batch
@@ -105,6 +114,7 @@ class Loader:
         self, workers: Workers, batches: list[list[Task]], tries: int = _TRIES
     ) -> list[Any]:
         if self._pool is None:
+            self._watch = Watch(self._dataset)
             self._pool = Pool(self._dataset, workers.count, in_processes=True)
         self._pool.request(batches)
         try:
@@ -120,6 +130,20 @@ class Loader:
                 ) from None
             logger.warning("%s. New workers load its examples again.", error)
         return self._load_in_processes(workers, batches, tries - 1)
+
+    def _has_changed(self) -> bool:
+        """Say whether the workers, or what they have loaded ahead, are behind the dataset."""
+        names = self._watch.changed() if self._watch else []
+        self._restarts = self._restarts + 1 if names else 0
+        if self._restarts == _MANY_RESTARTS and not self._has_named_restarts:
+            self._has_named_restarts = True
+            logger.warning(
+                "The run changes %s before every batch, and the dataset can read it, so its "
+                "workers start again each time. That is slow: change it less often, or keep it "
+                "where the dataset cannot reach it.",
+                names[0],
+            )
+        return bool(names)
 
     def _give_up_threads(self) -> None:
         # Threads share their generators with each other and with the training.
