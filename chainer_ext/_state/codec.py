@@ -105,7 +105,8 @@ class StateEncoder(columns.ColumnEncoder):
             return {"buffer": [kind.__name__, self.encode(read_buffer(self.numbered(value)), key)]}
         if kind is types.MethodType and (name := _name_of(value.__func__)):
             return {"method": [name, self.encode(value.__self__, key)]}
-        if kind is functools.partial and (id(value.func) in self._paths or _name_of(value.func)):
+        is_partial = kind is functools.partial and not vars(value)
+        if is_partial and (id(value.func) in self._paths or _name_of(value.func)):
             return {"partial": self.encode([value.func, value.args, value.keywords], key)}
         if isinstance(value, (type, types.FunctionType)) and (name := _name_of(value)):
             return {"named": name}

@@ -289,7 +289,7 @@ def _managed_by(base: type) -> set[str]:
 def _private_settings(obj: Any) -> set[str]:
     """Return the private attributes in which Chainer's extension or trigger keeps its arguments."""
     names: set[str] = set()
-    assigned_later: set[str] = set()
+    assigned_later = {"_optimizer"}  # The `set` command puts a proxy there.
     for base in type(obj).__mro__:
         if base.__module__.startswith(("chainer.training.extensions", "chainer.training.triggers")):
             for name, member in vars(base).items():

@@ -83,8 +83,8 @@ def _places_in(obj: Any) -> tuple[list[tuple[Any, Any, str]], list[Any]]:
     if is_entered and not walk.is_a(obj, "chainer", *_NOT_ENTERED):
         with contextlib.suppress(AttributeError):
             held = object.__getattribute__(obj, "__dict__")
-            names = {**class_defaults(obj), **held}
-            return [(held, it, f"{kind.__name__}.{it}") for it in names if it[:2] != "__"], [kind]
+            names = [it for it in {**class_defaults(obj), **held} if not str(it).startswith("__")]
+            return [(held, name, f"{kind.__name__}.{name}") for name in names], [kind]
     return [], []
 
 
