@@ -114,6 +114,8 @@ class Baseline:
         if id(obj) in self.by_id:
             self.by_id[id(obj)].place = None
             return
+        if role is Role.TRACKED and obj is self.roots.get("trainer") and is_connection(obj):
+            return  # It is noted as one of the loop's own roots.
         if id(obj) in self._constants or (role is not Role.TRACKED and id(obj) in self._parameters):
             if role is Role.OWN and walk.is_a(obj, "chainer", "Parameter"):
                 self._add(Holder(obj, self._free(path), Kind.EXTRAS, role, True), searched)

@@ -203,3 +203,23 @@ def test_workers_follow_a_datasets_number(assert_exact, make, is_in_closure):
         return nudged(chainer.training.Trainer(updater, (16, "iteration"), str(out)), read)
 
     assert_exact(build)
+
+
+def test_a_tracked_queue_and_a_trainer_that_a_tracked_object_holds(tmp_path):
+    def train(out, until=None):
+        trainer = rig.trainer(out)
+        state = {"trainer": trainer, "queue": queue.Queue()}
+
+        def read(trainer, n):
+            trainer.count = getattr(trainer, "count", 0) + 1
+            state["queue"].put(n)
+            return trainer.count + (state["queue"].get() if state["queue"].qsize() > 3 else 0)
+
+        def prepare(manager):
+            manager.track(state=state)
+            manager.resume()
+
+        return rig.weights(rig.launch(nudged(trainer, read), until, prepare))
+
+    train(tmp_path / "broken", 6)
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken")

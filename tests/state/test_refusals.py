@@ -145,14 +145,15 @@ def test_a_flag_does_not_come_back_without_the_file_that_it_stands_for(tmp_path,
 
         def __call__(self, trainer):
             if not self.is_open:
-                self.is_open, self.file = True, io.StringIO()
+                self.is_open, self.file = True, (tmp_path / "notes").open("w")
             self.file.write("x")
 
     for until in (3, None):
         trainer, notes = rig.trainer(tmp_path), Notes()
         trainer.extend(notes)
         rig.launch(trainer, until)
-    assert notes.file.getvalue() == "x" * 13
+        notes.file.close()
+    assert (tmp_path / "notes").read_text() == "x" * 13
     (warning,) = rig.warnings(caplog)
     assert "Notes.is_open is not restored" in warning
 
