@@ -139,6 +139,9 @@ class Holder:
         obj, kind = self.obj, self.kind
         if not self.has_attributes:
             return None, {}
+        is_bare = kind is Kind.EXTRAS and self._managed.issuperset(vars(obj))
+        if is_bare and not hasattr(obj, "__slots__"):  # For speed, as most parameters are.
+            return None, {}
         if kind is Kind.FUNCTION:
             return None, {**_variables_of(obj), **vars(obj)}
         if kind is Kind.CLASS:
