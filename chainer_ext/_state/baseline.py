@@ -109,12 +109,16 @@ class Baseline:
 
     def _note(self, found: _Found, role: Role, searched: dict[int, object]) -> None:
         path, obj, place = found
-        if type(obj) in walk.ATOMS or id(obj) in self._constants:
+        if type(obj) in walk.ATOMS:
             return
         if id(obj) in self.by_id:
             self.by_id[id(obj)].place = None
             return
-        if role is not Role.TRACKED and id(obj) in self._parameters:
+        if role is Role.TRACKED and obj is self.roots.get("trainer") and is_connection(obj):
+            return  # It is noted as one of the loop's own roots.
+        if id(obj) in self._constants or (role is not Role.TRACKED and id(obj) in self._parameters):
+            if role is Role.OWN and walk.is_a(obj, "chainer", "Parameter"):
+                self._add(Holder(obj, self._free(path), Kind.EXTRAS, role, True), searched)
             return
         if role is Role.OWN and (id(obj) in self._data or _is_dataset(obj)):
             self._queues[Role.DATA].append(found)
@@ -134,12 +138,15 @@ class Baseline:
         holder.place, holder.is_foreign = place, kind is None
         if role is Role.TRACKED and _is_always_saved(holder):
             holder.always.update([None, *holder.attributes])
-        self.holders[holder.path] = self.by_id[id(obj)] = holder
-        self._enter(holder, searched)
+        self._add(holder, searched)
 
-    def _enter(self, holder: Holder, searched: dict[int, object]) -> None:
-        """Queue what a new holder leads to."""
+    def _add(self, holder: Holder, searched: dict[int, object]) -> None:
+        """Note a new holder, and queue what it leads to."""
         obj, path, role = holder.obj, holder.path, holder.role
+        self.holders[path] = self.by_id[id(obj)] = holder
+        if holder.kind is Kind.EXTRAS:
+            self._queue(path, holder.attributes, role, holder)
+            return
         if holder.kind in (Kind.SERIALIZABLE, Kind.FUNCTION, Kind.CLASS, Kind.CONSTANT):
             role = max(role, Role.OWN)
         if isinstance(obj, _CALLABLES):
@@ -202,6 +209,8 @@ class Baseline:
 
     def _kind_of(self, obj: Any, role: Role, is_root: bool) -> Kind | None:
         """Return ``None`` for an object whose insides are not ours to change."""
+        if is_root and walk.is_a(obj, "chainer", "Trainer"):
+            return Kind.EXTRAS
         kind = kind_of(obj)
         if role is Role.TRACKED or kind in (None, Kind.CONSTANT, Kind.GENERATOR):
             return kind
@@ -211,7 +220,7 @@ class Baseline:
             return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
             is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
-            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE):
+            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE, Kind.BUFFER):
                 return None
         if kind in (Kind.INSTANCE, Kind.SERIALIZABLE) and not (is_root or _is_part_of_a_loop(obj)):
             package = walk.package_of(type(obj))
@@ -239,6 +248,8 @@ def kind_of(obj: Any) -> Kind | None:
     kind: Any = type(obj)
     if kind in walk.ATOMS or isinstance(obj, (tuple, str, bytes, int, float)):
         return None
+    if codec.is_buffer(obj):
+        return Kind.BUFFER
     if is_connection(obj) or isinstance(obj, (*_CALLABLES, *codec.CONSTANTS)):
         return Kind.CONSTANT
     if kind is types.FunctionType or isinstance(obj, type):
@@ -329,7 +340,7 @@ def is_random(obj: Any) -> bool:
 
 
 def _is_worth_noting(obj: Any) -> bool:
-    if type(obj) in (dict, list, tuple, set, numpy.ndarray):
+    if type(obj) in (dict, list, tuple, set, numpy.ndarray, *codec.BUFFERS):
         return False
     code = obj if isinstance(obj, (type, types.FunctionType)) else type(obj)
     return (

@@ -12,12 +12,18 @@ from typing import Any, Container, Iterable, Mapping, NamedTuple
 import numpy
 
 from chainer_ext._npz.arrays import copy_into, to_host
-from chainer_ext._state import generators, pytorch, walk
+from chainer_ext._state import codec, generators, pytorch, walk
 from chainer_ext._store import tree
 
 LIBRARIES = ("chainer", "chainermn", "chainer_ext")
 # The extensions, and the iterators' settings, have parts of their own in a snapshot.
 _SAVED_BY_OTHER_PARTS = frozenset({"period", "unit", "batch_size", "seed", "hyperparam"})
+_ALSO_MANAGED = {
+    "Trainer": ("updater", "stop_trigger", "out", "reporter", "run", "_chainer_ext_adapter"),
+    "Parameter": ("initializer", "update_rule"),
+}
+# A shift that is given none takes its starting value from the optimizer, again at each launch.
+SHIFT_STARTS = ("_init", "_warmup_start")
 _ABSENT = object()
 
 
@@ -40,10 +46,12 @@ class Kind(enum.Enum):
     MAPPING = "mapping"
     SEQUENCE = "sequence"
     SET = "set"
+    BUFFER = "buffer"
     VARIABLE = "variable"
     INSTANCE = "instance"
     FUNCTION = "function"
     CLASS = "class"
+    EXTRAS = "extras"  # A trainer or a parameter. Only what the script adds to it is saved here.
 
 
 CONTAINERS = {Kind.MAPPING: dict, Kind.SEQUENCE: list, Kind.SET: set}
@@ -86,7 +94,10 @@ class Holder:
         self.is_bulk = self.is_foreign = False
         self.place: tuple[Holder, Any] | None = None
         self.always: set[str | None] = set()
+        is_library = is_library or kind in (Kind.VARIABLE, Kind.EXTRAS)
         self._managed = managed_attributes(obj.__class__) if is_library else frozenset()
+        if self._managed and (settings := _private_settings(obj)):
+            self._managed -= settings
         self.has_attributes = kind not in _WITHOUT_ATTRIBUTES or (
             kind is Kind.ARRAY and pytorch.is_tensor(obj)
         )
@@ -128,13 +139,16 @@ class Holder:
         obj, kind = self.obj, self.kind
         if not self.has_attributes:
             return None, {}
+        is_bare = kind is Kind.EXTRAS and self._managed.issuperset(vars(obj))
+        if is_bare and not hasattr(obj, "__slots__"):  # For speed, as most parameters are.
+            return None, {}
         if kind is Kind.FUNCTION:
             return None, {**_variables_of(obj), **vars(obj)}
         if kind is Kind.CLASS:
             own = vars(obj).items()
             return None, {name: it for name, it in own if not name.startswith(("__", "_abc"))}
-        if kind is Kind.VARIABLE:
-            return None, {"array": obj.array}
+        if kind is Kind.BUFFER:
+            return codec.read_buffer(obj), {}
         items = None
         if kind in CONTAINERS:
             items = dict(dict.items(obj)) if type(obj) is dict else self._items()
@@ -145,6 +159,8 @@ class Holder:
             for name in [*self._managed.intersection(attributes), *stored]:
                 attributes.pop(name, None)
         attributes.pop("_chainer_ext_loader", None)
+        if kind is Kind.VARIABLE:
+            attributes["array"] = obj.array
         return items, attributes
 
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
@@ -160,7 +176,7 @@ class Holder:
             return Change(items, changed, removed)
         if self.kind is Kind.SET:
             return Change(None if set(items) == set(old_items) else items, changed, removed)
-        if self.kind is Kind.SEQUENCE:
+        if self.kind in (Kind.SEQUENCE, Kind.BUFFER):
             return Change(None if _are_same(old_items, items) else items, changed, removed)
         if not _are_same(old_items, list(items)[: len(old_items)]):
             return Change(items, changed, removed)
@@ -168,7 +184,9 @@ class Holder:
 
     def apply(self, change: Change) -> None:
         obj = self.obj
-        if change.items is not None:
+        if change.items is not None and self.kind is Kind.BUFFER:
+            codec.write_buffer(obj, change.items)
+        elif change.items is not None:
             if not change.is_partial:
                 obj.clear()
             if self.kind is Kind.MAPPING:
@@ -256,7 +274,7 @@ def managed_attributes(kind: type) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=None)
 def _managed_by(base: type) -> set[str]:
-    names = {"_chainer_ext_setup"}
+    names = {"_chainer_ext_setup", *_ALSO_MANAGED.get(base.__name__, ())}
     for name, member in vars(base).items():
         code = getattr(getattr(member, "fset", member), "__code__", None)
         if isinstance(code, types.CodeType):
@@ -268,7 +286,33 @@ def _managed_by(base: type) -> set[str]:
                 names |= used | {it for it in code.co_consts if isinstance(it, str)}
             elif name != "__init__":
                 names |= walk.assigned_in(code, "STORE_ATTR")
-    return names
+    return names - {"_layers"} if base.__name__ == "Sequential" else names
+
+
+def _private_settings(obj: Any) -> set[str]:
+    """Return the private attributes in which Chainer's extension or trigger keeps its arguments."""
+    names: set[str] = set()
+    assigned_later = {"_optimizer"}  # The `set` command puts a proxy there.
+    for base in type(obj).__mro__:
+        if base.__module__.startswith(("chainer.training.extensions", "chainer.training.triggers")):
+            for name, member in vars(base).items():
+                if isinstance(member, types.FunctionType):
+                    stored = walk.assigned_in(member.__code__, "STORE_ATTR")
+                    (names if name == "__init__" else assigned_later).update(stored)
+    held = walk.attributes(obj) if names else {}
+    # A shift assigns its starting value only if it was given none.
+    assigned_later -= {name for name in SHIFT_STARTS if held.get(name) is not None}
+    return {
+        name
+        for name in (names - assigned_later).intersection(held)
+        if name.startswith("_") and _is_plain(held[name])
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and walk.ATOMS.issuperset(map(type, value))
+    return type(value) in walk.ATOMS
 
 
 def _assigned_variables(function: types.FunctionType) -> frozenset[str]:
