@@ -6,6 +6,7 @@ import datetime
 import os
 import pickle
 import sys
+import weakref
 from signal import SIGINT, SIGTERM, SIGUSR1
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Iterable, NoReturn
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from chainer.training import Trainer
 
 _RUN_TWICE = "cannot run training loop multiple times"  # Chainer's message.
+
+# A second trainer may go on with the updater of the first, which is no resume.
+_used_updaters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Manager:
@@ -223,7 +227,10 @@ class Manager:
         engine.join(self._snapshots)
         engine.join(SlowExtensionGuard(self._snapshots, self._trainer))
         engine.join(_result.InterimResult(self._snapshots, self._result))
-        if engine.lineage is None and self._trainer.updater.iteration:
+        updater = self._trainer.updater
+        is_new = id(updater) not in _used_updaters
+        _used_updaters[id(updater)] = updater
+        if engine.lineage is None and updater.iteration and is_new:
             engine.warn(
                 "The trainer was loaded without its random state, so this resume is not exact. "
                 "Load its snapshot with manager.resume(path) instead."

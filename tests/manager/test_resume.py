@@ -354,3 +354,9 @@ def test_a_trainer_loaded_by_other_means_is_told_that_it_is_not_exact(out, caplo
     chainer.serializers.load_npz(out / NEWEST, trainer)
     rig.launch(trainer, prepare=rig.afresh)
     assert "loaded without its random state" in caplog.text
+
+
+def test_a_second_trainer_with_the_first_ones_updater_is_not_called_a_resume(tmp_path, caplog):
+    updater = rig.launch(rig.trainer(tmp_path / "first")).updater
+    rig.launch(chainer.training.Trainer(updater, (20, "iteration"), str(tmp_path / "second")))
+    assert (updater.iteration, rig.warnings(caplog)) == (20, [])
