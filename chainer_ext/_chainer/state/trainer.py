@@ -47,6 +47,7 @@ class TrainerState(RunState):
         self._optimizers = trainer.updater.get_all_optimizers()
         self._serialized = SerializedTrainer(trainer, stop)
         self._has_begun = False
+        self.scripted_iterators: dict[str, Any] = {}  # The run may have replaced them.
         self._gradients = {
             name: Gradients(optimizer)
             for name, optimizer in self._optimizers.items()
@@ -72,7 +73,7 @@ class TrainerState(RunState):
         return {Role.OWN: own}
 
     def iterators(self) -> dict[str, Any]:
-        return layout.iterators(self._trainer)
+        return {**layout.iterators(self._trainer), **self.scripted_iterators}
 
     def saved_by_loop(self) -> list[Any]:
         optimizers = list(self._optimizers.values())
