@@ -19,6 +19,10 @@ from chainer.training import Trainer
 from chainer_ext._chainer import layout, reports, stop_triggers
 from chainer_ext._chainer.shifts import ShiftScales
 from chainer_ext._chainer.snapshot_files import SnapshotFiles
+from chainer_ext._chainer.state.config import ConfigState
+from chainer_ext._chainer.state.from_start import FromStart
+from chainer_ext._chainer.state.hooks import HookState
+from chainer_ext._chainer.state.replaced_iterators import ReplacedIterators
 from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
@@ -82,6 +86,17 @@ class TrainerAdapter(Loop, Member):
             TrainerState(trainer, self.stop_condition) if self._is_real else StandInState(trainer)
         )
         self._shift_scales = self._state.more_parts["run/shift_scales"] = ShiftScales(trainer)
+        self._from_start: list[FromStart | ReplacedIterators] = []
+        if isinstance(state := self._state, TrainerState):
+            updater, baseline = trainer.updater, lambda: state.baseline
+            hooks = state.first_parts["run/hooks"] = HookState(updater, baseline)
+            later: dict[str, FromStart | ReplacedIterators] = {
+                "run/iterators": ReplacedIterators(updater, baseline, state.scripted_iterators),
+                "run/own_length": self.stop_condition.own_length,
+                "run/config": ConfigState(),
+            }
+            state.more_parts.update(later)
+            self._from_start = [hooks, *later.values()]
         self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
@@ -165,7 +180,7 @@ class TrainerAdapter(Loop, Member):
         return self.stop_condition.is_reached(self.engine.ranks, just_resumed, is_eventful)
 
     def ends_at(self, record: Record) -> bool:
-        length, unit = stop_triggers.length_of(self.stop_condition.trigger) or (math.inf, "")
+        length, unit = self.stop_condition.length_after_restore() or (math.inf, "")
         return length <= ((record.epoch or 0) if unit == "epoch" else record.iteration)
 
     def length(self) -> tuple[float, str] | None:
@@ -266,6 +281,7 @@ class TrainerAdapter(Loop, Member):
             notes = Notes()
             self.ranks.run_on_all(lambda: state.before_initializers(document, notes))
             self.engine.report(notes)
+            self._note_start()
             return run(*args, **kwargs)
         except _Escape as escape:
             error = escape.args[0]
@@ -280,6 +296,7 @@ class TrainerAdapter(Loop, Member):
         engine = self.engine
         if not engine.is_running:
             self.has_run = True
+            self._note_start()
             engine.join(self)
             engine.join(SnapshotFiles(engine, trainer))
             engine.begin([self.prepare() if self.prepare else None])
@@ -290,6 +307,10 @@ class TrainerAdapter(Loop, Member):
             error = engine.interrupted()
             raise _Escape(error) if self._is_in_our_run else error
         return outcome is not None
+
+    def _note_start(self) -> None:
+        for part in self._from_start:
+            part.start()
 
     def _leave_loop(self) -> None:
         error = sys.exc_info()[1]

@@ -231,6 +231,7 @@ class TrainerHyperparams(Hyperparams):
     def __init__(self, trainer: Trainer, new_extensions: Callable[[], Container[str]]) -> None:
         self.restarted_shifts: set[str] = set()
         self._trainer = trainer
+        self._scripted_hooks: list[str] | None = None
         self._new_extensions = new_extensions
         # Once the run has started, a shift's initializer may have hidden the script's value.
         unknown = self._shifts() if layout.is_running(trainer) else {}
@@ -268,6 +269,7 @@ class TrainerHyperparams(Hyperparams):
         Returns:
             Lines to tell the user.
         """
+        self._scripted_hooks = self._hooks()
         # A script may add a hook after the resume, which could not restore its numbers.
         before, self._after_restore = self._after_restore, {}
         self._write({name: self._restored[name] for name in self._restored.keys() - before})
@@ -291,6 +293,11 @@ class TrainerHyperparams(Hyperparams):
     def restore_again(self, saved: Any, notes: Notes) -> None:
         self._write(self._restored)
         self._restored = {}
+        self._scripted_hooks = self._hooks()
+
+    def _hooks(self) -> list[str]:
+        """Return the script's hooks. What the run does to them is another part's."""
+        return super()._hooks() if self._scripted_hooks is None else self._scripted_hooks
 
     def _shifts(self) -> dict[str, str]:
         """Return, by setting, the name of the extension that keeps changing it."""
