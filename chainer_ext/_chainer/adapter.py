@@ -32,12 +32,13 @@ from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.loop import Loop, Progress, Restored
 from chainer_ext._engine.member import Member
-from chainer_ext._engine.resuming import Request
+from chainer_ext._engine.resuming import Request, nothing_to_train, refusal
 from chainer_ext._fs import scratch
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, Ranks, aborting_if_other_groups_wait, find_ranks
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._state.stateful import Notes
-from chainer_ext._store.record import INTERRUPTED, Record
+from chainer_ext._store.record import FINISHED, INTERRUPTED, Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 BUILD_A_NEW_TRAINER = (
@@ -306,7 +307,20 @@ class TrainerAdapter(Loop, Member):
         if outcome == INTERRUPTED:
             error = engine.interrupted()
             raise _Escape(error) if self._is_in_our_run else error
+        if outcome == FINISHED and engine.restored is not None:
+            try:
+                self.ranks.run_on_all(self._refuse_old_result)
+            except SnapshotError as refused:
+                raise (_Escape(refused) if self._is_in_our_run else refused) from None
         return outcome is not None
+
+    def _refuse_old_result(self) -> None:
+        """Only now is it known that a trigger such as early stopping leaves nothing to train."""
+        restored = self.engine.restored
+        if restored is None or restored.record.reason != FINISHED:
+            return
+        if restored.changes and restored.record.iteration == self.progress().iteration:
+            raise refusal([nothing_to_train(restored.path, restored.changes)])
 
     def _note_start(self) -> None:
         for part in self._from_start:

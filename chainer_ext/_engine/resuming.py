@@ -9,11 +9,11 @@ from chainer_ext._engine.loop import Loop, LoopState, Restored
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state import stateful
+from chainer_ext._state import options, stateful
 from chainer_ext._state.codec import summary
 from chainer_ext._state.stateful import Loading, Notes
 from chainer_ext._store import finite
-from chainer_ext._store.record import FINISHED, Record
+from chainer_ext._store.record import Record
 
 
 class Request(NamedTuple):
@@ -22,6 +22,7 @@ class Request(NamedTuple):
     Attributes:
         is_named: Whether the script has named the snapshot, and so means that one.
         fallback: A file or a folder that it has named in case there is no other.
+        method: The name of the method that it has called.
     """
 
     allow_pickle: bool = False
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     accept_changes: bool = False
     is_named: bool = False
     fallback: str | os.PathLike[str] | None = None
+    method: str = "resume"
 
     def names(self, path: str) -> bool:
         """Say whether the script has named this snapshot, also as its fallback."""
@@ -70,8 +72,10 @@ def restore(
         def approve() -> None:
             objections = [] if is_live else _objections(path, record, loop, loading)
             if objections and is_strict:
-                raise refusal(objections)
+                raise refusal(objections, request.method)
             loading.warnings.extend(objections)
+            if is_strict and ranks.rank == 0 and loop.ends_at(record):
+                loading.warnings.extend(_unused_options(path, loading))
 
         stateful.restore(ranks, ranks.run_on_all(state.parts), document, loading, approve)
         if resharder is not None:
@@ -86,10 +90,10 @@ def restore(
     return Restored(path, record, document, snapshot.damaged, changes), loading
 
 
-def refusal(objections: list[str]) -> SnapshotError:
+def refusal(objections: list[str], method: str = "resume") -> SnapshotError:
     return SnapshotError(
         f"{' '.join(objections)} For a new run, use another folder. To go on from this snapshot "
-        "all the same, call resume(accept_changes=True)."
+        f"all the same, call {method}(accept_changes=True)."
     )
 
 
@@ -113,14 +117,30 @@ def _objections(path: str, record: Record, loop: Loop, loading: Loading) -> list
     objections = other_data(path, loading)
     if None not in (record.tag, loop.tag) and record.tag != loop.tag:
         objections.append(f"{path} was saved under the tag {record.tag!r}, not {loop.tag!r}.")
-    if record.reason == FINISHED and loop.ends_at(record) and (changes := _changes(loading)):
+    if loop.ends_at(record) and (changes := _changes(loading)):
         objections.append(nothing_to_train(path, changes))
     return objections
 
 
 def _changes(loading: Loading) -> list[str]:
     # An option may name only a device, and a value may be only a clock's. Together they count.
-    return [*loading.hyperparams, *(loading.edited if loading.arguments else [])]
+    changed = _options(loading)
+    seeds = filter(options.is_seed, changed)
+    return [*loading.hyperparams, *(loading.edited if changed else []), *seeds]
+
+
+def _options(loading: Loading) -> list[str]:
+    return [name for name in loading.arguments if not options.is_operational(name)]
+
+
+def _unused_options(path: str, loading: Loading) -> list[str]:
+    """An option with no visible effect may be meant for what follows the training."""
+    if not (named := [name for name in _options(loading) if name.startswith("-")]):
+        return []
+    return [
+        f"{path} is the end of a finished run, so nothing is trained with the new "
+        f"{summary(named)}. For a new run, use another folder."
+    ]
 
 
 def _is_in(path: str, place: str | os.PathLike[str] | None) -> bool:

@@ -200,7 +200,7 @@ class Snapshotter:
         from chainer_ext._chainer.adapter import TrainerAdapter
 
         find = functools.partial(self._find_trainer, _finding.parse(itr))
-        request = Request(allow_pickle, accept_changes=accept_changes, is_named=itr != "last")
+        request = Request(allow_pickle, False, accept_changes, itr != "last", method="restore")
         adapter = TrainerAdapter.of(trainer, self._comm)
         policy = TrainerPolicy(adapter, self._series, self._unit, self._background)
         policy.is_on = self.snapshot_mode != "none"

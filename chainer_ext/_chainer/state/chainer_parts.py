@@ -13,6 +13,7 @@ from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.graphs import Graphs
 from chainer_ext._chainer.state.held import HeldObjects
 from chainer_ext._chainer.state.inputs import Inputs
+from chainer_ext._chainer.state.recipe import Recipe
 from chainer_ext._chainer.state.tracked import TrackedObjects
 from chainer_ext._state import walk
 from chainer_ext._state.baseline import Baseline
@@ -62,6 +63,7 @@ class ChainerParts:
             objects = self._baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED)
             self.tracked = TrackedObjects(objects, prefix, self._saved_by_loop(), needs_all)
             self._changes.elsewhere = objects
+            self._recipe = Recipe(self._baseline, self._optimizers())
         hooks = {
             f"hook:{number}:{name}": hook
             for number, optimizer in enumerate(self._optimizers())
@@ -81,6 +83,7 @@ class ChainerParts:
             "held": self._held,
             "inputs": self.inputs,
             "graphs": self._graphs,
+            "recipe": self._recipe,
             "run/cuda_seed": Value.attribute(self.seeds, "base"),
             "run/cuda_devices": Value.attribute(self.seeds, "devices"),
         }
