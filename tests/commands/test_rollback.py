@@ -406,7 +406,7 @@ def test_a_rollback_warns_of_an_edit_or_a_hook_that_it_cannot_undo(tmp_path, cap
     Run(tmp_path).at(22, rig.interrupt).managed()
     optimizer = chainer.optimizers.MomentumSGD(0.01)
     run = Run(tmp_path, {"main": optimizer})
-    run.once(24, optimizer.add_hook, chainer.optimizer_hooks.WeightDecay(0.1))
+    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))
     run.once(25, run.append, "rollback to iteration 14\n").managed()
     warned = " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
     assert "has changed main.lr to 0.01 since" in warned
