@@ -19,6 +19,10 @@ from chainer.training import Trainer
 from chainer_ext._chainer import layout, reports, stop_triggers
 from chainer_ext._chainer.shifts import ShiftScales
 from chainer_ext._chainer.snapshot_files import SnapshotFiles
+from chainer_ext._chainer.state.config import ConfigState
+from chainer_ext._chainer.state.from_start import FromStart
+from chainer_ext._chainer.state.hooks import HookState
+from chainer_ext._chainer.state.replaced_iterators import ReplacedIterators
 from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
 from chainer_ext._chainer.stop_condition import StopCondition
@@ -28,12 +32,13 @@ from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.loop import Loop, Progress, Restored
 from chainer_ext._engine.member import Member
-from chainer_ext._engine.resuming import Request
+from chainer_ext._engine.resuming import Request, nothing_to_train, refusal
 from chainer_ext._fs import scratch
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import CommArgument, Ranks, aborting_if_other_groups_wait, find_ranks
+from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._state.stateful import Notes
-from chainer_ext._store.record import INTERRUPTED, Record
+from chainer_ext._store.record import FINISHED, INTERRUPTED, Record
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore, wait_for_writer
 
 BUILD_A_NEW_TRAINER = (
@@ -82,6 +87,17 @@ class TrainerAdapter(Loop, Member):
             TrainerState(trainer, self.stop_condition) if self._is_real else StandInState(trainer)
         )
         self._shift_scales = self._state.more_parts["run/shift_scales"] = ShiftScales(trainer)
+        self._from_start: list[FromStart | ReplacedIterators] = []
+        if isinstance(state := self._state, TrainerState):
+            updater, baseline = trainer.updater, lambda: state.baseline
+            hooks = state.first_parts["run/hooks"] = HookState(updater, baseline)
+            later: dict[str, FromStart | ReplacedIterators] = {
+                "run/iterators": ReplacedIterators(updater, baseline, state.scripted_iterators),
+                "run/own_length": self.stop_condition.own_length,
+                "run/config": ConfigState(),
+            }
+            state.more_parts.update(later)
+            self._from_start = [hooks, *later.values()]
         self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
@@ -165,7 +181,7 @@ class TrainerAdapter(Loop, Member):
         return self.stop_condition.is_reached(self.engine.ranks, just_resumed, is_eventful)
 
     def ends_at(self, record: Record) -> bool:
-        length, unit = stop_triggers.length_of(self.stop_condition.trigger) or (math.inf, "")
+        length, unit = self.stop_condition.length_after_restore() or (math.inf, "")
         return length <= ((record.epoch or 0) if unit == "epoch" else record.iteration)
 
     def length(self) -> tuple[float, str] | None:
@@ -266,6 +282,7 @@ class TrainerAdapter(Loop, Member):
             notes = Notes()
             self.ranks.run_on_all(lambda: state.before_initializers(document, notes))
             self.engine.report(notes)
+            self._note_start()
             return run(*args, **kwargs)
         except _Escape as escape:
             error = escape.args[0]
@@ -280,6 +297,7 @@ class TrainerAdapter(Loop, Member):
         engine = self.engine
         if not engine.is_running:
             self.has_run = True
+            self._note_start()
             engine.join(self)
             engine.join(SnapshotFiles(engine, trainer))
             engine.begin([self.prepare() if self.prepare else None])
@@ -289,7 +307,24 @@ class TrainerAdapter(Loop, Member):
         if outcome == INTERRUPTED:
             error = engine.interrupted()
             raise _Escape(error) if self._is_in_our_run else error
+        if outcome == FINISHED and engine.restored is not None:
+            try:
+                self.ranks.run_on_all(self._refuse_old_result)
+            except SnapshotError as refused:
+                raise (_Escape(refused) if self._is_in_our_run else refused) from None
         return outcome is not None
+
+    def _refuse_old_result(self) -> None:
+        """Only now is it known that a trigger such as early stopping leaves nothing to train."""
+        restored = self.engine.restored
+        if restored is None or restored.record.reason != FINISHED:
+            return
+        if restored.changes and restored.record.iteration == self.progress().iteration:
+            raise refusal([nothing_to_train(restored.path, restored.changes)])
+
+    def _note_start(self) -> None:
+        for part in self._from_start:
+            part.start()
 
     def _leave_loop(self) -> None:
         error = sys.exc_info()[1]
