@@ -98,6 +98,8 @@ class Holder:
         self._managed = managed_attributes(obj.__class__) if is_library else frozenset()
         if self._managed and (settings := _private_settings(obj)):
             self._managed -= settings
+        if "period" in self._managed and not path.startswith("stop_trigger"):
+            self._managed -= {"period", "unit"}  # Only the run's length has a part of its own.
         self.has_attributes = kind not in _WITHOUT_ATTRIBUTES or (
             kind is Kind.ARRAY and pytorch.is_tensor(obj)
         )

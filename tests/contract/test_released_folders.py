@@ -83,3 +83,13 @@ def test_the_mirror_alone_is_enough_to_resume(copy, name):
     shutil.rmtree("result")
     assert_finishes(name, copy, 15)
     assert len(rig.responses("result")) == 3
+
+
+@pytest.mark.parametrize("name", ["manager-state", "plain-state", "hooked-state"])
+def test_a_snapshot_with_version_2_of_tracked_values_and_of_the_loop_resumes(
+    tmp_path, monkeypatch, name
+):
+    """``frozen/runs_v2`` has the newest snapshot of the same trainings, and is never written again."""
+    shutil.copytree(harness.FROZEN / "runs_v2" / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    assert_finishes(name, tmp_path, 15)

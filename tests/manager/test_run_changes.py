@@ -152,3 +152,19 @@ def test_the_scripts_new_length_replaces_the_runs(tmp_path):
         trainer = rig.trainer(tmp_path, length=length)
         rig.launch(rig.at(trainer, 5, lengthen(trainer)), until)
     assert trainer.updater.iteration == 10
+
+
+def test_an_interval_that_the_run_lengthens_comes_back(tmp_path):
+    def build(out):
+        def decay(trainer):
+            rig.optimizer(trainer).lr *= 0.9
+            interval.period += 1
+
+        trainer, interval = (
+            rig.trainer(out),
+            chainer.training.triggers.IntervalTrigger(2, "iteration"),
+        )
+        trainer.extend(decay, trigger=interval)
+        return trainer
+
+    rig.assert_exact(tmp_path, build)
