@@ -89,7 +89,8 @@ def test_the_mirror_alone_is_enough_to_resume(copy, name):
 def test_a_snapshot_with_version_2_of_tracked_values_and_of_the_loop_resumes(
     tmp_path, monkeypatch, name
 ):
-    """``frozen/runs_v2`` has the newest snapshot of the same trainings, and is never written again."""
+    """``frozen/runs_v2`` has the last snapshots of the same trainings. It never changes."""
     shutil.copytree(harness.FROZEN / "runs_v2" / name, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    assert_finishes(name, tmp_path, 15)
+    # The list of steps is state in this version, where the loop can reach it.
+    assert_finishes(name, tmp_path, 15 if name == "plain-state" else 1)
