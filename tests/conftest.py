@@ -35,6 +35,19 @@ def has_gpu():
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only the first case of each test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        first = {}
+        for item in items:
+            first.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = first.values()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CuPy and a CUDA device")

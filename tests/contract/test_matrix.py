@@ -74,16 +74,19 @@ def rolled_back(loop, kind, out):
 
 
 def cells():
-    for kind in KINDS:
+    """Every run tries all events in a trainer, and one in each other loop. The rest are long."""
+    events = signalled, killed, rolled_back
+    for row, kind in enumerate(KINDS):
         training = build(kind)
-        for name, loop in LOOPS.items():
+        for column, (name, loop) in enumerate(LOOPS.items()):
             lacks_track = training.tracked and not loop.can_track
             lacks_trainer = training.extensions and not loop.has_trainer
-            if not (lacks_track or lacks_trainer):
-                # Every Python tries each kind in a trainer, and each loop with the first kind.
-                is_quick = name == "manager" or kind == next(iter(KINDS))
-                marks = () if is_quick else pytest.mark.slow
-                yield pytest.param(name, kind, id=f"{name}-{kind}", marks=marks)
+            for event in () if lacks_track or lacks_trainer else events:
+                is_quick = name == "manager" or event is events[(row + column) % len(events)]
+                marks = () if is_quick else pytest.mark.long
+                yield pytest.param(
+                    name, kind, event, id=f"{name}-{kind}-{event.__name__}", marks=marks
+                )
 
 
 @pytest.fixture(scope="module")
@@ -95,8 +98,7 @@ def unbroken(tmp_path_factory):
     return weights
 
 
-@pytest.mark.parametrize("event", [signalled, killed, rolled_back])
-@pytest.mark.parametrize(("loop", "kind"), list(cells()))
+@pytest.mark.parametrize(("loop", "kind", "event"), list(cells()))
 def test_the_run_ends_with_the_unbroken_weights(tmp_path, unbroken, loop, kind, event):
     assert event(loop, kind, tmp_path) == unbroken(loop, kind)
 

@@ -54,9 +54,10 @@ def _ingredients(baseline: Baseline) -> Iterator[tuple[str, str]]:
     options = {at: it.obj for at, it in holders if issubclass(type(it.obj), argparse.Namespace)}
     for path, holder in holders:
         obj = holder.obj
-        if holder.kind is Kind.FUNCTION and options:
-            with_text = not path.startswith(("extension:", "trigger:"))
-            yield from _options_read(obj, options, with_text)
+        if holder.kind is Kind.FUNCTION:
+            # What an extension reads is most often about reports, and is no setting.
+            if options and not path.startswith(("extension:", "trigger:")):
+                yield from _options_read(obj, options)
         elif issubclass(type(obj), chainer.Link):
             layers = vars(obj).get("_layers", ()) if isinstance(obj, chainer.Sequential) else ()
             for value in (*holder.attributes.values(), *layers):
@@ -68,18 +69,14 @@ def _ingredients(baseline: Baseline) -> Iterator[tuple[str, str]]:
             yield "the schedules", _UNKNOWN if has_started else f"{type(obj).__name__} {values}"
 
 
-def _options_read(
-    function: Any, options: Mapping[str, Any], with_text: bool
-) -> Iterator[tuple[str, str]]:
-    """An extension's text is most often an address or a run's name, and no setting."""
+def _options_read(function: Any, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     names = set(walk.names_in(function.__code__))
     variables = set(map(id, walk.children(function).values()))
     for path, held in options.items():
         if id(held) in variables or path.rpartition(".")[2] in names:  # As in `self.args`.
             for name in names.intersection(vars(held)):
                 value = getattr(held, name)
-                is_wanted = _is_plain(value) and (with_text or not isinstance(value, str))
-                if is_wanted and not is_operational(name):
+                if _is_plain(value) and not is_operational(name):
                     yield f"the option {name}", repr(value)
 
 
