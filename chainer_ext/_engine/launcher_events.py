@@ -81,6 +81,6 @@ def warn_if_needed_and_absent() -> None:
     if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_present():
         logger.warning(
             "Open MPI kills its ranks a moment after a SIGTERM or Ctrl-C, which is too soon to "
-            "save, so that costs as much work as a crash. To lose none, launch with "
+            "save, so that costs as much work as a crash. Launch with "
             "`chainer-ext run -- mpiexec ...`, or stop the job with SIGUSR1."
         )

@@ -19,7 +19,15 @@ LIBRARIES = ("chainer", "chainermn", "chainer_ext")
 # The extensions, and the iterators' settings, have parts of their own in a snapshot.
 _SAVED_BY_OTHER_PARTS = frozenset({"period", "unit", "batch_size", "seed", "hyperparam"})
 _ALSO_MANAGED = {
-    "Trainer": ("updater", "stop_trigger", "out", "reporter", "run", "_chainer_ext_adapter"),
+    "Trainer": (
+        "updater",
+        "stop_trigger",
+        "out",
+        "reporter",
+        "observation",
+        "run",
+        "_chainer_ext_adapter",
+    ),
     "Parameter": ("initializer", "update_rule"),
 }
 # A shift that is given none takes its starting value from the optimizer, again at each launch.
