@@ -18,6 +18,7 @@ from typing import (
 )
 
 from chainer_ext._compat import require_chainer
+from chainer_ext._engine.result_files import note_saved
 from chainer_ext._fs.files import local_path
 from chainer_ext._log import logger
 from chainer_ext._npz import background as writer_thread
@@ -64,7 +65,7 @@ def save_npz(
     from chainer_ext._chainer import saving
 
     if isinstance(file, (str, os.PathLike)):
-        local_path(file)  # Refuses a URL.
+        note_saved(local_path(file))  # A URL is refused.
     arrays = saving.as_arrays(
         _checked(obj) if isinstance(obj, Mapping) else saving.collect(_checked(obj))
     )

@@ -17,8 +17,8 @@ from typing import Any, Callable, ContextManager, Mapping
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout, reports, stop_triggers
+from chainer_ext._chainer.saved_files import SnapshotExtensions
 from chainer_ext._chainer.shifts import ShiftScales
-from chainer_ext._chainer.snapshot_files import SnapshotFiles
 from chainer_ext._chainer.state.config import ConfigState
 from chainer_ext._chainer.state.from_start import FromStart
 from chainer_ext._chainer.state.hooks import HookState
@@ -206,6 +206,10 @@ class TrainerAdapter(Loop, Member):
     def directories(self) -> list[str]:
         return [self.trainer.out]
 
+    def result_folder(self) -> str | None:
+        # Under `--attach`, a trainer's extensions may write to a folder above its own.
+        return str(getattr(self.trainer, "_chainer_ext_extensions_out", self.trainer.out))
+
     def snapshot(self, reason: str) -> str:
         options = SaveOptions(f"snapshot_iter_{self.progress().iteration}")
         return self.engine.save(Save(SnapshotStore(self.trainer.out), options, reason))
@@ -299,7 +303,7 @@ class TrainerAdapter(Loop, Member):
             self.has_run = True
             self._note_start()
             engine.join(self)
-            engine.join(SnapshotFiles(engine, trainer))
+            engine.join(SnapshotExtensions(trainer))
             engine.begin([self.prepare() if self.prepare else None])
         outcome = engine.step()
         if engine.seeds_cuda and outcome is None:

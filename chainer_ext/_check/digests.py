@@ -34,7 +34,7 @@ def of_loop(loop: Loop) -> tuple[dict[str, dict[str, str]], list[str]]:
         else {}
     )
     metrics = document.pop("observation") if "observation" in document else loop.metrics()
-    is_weight = loop.state.weight_keys()
+    is_weight = loop.state.weight_keys(arrays)
     return {
         "weights": {key: of(array) for key, array in arrays.items() if is_weight(key)},
         "metrics": {str(name): of(value) for name, value in metrics.items()},

@@ -48,11 +48,13 @@ def redirect(overlay: Overlay) -> None:
             if id(value) in calls:
                 setattr(owner, name, calls[id(value)])
 
-    def wrap_connect(module: Any) -> None:
-        module.connect = _Call(overlay, module.connect, _connect)
-
-    after_import("sqlite3", wrap_connect)
+    for module, (name, replacement) in _IN_LIBRARIES.items():
+        after_import(module, functools.partial(_replace, overlay, name, replacement))
     sys.addaudithook(functools.partial(_refuse_other_writes, overlay))
+
+
+def _replace(overlay: Overlay, name: str, replacement: Function, module: Any) -> None:
+    setattr(module, name, _Call(overlay, getattr(module, name), replacement))
 
 
 class _Call:
@@ -204,6 +206,30 @@ def _connect(overlay: Overlay, call: Function, database: Any, *args: Any, **kw: 
     if database != ":memory:" and not kw.get("uri"):
         database = _to_write(overlay, database, None)
     return call(database, *args, **kw)
+
+
+def _save_tensors(overlay: Overlay, call: Function, obj: Any, f: Any, *args: Any, **kw: Any) -> Any:
+    return call(obj, _to_write(overlay, f, None, keeps_content=False), *args, **kw)
+
+
+def _save_image(overlay: Overlay, call: Function, filename: Any, *args: Any, **kw: Any) -> Any:
+    return call(_to_write(overlay, filename, None, keeps_content=False), *args, **kw)
+
+
+def _open_hdf5(
+    overlay: Overlay, call: Function, name: Any, mode: Any, *args: Any, **kw: Any
+) -> Any:
+    found = _to_read(overlay, name, None) if mode == "r" else _to_write(overlay, name, None)
+    return call(os.fsencode(found) if isinstance(name, bytes) else found, mode, *args, **kw)
+
+
+# By module, the functions that pass a path on to C code.
+_IN_LIBRARIES: dict[str, tuple[str, Function]] = {
+    "sqlite3": ("connect", _connect),
+    "torch.serialization": ("save", _save_tensors),
+    "cv2": ("imwrite", _save_image),
+    "h5py._hl.files": ("make_fid", _open_hdf5),
+}
 
 
 def _refuse_other_writes(overlay: Overlay, event: str, args: tuple[Any, ...]) -> None:

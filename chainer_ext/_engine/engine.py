@@ -27,6 +27,7 @@ from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.interrupter import Interrupter
 from chainer_ext._engine.loop import Loop, LoopState, Restored
 from chainer_ext._engine.member import Member
+from chainer_ext._engine.result_files import FilesBesideScript, SavedFiles
 from chainer_ext._engine.resuming import Request
 from chainer_ext._engine.signals import SignalWatch, hide_traceback
 from chainer_ext._engine.uploads import Uploads
@@ -55,8 +56,6 @@ from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 _SNAPSHOT_BYTES_PER_WEIGHT_BYTE = 3
 # In the last place of the ranks' agreement. It outranks 1, which says that the loop may finish.
 _HAS_GRAPH = 2
-# The folders of this script's trainings that had ended in an earlier launch, and have gone on.
-_continued: set[str] = set()
 
 
 class Engine:
@@ -190,6 +189,9 @@ class Engine:
         self.began_at = loop.progress().iteration
         if self._interrupter is not None:
             self.join(self._interrupter)
+        if (folder := loop.result_folder()) is not None:
+            self.join(SavedFiles(self, folder))
+            self.join(FilesBesideScript(self, folder))
         ranks.require_same([type(member).__name__ for member in self._members])
         saving = [member.state for member in self._members if isinstance(member, Checkpointer)]
         self._states = list(dict.fromkeys([loop.state, *saving]))
@@ -247,7 +249,8 @@ class Engine:
         # The other ranks wait, as a launcher may kill the job once one of them has exited.
         self.ranks.run_on_all(lambda: self.uploads.finish(outcome))
         self.outcome = outcome
-        self._note_continuation()
+        if self.request is not None and outcome != INTERRUPTED:
+            self.loop.state.note_result()
         script_end.note_interruption(False)
         if self.is_open:
             self._announce(outcome, [path for path in paths if path is not None])
@@ -350,12 +353,13 @@ class Engine:
                 with contextlib.suppress(OSError):
                     results.delete_unnamed(folder)
 
+        arrays = self.ranks.run_on_all(lambda: stateful.capture(state.parts()))
         snapshots.save(
             self.ranks,
             save.store,
-            lambda: stateful.capture(state.parts()),
+            arrays,
             record._replace(notes={**record.notes, results.NOTE: kept, **save.notes}),
-            save.options._replace(on_saved=on_saved, is_weight=state.weight_keys()),
+            save.options._replace(on_saved=on_saved, is_weight=state.weight_keys(set(arrays))),
         )
         return path
 
@@ -528,21 +532,6 @@ class Engine:
     def _start_uploads(self) -> None:
         if self.ranks.rank == 0:
             self.uploads.start(self.checkpointers, self.restored.path if self.restored else None)
-
-    def _note_continuation(self) -> None:
-        """Warn if this training was made from an earlier one, which has changed since."""
-        if self.restored is None:
-            return
-        folder, record = os.path.dirname(os.path.abspath(self.restored.path)), self.restored.record
-        if record.reason == STOPPED and self.loop.progress().iteration > record.iteration:
-            _continued.add(folder)
-        elif others := _continued - {folder}:
-            self.warn(
-                "The stopped training in %s has gone on since the one in %s began. If the second "
-                "starts from the first one's result, give it another folder.",
-                *(min(others), folder),
-            )
-            _continued.clear()
 
     def _cause(self) -> str:
         return "the time limit" if self.interruption == "time limit" else str(self.interruption)

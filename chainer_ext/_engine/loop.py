@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Protocol
+from typing import Any, Callable, Container, Mapping, NamedTuple, Protocol
 
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
@@ -78,11 +78,14 @@ class LoopState(Protocol):
     def reseed(self, progress: Callable[[], Progress]) -> None:
         """Called after each safe point, to seed the CUDA devices for the next step."""
 
+    def note_result(self) -> None:
+        """Called when the run has finished or stopped, as a later one may start from it."""
+
     def close(self) -> None:
         """Called when the loop is left."""
 
-    def weight_keys(self) -> Callable[[str], bool]:
-        """Return a test for the keys of the weights. The writer thread will call it."""
+    def weight_keys(self, own_keys: Container[str]) -> Callable[[str], bool]:
+        """Return a test for the keys of any rank's weights, given all keys of this rank."""
 
     def weight_bytes(self) -> int:
         """Return the size of the weights."""
@@ -167,6 +170,10 @@ class Loop(Protocol):
 
     def directories(self) -> list[str]:
         """Return the folders that `snapshot` saves to."""
+
+    def result_folder(self) -> str | None:
+        """Return the folder that the script saves its own files in."""
+        return self.directories()[0]
 
     def snapshot(self, reason: str) -> str:
         """Save under a name with the iteration in it, and return the path once it is durable."""

@@ -115,6 +115,11 @@ def other_data(path: str, loading: Loading) -> list[str]:
 
 def _objections(path: str, record: Record, loop: Loop, loading: Loading) -> list[str]:
     objections = other_data(path, loading)
+    if loading.has_other_origin:
+        objections.append(
+            f"The training in {path} began with the weights of an earlier training in this script, "
+            "which has gone on since, and now ends with other weights."
+        )
     if None not in (record.tag, loop.tag) and record.tag != loop.tag:
         objections.append(f"{path} was saved under the tag {record.tag!r}, not {loop.tag!r}.")
     if loop.ends_at(record) and (changes := _changes(loading)):

@@ -61,12 +61,11 @@ def _warn_of_other_folder(own: str, rank: int, theirs: str) -> None:
 def save(
     ranks: Ranks,
     store: SnapshotStore,
-    capture: Callable[[], tree.Arrays],
+    arrays: tree.Arrays,
     record: Record,
     options: SaveOptions,
 ) -> None:
-    """Write what ``capture`` returns on each rank into one file."""
-    arrays = ranks.run_on_all(capture)
+    """Write each rank's arrays into one file."""
     sized = record._replace(world_size=ranks.size)
     write = functools.partial(store.save, record=sized, options=options)
     gathering.write_on_root(ranks, arrays, options.is_weight, write)

@@ -25,6 +25,7 @@ from chainer_ext._store.record import PREFIX
 
 _FEW = 100
 _BULK = 1000  # The items of a longer container of plain data are not noted one by one.
+_SETTING_BYTES = 64 << 10
 _LONGEST_PATH = 400  # Else the paths into a linked list would take quadratic space.
 _SAVE_NOTHING = ("Extension.serialize", "Iterator.serialize")  # Those of Chainer's base classes.
 _CONNECTIONS = (io.IOBase, type(threading.Lock()), type(threading.RLock()), weakref.ref)
@@ -216,7 +217,8 @@ class Baseline:
             return kind
         if kind is Kind.ARRAY:
             is_read_only = isinstance(obj, numpy.ndarray) and not obj.flags.writeable
-            is_constant = is_read_only or isinstance(obj, numpy.memmap) or role is Role.DATA
+            is_examples = role is Role.DATA and (id(obj) in self._data or not is_setting(obj))
+            is_constant = is_read_only or isinstance(obj, numpy.memmap) or is_examples
             return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
             is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
@@ -333,6 +335,16 @@ def _is_dataset(obj: Any) -> bool:
     kind = type(obj)
     is_chainers = str(kind.__module__).startswith("chainer.datasets")
     return is_chainers or hasattr(kind, "get_example") or walk.is_a(obj, "torch", "Dataset")
+
+
+def is_setting(value: Any) -> bool:
+    """Say whether a dataset's array is small and filled, as weights for the classes are.
+
+    One of zeros or NaN may be an empty cache, or say what a cache has loaded.
+    """
+    if type(value) is not numpy.ndarray or value.nbytes > _SETTING_BYTES:
+        return False
+    return value.dtype.kind in "fiu" and bool((value > 0).any())
 
 
 def is_random(obj: Any) -> bool:

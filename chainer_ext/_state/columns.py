@@ -21,6 +21,7 @@ SMALL_BYTES = 1 << 16  # A larger array is a member of its own.
 
 _WIDEST = 32  # The most fields that a row is split into.
 _DEEPEST = 8
+_AT_ONCE = 1 << 14  # Values. NumPy's temporary memory for all would be several times theirs.
 _NUMBERS = {bool: "?", int: "<i8", float: "<f8"}
 
 
@@ -89,7 +90,7 @@ class ColumnEncoder(tree.Encoder):
         new, numbers = self._number(values)
         content: Any
         if kind is numpy.ndarray:
-            content = self.add(numpy.array(new, values[0].dtype), key)
+            content = self.add(_stack(new, values[0]), key)
         elif kind is list:
             content = self._rows(new, key, depth)
         else:
@@ -127,21 +128,24 @@ class ColumnEncoder(tree.Encoder):
 
     def _number(self, values: list[Any]) -> tuple[list[Any], numpy.ndarray | None]:
         """Return the values that are new, and each value's number unless all are new."""
-        ids, first, inverse = numpy.unique(numpy.fromiter(map(id, values), "<i8"), True, True)
-        numbers = numpy.full(len(ids), -1)
+        ids = numpy.fromiter(map(id, values), "<i8", len(values))
         singles = numpy.fromiter(self.numbers, "<i8"), numpy.fromiter(self.numbers.values(), "<i8")
-        for known, theirs in [singles, *self._tables]:
-            at = ids.searchsorted(known).clip(max=len(ids) - 1)
-            is_here = ids[at] == known
-            numbers[at[is_here]] = theirs[is_here]
+        order = singles[0].argsort()
+        numbers = _look_up(ids, [(singles[0][order], singles[1][order]), *self._tables])
+        unknown = numpy.flatnonzero(numbers < 0)
+        new_ids, first = numpy.unique(ids[unknown], return_index=True)
         is_new = numpy.zeros(len(values), bool)
-        is_new[first[numbers < 0]] = True
-        new = list(itertools.compress(values, is_new.tobytes()))
-        numbers[inverse[is_new]] = numpy.arange(self.count, self.count + len(new))
-        self.count += len(new)
-        self._tables.append((ids, numbers))
-        self._alive.append(new)
-        return new, None if len(new) == len(values) else numbers[inverse]
+        is_new[unknown[first]] = True
+        numbers[is_new] = numpy.arange(self.count, self.count + len(new_ids))
+        self.count += len(new_ids)
+        if len(new_ids):
+            self._tables.append((new_ids, numbers[unknown[first]]))
+        if len(new_ids) == len(values):
+            self._alive.append(values)
+            return values, None
+        numbers[unknown] = _look_up(ids[unknown], self._tables[-1:])
+        self._alive.append(new := list(itertools.compress(values, is_new.tobytes())))
+        return new, numbers
 
 
 class ColumnDecoder(tree.Decoder):
@@ -212,3 +216,23 @@ class ColumnDecoder(tree.Decoder):
 
 def _for_each(function: Callable[..., object], *arguments: Iterable[Any]) -> None:
     collections.deque(map(function, *arguments), maxlen=0)
+
+
+def _stack(arrays: list[Any], like: numpy.ndarray) -> numpy.ndarray:
+    stacked = numpy.empty((len(arrays), *like.shape), like.dtype)
+    for start in range(0, len(arrays), _AT_ONCE):
+        stacked[start : start + _AT_ONCE] = numpy.array(
+            arrays[start : start + _AT_ONCE], like.dtype
+        )
+    return stacked
+
+
+def _look_up(ids: numpy.ndarray, tables: list[Any]) -> numpy.ndarray:
+    """Return the number of each id, or -1. A table has sorted ids, and their numbers."""
+    numbers = numpy.full(len(ids), -1)
+    for known, theirs in tables:
+        for start in range(0, len(ids) if len(known) else 0, _AT_ONCE):
+            part = slice(start, start + _AT_ONCE)
+            at = known.searchsorted(ids[part]).clip(max=len(known) - 1)
+            numpy.copyto(numbers[part], theirs[at], where=known[at] == ids[part])
+    return numbers

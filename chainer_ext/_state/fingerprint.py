@@ -43,7 +43,7 @@ def of_dataset(dataset: Any) -> dict[str, str]:
     for path, column in columns(dataset).items():
         with contextlib.suppress(Exception):
             step = max(1, len(column) // _SAMPLE)
-            sample = [_example(column[index], 3) for index in range(0, len(column), step)]
+            sample = [of_example(column[index]) for index in range(0, len(column), step)]
             if len(set(sample)) > 1 and _GAP not in sample:
                 if tree.is_plain_array(column) and column.nbytes <= _WHOLE_BYTES:
                     sample.append(digest(column))
@@ -121,7 +121,8 @@ def _length(obj: Any) -> int:
         return -1
 
 
-def _example(value: Any, depth: int) -> bytes:
+def of_example(value: Any, depth: int = 3) -> bytes:
+    """Return a few bytes that tell one example from another."""
     if isinstance(value, (str, os.PathLike)):
         # The same files may be mounted or copied elsewhere in each launch.
         text = os.fspath(value)
@@ -132,5 +133,5 @@ def _example(value: Any, depth: int) -> bytes:
         return digest(value if is_array(value) else numpy.asarray(value))
     if depth and isinstance(value, (list, tuple, dict)):
         items = list(value.values()) if isinstance(value, dict) else value
-        return b",".join(_example(item, depth - 1) for item in items[:_SAMPLE])
+        return b",".join(of_example(item, depth - 1) for item in items[:_SAMPLE])
     return b"?"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import json
 import queue
 import time
@@ -58,9 +59,10 @@ class FirstValues:
         """Call this after the baseline has grown."""
         holders, paths = list(self.baseline.holders.values()), self.paths()
         for holder in holders[self._noted :]:
-            if holder.role is Role.OWN and holder.is_data:
+            if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
-                self.settings[holder.path] = int(frozen.digest[:4], 16)
+                if holder.role is Role.OWN:
+                    self.settings[holder.path] = int(frozen.digest[:4], 16)
             elif holder.role is Role.OWN and holder.is_foreign:
                 self._helpers[holder.path] = _digests_of_helper(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:
@@ -82,9 +84,9 @@ class FirstValues:
         for name, param in self.parameters().items():
             holder = self.baseline.by_id.get(id(param))
             if holder is None or holder.kind is Kind.EXTRAS:
-                paths[id(param)] = json.dumps([name])
-            if param.array is not None and id(param.array) not in self.baseline.by_id:
-                paths[id(param.array)] = json.dumps([name, param.shape])
+                paths[id(param)] = _path_of_parameter(name)
+            if (values := param.array) is not None and id(values) not in self.baseline.by_id:
+                paths[id(values)] = _path_of_parameter(name, values.shape)
         return paths
 
     def _freeze(self, holder: Holder, paths: Mapping[int, str], keep: bool = False) -> Frozen:
@@ -101,6 +103,11 @@ class FirstValues:
         return Frozen(hashed.hexdigest(), outline, arrays)
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def _path_of_parameter(*name_and_shape: object) -> str:
+    return json.dumps(name_and_shape)
+
+
 def encode_data(holder: Holder, encoder: StateEncoder) -> Any:
     """Return the outline of an array's or a long container's contents, and not a reference."""
     if holder.kind is Kind.ARRAY:
@@ -109,18 +116,17 @@ def encode_data(holder: Holder, encoder: StateEncoder) -> Any:
 
 
 def _digests_of_helper(obj: Any) -> list[Any]:
-    """Hash an odd kind of array, or the public arrays of a library's object, such as a scaler.
+    """Hash an odd kind of array, or the public arrays and numbers of a library's object.
 
-    A progress bar or a log writer has none, so what changes in it is never named. A queue
-    is named and not saved, as a thread may be waiting on it.
+    A queue is named and not saved, as a thread may be waiting on it.
     """
     if isinstance(obj, (queue.Queue, queue.SimpleQueue)):
         items = list(getattr(obj, "queue", ()))
         return [obj.qsize(), *(repr(it) if type(it) in walk.ATOMS else id(it) for it in items)]
     if type(obj).__name__ == "_lru_cache_wrapper":
-        return [obj.cache_info().misses] if _draws(obj.__wrapped__) else []
+        return [obj.cache_info().misses] if generators.may_draw(obj.__wrapped__) else []
     public = [it for name, it in walk.attributes(obj).items() if not str(name).startswith("_")]
-    digests: list[Any] = []
+    digests: list[Any] = [repr(it) for it in public if _is_number(it) and not _is_a_time(it)]
     for value in (obj, *public):
         if isinstance(value, (numpy.ndarray, array.array)):
             flat = numpy.asarray(value).flat
@@ -130,13 +136,6 @@ def _digests_of_helper(obj: Any) -> list[Any]:
             else:
                 digests.append(digest(sample))
     return digests
-
-
-def _draws(function: Any) -> bool:
-    """Say whether a function names a generator, so that its cache cannot be filled again."""
-    names = set(walk.names_in(function.__code__)) if hasattr(function, "__code__") else set()
-    held = (getattr(it, "__self__", it) for it in walk.children(function).values())
-    return "random" in names or any(map(generators.is_generator, held))
 
 
 def _settings_of(holder: Holder) -> dict[str, int]:
@@ -149,9 +148,12 @@ def _settings_of(holder: Holder) -> dict[str, int]:
     return {
         holder.path_of(name): _short_hash(value)
         for name, value in values.items()
-        if isinstance(value, (int, float, numpy.integer, numpy.floating)) and isinstance(name, str)
-        if not _is_a_time(value)
+        if _is_number(value) and isinstance(name, str) and not _is_a_time(value)
     }
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, numpy.integer, numpy.floating))
 
 
 def _short_hash(value: Any) -> int:

@@ -107,6 +107,16 @@ def held_by(obj: object) -> list[Any]:
     return list(filter(has_own_state, found.values()))
 
 
+def may_draw(obj: object) -> bool:
+    """Say whether an object can reach a generator, or code that names a module ``random``."""
+
+    def is_random(it: Any) -> bool:
+        is_function = type(it) is types.FunctionType and not walk.is_known(it.__module__)
+        return is_generator(it) or (is_function and "random" in walk.names_in(it.__code__))
+
+    return any(walk.find([obj], "", is_random, {}))
+
+
 def is_generator(obj: object) -> bool:
     return issubclass(type(obj), KINDS) or pytorch.is_a(obj, "Generator")
 

@@ -112,6 +112,10 @@ class Holder:
             kind is Kind.ARRAY and pytorch.is_tensor(obj)
         )
         self.items, self.attributes = self.read()
+        is_link = kind is Kind.SERIALIZABLE and walk.is_a(obj, "chainer", "Link")
+        # Most holders are links or parameters that gain nothing, and each save asks them all.
+        self._has_only_a_dict = (is_link or kind is Kind.EXTRAS) and not walk.slots(obj.__class__)
+        self._first_names = list(vars(obj)) if self._has_only_a_dict else []
 
     @property
     def is_data(self) -> bool:
@@ -149,9 +153,6 @@ class Holder:
         obj, kind = self.obj, self.kind
         if not self.has_attributes:
             return None, {}
-        is_bare = kind is Kind.EXTRAS and self._managed.issuperset(vars(obj))
-        if is_bare and not hasattr(obj, "__slots__"):  # For speed, as most parameters are.
-            return None, {}
         if kind is Kind.FUNCTION:
             return None, {**_variables_of(obj), **vars(obj)}
         if kind is Kind.CLASS:
@@ -175,6 +176,8 @@ class Holder:
 
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
         """Compare with what `read` once returned, by default for the baseline."""
+        if since is None and self._is_untouched():
+            return Change(None, {}, [])
         old_items, old = since or (self.items, self.attributes)
         always = set() if since else self.always
         items, attributes = self.read()
@@ -229,6 +232,15 @@ class Holder:
         if holder.kind is Kind.SEQUENCE and isinstance(key, int):
             return holder.obj[key] if key < len(holder.obj) else None
         return holder.read()[1].get(key)
+
+    def _is_untouched(self) -> bool:
+        if self.always or not self._has_only_a_dict:
+            return False
+        now = vars(self.obj)
+        values = map(now.__getitem__, self.attributes)
+        return list(now) == self._first_names and all(
+            map(operator.is_, values, self.attributes.values())
+        )
 
     def _items(self) -> Any:
         return dict(self.obj.items()) if self.kind is Kind.MAPPING else tree.items_of(self.obj)

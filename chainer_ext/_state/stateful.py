@@ -52,6 +52,7 @@ class Loading(Notes):
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
         other_data: Set in ``check``, like the rest: the iterators whose examples differ.
+        has_other_origin: Whether an earlier training now gives this one other first weights.
         hyperparams: The hyperparameters and batch sizes that the script has changed.
         edited: The other values that it has changed.
         arguments: The options of its command line that differ.
@@ -67,6 +68,7 @@ class Loading(Notes):
         self.predates_launch = self.is_undo = False
         self.undo = contextlib.ExitStack()
         self.other_data: list[str] = []
+        self.has_other_origin = False
         self.hyperparams: list[str] = []
         self.edited: list[str] = []
         self.arguments: list[str] = []

@@ -128,7 +128,7 @@ def is_record(kind: Any) -> bool:
     """Say whether a class is the script's own, and keeps all its state in ``__dict__``."""
     return (
         kind.__new__ is object.__new__
-        and not _slots(kind)
+        and not slots(kind)
         and bool(kind.__dictoffset__)
         and all(is_own(base.__module__) for base in kind.__mro__[:-1])
     )
@@ -174,16 +174,18 @@ def attributes(obj: Any) -> dict[Any, Any]:
     """Return the attributes of an instance, those in slots too, without running its code."""
     held = {}
     kind: Any = type(obj)
-    with contextlib.suppress(AttributeError):
-        held.update(object.__getattribute__(obj, "__dict__"))
-    for slot in _slots(kind):
+    if kind.__dictoffset__:
+        with contextlib.suppress(AttributeError):
+            held.update(object.__getattribute__(obj, "__dict__"))
+    for slot in slots(kind):
         with contextlib.suppress(AttributeError):  # It has no value yet.
             held[slot.__name__] = slot.__get__(obj)
     return pytorch.attributes(obj, held) if "torch" in sys.modules else held
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[Any]:
+def slots(kind: type) -> list[Any]:
+    """Return the descriptors of the slots that a class and its bases declare."""
     return [
         member
         for base in kind.__mro__
@@ -260,9 +262,15 @@ def package_of(kind: Any) -> str:
 
 def is_a(obj: object, package: str, *names: str) -> bool:
     """Test for a package's classes, or for any of them, without importing the package."""
+    kind: Any = type(obj)
+    return _inherits(kind, package, names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _inherits(kind: type, package: str, names: tuple[str, ...]) -> bool:
     return any(
         package_of(base) == package and (not names or base.__name__ in names)
-        for base in type(obj).__mro__
+        for base in kind.__mro__
     )
 
 

@@ -15,7 +15,7 @@ import struct
 from typing import Mapping, NamedTuple
 
 import numpy
-import xxhash
+from isal import isal_zlib
 
 from chainer_ext._npz import cuda
 from chainer_ext._npz.slicing import Array
@@ -155,9 +155,7 @@ def read(buffer_descriptor: int, index_descriptor: int) -> HeldState | None:
 
 
 def _checksum(buffer: memoryview, index: mmap.mmap) -> int:
-    digest = xxhash.xxh3_64(buffer)
-    digest.update(memoryview(index)[_HEADER.size :])
-    return digest.intdigest()
+    return isal_zlib.crc32(memoryview(index)[_HEADER.size :], isal_zlib.crc32(buffer))
 
 
 def _holds_objects(array: numpy.ndarray) -> bool:

@@ -39,6 +39,8 @@ def keep(run_folder: str, results: ResultFiles) -> dict[str, str]:
         with contextlib.suppress(OSError):  # The script may have deleted it.
             if (id := _id_of(path)) not in kept:
                 files.link(path, os.path.join(run_folder, FOLDER, id))
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())  # Chainer does not.
                 atomic.sync_folder(os.path.join(run_folder, FOLDER))
             ids[name] = id
     return ids
@@ -64,7 +66,7 @@ def put_back(snapshot: str, saved: Mapping[str, str], results: ResultFiles, is_b
         if name not in saved:
             if is_back and name in present:
                 _take_out(path, name, run_folder)
-        elif not os.path.isfile(kept):
+        elif not os.path.isfile(kept) or _id_of(kept) != saved[name]:
             logger.warning("%s cannot be put back as it was in %s.", path, snapshot)
         elif name in present or is_back or not unchanged:
             _take_out(path, name, run_folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
+import os
 import time
 from typing import Any, Iterator, Mapping
 
@@ -159,6 +160,10 @@ class Driver(Loop):
 
     def directories(self) -> list[str]:
         return [checkpointer.store.directory for checkpointer in self.engine.checkpointers]
+
+    def result_folder(self) -> str | None:
+        root = getattr(self.subject, "root", None)
+        return os.fspath(root) if root and isinstance(root, (str, os.PathLike)) else None
 
     def snapshot(self, reason: str) -> str:
         paths = [checkpointer.save(reason) for checkpointer in self.engine.checkpointers]

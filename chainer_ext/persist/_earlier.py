@@ -95,7 +95,7 @@ class EarlierRuns:
             _documents.write_note(self._marker, finished_at=note.get("finished_at"), run=number)
         elif not (checkpoints or os.path.isdir(archived) or any(map(_is_irreplaceable, own))):
             for path in own:
-                os.remove(path)
+                files.remove(path)
             return None
         # They stay too, as a script may have stored them just now, for the new run.
         for path in self._own_values():

@@ -65,7 +65,7 @@ class Ranking:
         self._board.add(standing)
         for lower in range(len(self._board.standings) - 1, rank, -1):
             self._also_name(self._slots[lower - 1], self._slots[lower])
-        os.replace(arriving, self._slots[rank])
+        files.move(arriving, self._slots[rank])
         atomic.sync_folder(self._folder)
 
     def _also_name(self, path: str, other: str) -> None:
@@ -76,9 +76,9 @@ class Ranking:
         except FileNotFoundError:
             files.remove(other)  # The user has taken that checkpoint away.
         except OSError:
-            os.replace(path, other)
+            files.move(path, other)
         else:
-            os.replace(link, other)
+            files.move(link, other)
 
     def _rewind(self, start: int) -> None:
         """Delete files from after ``start`` and duplicates left by a crash. Renumber the rest."""
@@ -97,7 +97,7 @@ class Ranking:
         # The files are in order already, so each moves up into a name that is free.
         for standing, slot in zip(self._board.standings, self._slots):
             if kept[standing] != slot:
-                os.replace(kept[standing], slot)
+                files.move(kept[standing], slot)
         self.watch.settled = bool(self._board.standings)
 
     def _files(self) -> list[tuple[str, Record]]:

@@ -151,7 +151,7 @@ class Snapshotter:
             snapshots.save(
                 Ranks(),
                 series.store,
-                lambda: arrays,
+                arrays,
                 Record("params", itr, reason=f"itr {itr}", notes={"itr": itr, "metrics": scores}),
                 options._replace(
                     in_background=self._background, is_weight=self._is_weight(params, arrays)

@@ -262,3 +262,12 @@ for iterator in [create_synchronized_iterator(inner, comm) for inner in (seeded,
     assert sorted(seen[7:14]) == list(data) and seen[:7] != seen[7:14]
 """
     harness.start_script(tmp_path, source, 2).wait(0)
+
+
+@both_kinds
+def test_workers_follow_a_small_array_that_changes_in_place(kind):
+    gains = numpy.ones(2)
+    iterator = adopted(kind, chainer.datasets.TransformDataset(range(9), lambda _: gains.sum()), 2)
+    assert [next(iterator), next(iterator)] == [[2, 2], [2, 2]]
+    gains[1] = 5
+    assert take(iterator, 1) == [[6, 6]]

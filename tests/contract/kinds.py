@@ -562,3 +562,38 @@ def backpropagation_through_time(training):
             memory.h.unchain_backward()
 
     training.update = update
+
+
+class Scaled(chainer.dataset.DatasetMixin):
+    def __init__(self, data):
+        self.data, self.gains = data, numpy.ones(4, numpy.float32)
+
+    def __len__(self):
+        return len(self.data)
+
+    def get_example(self, index):
+        return (self.data[index][0] * self.gains,)
+
+
+@kind
+def small_array_in_a_dataset(training):
+    data = Scaled(training.data)
+    training.use(data)
+
+    def anneal(step):
+        if step % 4 == 0:
+            data.gains[step % 3] *= 0.5
+
+    training.actions.append(anneal)
+
+
+@kind
+def threads_whose_dataset_draws_for_one_example(training):
+    rare = training.data[3][0].tobytes()
+
+    def transform(example):
+        is_rare = example[0].tobytes() == rare
+        return (example[0] * numpy.float32(numpy.random.rand() if is_rare else 1),)
+
+    training.data = chainer.datasets.TransformDataset(training.data, transform)
+    training.batches = chainer.iterators.MultithreadIterator(training.data, 2, shuffle=False)

@@ -11,6 +11,7 @@ from chainer.training import extensions, triggers
 import chainer_ext
 import harness
 import rig
+from chainer_ext._state import origin
 
 ON_NAN = ["rollback", "set lr*=0.5"]
 
@@ -114,13 +115,43 @@ def test_the_best_models_are_those_of_the_history_that_remains(tmp_path, mishap)
     assert best_of(out)[0] == 3
 
 
-def test_a_rollback_names_a_model_that_the_script_has_written_by_itself(tmp_path, caplog):
-    trainer = with_best_models(tmp_path)
-    rig.at(
-        trainer,
-        8,
-        lambda: chainer.serializers.save_npz(tmp_path / "own.npz", rig.model_of(trainer)),
-    )
+def saving_by_itself(out, path, save):
+    """Return a trainer that saves its model at iterations 3 and 8, unless its rate is the first."""
+    trainer = steered(out)
+    model, optimizer = rig.model_of(trainer), rig.optimizer(trainer)
+
+    def keep_best(trainer):
+        if trainer.updater.iteration == (3 if optimizer.lr == 0.1 else 8):
+            save(str(path), model)
+
+    trainer.extend(keep_best)
+    return trainer
+
+
+@pytest.mark.parametrize("save", [chainer.serializers.save_npz, chainer_ext.save_npz])
+@pytest.mark.parametrize("name", ["result/best.model", "best.npz"])
+def test_a_model_that_the_script_saves_goes_back_too(tmp_path, monkeypatch, save, name):
+    monkeypatch.chdir(tmp_path)
+    rig.send("result", "set lr=0.2 at iteration 7")
+    rig.launch(saving_by_itself("result", name, save), until=10, trigger=(2, "iteration"))
+    rig.send("result", "rollback to iteration 6")
+    rig.launch(saving_by_itself("result", name, save))
+    best = rig.model()
+    chainer.serializers.load_npz(name, best)
+    assert rig.weights(best) == rig.weights(rig.launch(rig.trainer("three", length=3)))
+
+
+def test_a_run_that_starts_from_anothers_snapshot_leaves_its_models_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rig.send("first", "snapshot at iteration 5", "set lr=0.2 at iteration 7")
+    rig.launch(saving_by_itself("first", "best.npz", chainer.serializers.save_npz))
+    best = (tmp_path / "best.npz").read_bytes()
+    rig.launch(steered("second"), prepare=lambda manager: manager.resume("first/snapshot_iter_5"))
+    assert (tmp_path / "best.npz").read_bytes() == best
+
+
+def test_a_rollback_names_an_npz_file_that_it_cannot_take_back(tmp_path, caplog):
+    trainer = rig.at(steered(tmp_path), 8, lambda: numpy.savez(tmp_path / "own.npz"))
     rig.send(tmp_path, "rollback to iteration 1 at iteration 10")
     rig.launch(trainer)
     (warning,) = (line for line in rig.warnings(caplog) if "does not go back" in line)
@@ -214,7 +245,27 @@ def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
         process = harness.start_script(tmp_path, TWO_TRAININGS)
         process.wait(status)
         assert f"first ended at {end}\n" in process.output
-        assert ("has gone on since" in process.output) == (end == 16)
+
+
+def two_stages(folder, first_length, is_inherited, **flags):
+    first = rig.launch(rig.trainer(folder / "first", length=first_length))
+    second = rig.trainer(folder / "second")
+    if is_inherited:
+        rig.model_of(second).copyparams(rig.model_of(first))
+    return rig.weights(rig.launch(second, prepare=lambda manager: manager.resume(**flags)))
+
+
+def test_a_stage_is_refused_if_the_one_that_it_began_from_has_gone_on(tmp_path, monkeypatch):
+    def launch(*arguments, **flags):
+        monkeypatch.setattr(origin, "_results", set())  # As in a new process.
+        return two_stages(*arguments, **flags)
+
+    result = launch(tmp_path / "stages", 6, True)
+    assert launch(tmp_path / "stages", 6, True) == result
+    with pytest.raises(chainer_ext.SnapshotError, match="earlier training in this script"):
+        launch(tmp_path / "stages", 9, True)
+    assert launch(tmp_path / "stages", 9, True, accept_changes=True) == result
+    assert launch(tmp_path / "sweep", 6, False) == launch(tmp_path / "sweep", 9, False)
 
 
 def test_a_shift_goes_on_from_a_set_through_a_resume(tmp_path):

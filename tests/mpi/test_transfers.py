@@ -40,8 +40,8 @@ def blank(arrays):
     return {key: numpy.zeros_like(array) for key, array in arrays.items()}
 
 def save(parts, ranks=ranks, name="a.npz", **options):
-    capture, options = lambda: stateful.capture(parts), SaveOptions(name, **options)
-    snapshots.save(ranks, SnapshotStore("."), capture, Record("loop", 1), options)
+    arrays, options = stateful.capture(parts), SaveOptions(name, **options)
+    snapshots.save(ranks, SnapshotStore("."), arrays, Record("loop", 1), options)
     background.wait()
 
 def resume(parts, ranks=ranks, name="a.npz"):

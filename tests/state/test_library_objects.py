@@ -223,3 +223,10 @@ def test_a_tracked_queue_and_a_trainer_that_a_tracked_object_holds(tmp_path):
 
     train(tmp_path / "broken", 6)
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
+
+
+def test_a_number_that_changes_in_another_librarys_object_is_named(tmp_path, caplog):
+    counter = pytest.importorskip("fsspec").Callback()
+    rig.launch(nudged(rig.trainer(tmp_path), lambda *_: counter.relative_update()))
+    (warning,) = rig.warnings(caplog)
+    assert "counter (Callback)" in warning

@@ -225,13 +225,22 @@ def test_an_evaluation_is_not_taken_for_the_cut_of_a_graph(tmp_path):
     assert rig.launch(trainer, 7).updater.iteration == 7
 
 
-@pytest.mark.parametrize("length", [2, 5])
-def test_a_signal_waits_for_the_cut_of_a_graph(tmp_path, length):
+def unchain(model):
+    model.loss.unchain_backward()
+
+
+def make_new_variables(model):
+    lstm = model.predictor
+    lstm.c, lstm.h = chainer.Variable(lstm.c.array), chainer.Variable(lstm.h.array)
+
+
+@pytest.mark.parametrize(("length", "cut"), [(2, unchain), (5, unchain), (2, make_new_variables)])
+def test_a_signal_waits_for_the_cut_of_a_graph(tmp_path, length, cut):
     class Truncated(chainer.training.StandardUpdater):
         def update_core(self):
             super().update_core()
             if self.iteration % length == length - 1:
-                self.get_optimizer("main").target.loss.unchain_backward()
+                cut(self.get_optimizer("main").target)
 
     def build(out):
         def updater(iterator, _):

@@ -51,3 +51,26 @@ def test_another_split_is_refused_and_the_same_one_is_not(tmp_path, split):
     with pytest.raises(SnapshotError, match="other examples"):
         rig.launch(trainer(1))
     assert rig.launch(trainer(0)).updater.iteration == 16
+
+
+def scaled(part):
+    inputs, labels = chainer.dataset.concat_examples(part)
+    return chainer.datasets.TupleDataset(inputs / 2, labels)
+
+
+@pytest.mark.parametrize("copy", [list, chainer.dataset.concat_examples, scaled, None])
+def test_a_copy_of_the_other_part_of_chainers_split_is_refused(tmp_path, copy):
+    def launch(seed, until=None):
+        train, test = chainer.datasets.split_dataset_random(rig.examples(40), 20, seed)
+        held_out = copy(test) if copy else (test, rig.examples(20, seed=2))
+        rig.launch(rig.trainer(tmp_path, data=train), until)
+        return held_out
+
+    first = launch(0, until=3)
+    if copy is None:
+        assert first[0][0][0].tobytes() == launch(1)[0][0][0].tobytes()
+        return
+    del first
+    with pytest.raises(SnapshotError, match="the script's held_out"):
+        launch(1)
+    launch(0)

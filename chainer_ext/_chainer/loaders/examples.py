@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import pickle
-from typing import Any, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from chainer_ext._state import generators
 
@@ -60,10 +60,10 @@ class Examples:
             batch = list(self.load(tasks))
         return self.load_here(tasks) if self.must_load_again() else batch
 
-    def load_unless_random(self, tasks: Sequence[Task]) -> list[Any] | None:
-        """Load examples without seeding. Returns ``None`` if the dataset drew a random number."""
+    def unless_random(self, load: Callable[[], list[Any]]) -> list[Any] | None:
+        """Return what ``load`` gives without seeding, or ``None`` if it draws a random number."""
         with self._generators_kept() as before:
-            batch = [self._dataset[index] for _, index in tasks]
+            batch = load()
             has_drawn = pickle.dumps(self._states()) != pickle.dumps(before)
         return None if self.must_load_again() or has_drawn else batch
 

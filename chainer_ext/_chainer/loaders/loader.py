@@ -13,6 +13,7 @@ from chainer_ext._chainer.loaders.pool import Pool
 from chainer_ext._chainer.loaders.process import WorkerDiedError
 from chainer_ext._chainer.loaders.watch import Watch
 from chainer_ext._log import logger
+from chainer_ext._state import generators
 
 _TRIES = 3
 _MANY_RESTARTS = 10  # In a row.
@@ -49,7 +50,7 @@ class Loader:
     _settings: tuple[int, Workers, int] | None = None
     _watch: Watch | None = None
     _restarts = 0
-    _is_too_random_for_threads = _has_named_restarts = False
+    _may_draw = _is_too_random_for_threads = _has_named_restarts = False
 
     def next_batch(self, iterator: Any, workers: Workers) -> list[Any]:
         """Do the work of the iterator's ``__next__``."""
@@ -91,24 +92,31 @@ class Loader:
             self._dataset, self._settings = dataset, settings
         if workers.count and workers.are_processes:
             return self._load_in_processes(workers, batches)
-        if self._pool is not None:
-            self._pool.request(batches)
-            return self._pool.take(batches[0], workers.warn_after)
         if self._examples is None:
-            examples = Examples(dataset)
-            examples.find_generators()
-            if workers.count and not self._is_too_random_for_threads:
-                watch = Watch(dataset)
-                batch = examples.load_unless_random(batches[0])
-                if batch is not None:
-                    watch.ignore_changed()  # The threads will go on changing that.
-                    self._watch = watch
-                    self._pool = Pool(dataset, workers.count, in_processes=False)
-                    self._pool.request(batches[1:])
-                    return batch
-                self._give_up_threads()
-            self._examples = examples
+            self._examples = Examples(dataset)
+            self._examples.find_generators()
+        if workers.count and not self._is_too_random_for_threads:
+            if (batch := self._load_in_threads(self._examples, workers, batches)) is not None:
+                return batch
+            self._give_up_threads()
         return self._examples.load_here(batches[0])
+
+    def _load_in_threads(
+        self, examples: Examples, workers: Workers, batches: list[list[Task]]
+    ) -> list[Any] | None:
+        """Returns ``None`` if the dataset has drawn a random number."""
+        is_first = self._pool is None
+        if self._pool is None:
+            self._watch, self._may_draw = Watch(self._dataset), generators.may_draw(self._dataset)
+            self._pool = Pool(self._dataset, workers.count, in_processes=False)
+        pool = self._pool
+        if not (is_first or self._may_draw):
+            return pool.load(batches, workers.warn_after)
+        # A draw can be told from the training's own only while the training waits.
+        batch = examples.unless_random(lambda: pool.load(batches[:1], workers.warn_after))
+        if is_first and self._watch is not None:
+            self._watch.ignore_changed()  # The threads will go on changing that.
+        return batch
 
     def _load_in_processes(
         self, workers: Workers, batches: list[list[Task]], tries: int = _TRIES
@@ -116,9 +124,8 @@ class Loader:
         if self._pool is None:
             self._watch = Watch(self._dataset)
             self._pool = Pool(self._dataset, workers.count, in_processes=True)
-        self._pool.request(batches)
         try:
-            return self._pool.take(batches[0], workers.warn_after)
+            return self._pool.load(batches, workers.warn_after)
         except WorkerDiedError as error:
             self._pool.close()
             self._pool = None
@@ -148,6 +155,9 @@ class Loader:
     def _give_up_threads(self) -> None:
         # Threads share their generators with each other and with the training.
         self._is_too_random_for_threads = True
+        pool, self._pool, self._watch = self._pool, None, None
+        if pool is not None:
+            pool.close()
         logger.warning(
             "The dataset of a MultithreadIterator draws random numbers, which threads cannot do "
             "repeatably. So it is loaded without threads, which may be slower. To load it in "

@@ -45,7 +45,12 @@ class Pool:
         for thread in self._threads:
             thread.start()
 
-    def request(self, batches: Sequence[Sequence[Task]]) -> None:
+    def load(self, batches: Sequence[Sequence[Task]], warn_after: float | None) -> list[Any]:
+        """Return the first batch, and have the others loaded ahead."""
+        self._request(batches)
+        return self._take(batches[0], warn_after)
+
+    def _request(self, batches: Sequence[Sequence[Task]]) -> None:
         """Have these batches loaded, and forget any other example that was requested before."""
         earlier = self._requested
         self._requested = {t: earlier[t] for batch in batches for t in batch if t in earlier}
@@ -60,7 +65,7 @@ class Pool:
                 self._requested.update((task, (future, at)) for at, task in enumerate(tasks))
                 self._jobs.put((future, tasks))
 
-    def take(self, batch: Sequence[Task], warn_after: float | None) -> list[Any]:
+    def _take(self, batch: Sequence[Task], warn_after: float | None) -> list[Any]:
         """Wait for a batch that was requested, and return it."""
         places = [self._requested.pop(task) for task in batch]
         for future in dict.fromkeys(future for future, _ in places):
@@ -79,7 +84,7 @@ class Pool:
     def close(self) -> None:
         if self.pid != os.getpid():
             return
-        self.request([])
+        self._request([])
         for _ in range(self._size):
             self._jobs.put(None)
         for process in self._processes:

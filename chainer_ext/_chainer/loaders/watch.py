@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from chainer_ext._state import walk
+from chainer_ext._state.baseline import is_setting
 from chainer_ext._state.change_writer import class_defaults
 from chainer_ext._state.holders import is_same
 
@@ -35,6 +36,7 @@ class Watch:
                     seen.add(id(value))
                     objects.append(value)
         self._values = [_read(*place) for place in self._places]
+        self._contents = {id(it): it.tobytes() for it in self._values if is_setting(it)}
 
     def changed(self) -> list[str]:
         """Return the names of those that have other values than at first."""
@@ -49,7 +51,8 @@ class Watch:
         return [
             at
             for at, ((owner, key), old) in enumerate(zip(self._places, self._values))
-            if (now := _read(owner, key)) is not old and not is_same(old, now)
+            if ((now := _read(owner, key)) is not old and not is_same(old, now))
+            or (id(old) in self._contents and old.tobytes() != self._contents[id(old)])
         ]
 
 

@@ -6,7 +6,7 @@ from typing import Any, Callable, Mapping
 
 import chainer
 
-from chainer_ext._chainer import layout, loaders
+from chainer_ext._chainer import layout, loaders, saved_files
 from chainer_ext._chainer.cuda_random import CudaRandom
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._chainer.state.gradients import Gradients
@@ -55,6 +55,7 @@ class ChainerParts:
         self._graphs = Graphs(baseline)
         self._watches: list[Gradients] = []
         self._is_noted = False
+        saved_files.watch_save_npz()
 
     def note(self, prefix: str, needs_all: bool, iterators: Mapping[str, Any]) -> None:
         """Call this whenever the baseline has grown, with the loop's own iterators."""
@@ -93,6 +94,10 @@ class ChainerParts:
         own = [obj for obj in self._saved_by_loop() if isinstance(obj, chainer.Link)]
         links = {**{f"#{n}": link for n, link in enumerate(own)}, **self.tracked.links}
         return {path + at: it for path, link in links.items() for at, it in link.namedparams()}
+
+    def held_links(self) -> dict[str, Any]:
+        """Return the links that the loop holds and does not train, such as a teacher."""
+        return {at: it for at, it in self._held.find().items() if isinstance(it, chainer.Link)}
 
     def parameter_objects(self) -> list[Any]:
         return [it for param in self.parameters().values() for it in (param, param.raw_array)]

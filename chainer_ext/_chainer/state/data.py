@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping
 
 import numpy
 
+from chainer_ext._chainer.state.split_copies import find_copy
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._state import generators
 from chainer_ext._state.baseline import Baseline, script_generators
@@ -63,6 +64,9 @@ class DataState(Stateful):
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         self._file = loading.source.name
+        copies = (find_copy(split) for split in self._other_splits(saved) if not loading.live)
+        if name := next(filter(None, copies), None):
+            loading.other_data.append(f"the script's {name}, which is a copy of part of a split,")
         for name, size in self._other_sizes(saved).items() if saved else []:
             assert saved is not None
             if saved.get("scripted_sizes", {}).get(name) != self._scripted_sizes[name]:
@@ -76,13 +80,8 @@ class DataState(Stateful):
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
-            now = {path: split._order for path, split in self.splits().items()}
-            orders = saved["splits"].items()
-            if any(not numpy.array_equal(now.get(at, order), order) for at, order in orders):
-                loading.messages.append(
-                    "The data is split as in the snapshot again. A copy that the script has made "
-                    "of a part, such as test[:], is not: give the split a seed."
-                )
+            if self._other_splits(saved):
+                loading.messages.append("The data is split as in the snapshot again.")
             self.restore_splits(saved["splits"])
             self.restore_generators(saved)
 
@@ -117,6 +116,15 @@ class DataState(Stateful):
                     split._order[...] = order
                 else:
                     split._order = order
+
+    def _other_splits(self, saved: Mapping[str, Any] | None) -> list[Any]:
+        orders = saved["splits"] if saved else {}
+        return [
+            split
+            for path, split in self.splits().items()
+            if path in orders and split._order is not None
+            if not numpy.array_equal(split._order, orders[path])
+        ]
 
     def _other_sizes(self, saved: Mapping[str, Any]) -> dict[str, int]:
         return {

@@ -26,7 +26,7 @@ class Graphs(Stateful):
     """Watches the attributes that hold variables with a graph.
 
     Many hold only the last step's output. One carries its graph into the next step if the new
-    variable leads back to the old one, or if its graph is cut in some steps and not in others.
+    variable leads back to the old one, or if that step's backward pass reaches the old one.
 
     Attributes:
         is_active: Whether `observe` has anything to do.
@@ -38,7 +38,7 @@ class Graphs(Stateful):
         self.on_search: Callable[[], object] = bool
         self._baseline = baseline
         self._steps_to_search = self._waited = 0
-        self._earlier: dict[tuple[str, str], list[weakref.ref[Any]]] = {}
+        self._earlier: dict[tuple[str, str], _Tripwire] = {}
         self._carried: set[tuple[str, str]] = set()
         self._is_known = self._spans = self._has_warned = False
 
@@ -83,17 +83,16 @@ class Graphs(Stateful):
         for path, holder in self._baseline.holders.items():
             if holder.role is Role.DATA or holder.kind not in (Kind.SERIALIZABLE, Kind.INSTANCE):
                 continue
+            if type(holder.obj) is chainer.links.Classifier:
+                continue  # Its `y` may be a recurrent link's `h`, but is never fed back.
             for name, value in getattr(holder.obj, "__dict__", {}).items():
                 place = path, name
-                if place in earlier or type(value) in (chainer.Variable, list, tuple, dict):
+                if _holds_variables(value) or place in earlier:
                     nodes = _with_graph(value)
-                    # An evaluation also leaves variables with no graph, but those have no rank.
-                    had_graph = any(node.rank for node in _nodes(value))
-                    was_cut = place in earlier and had_graph and not nodes
-                    if was_cut or _lead_to(nodes, earlier.get(place, [])):
+                    if place in earlier and earlier[place].is_reached(nodes):
                         self._carried.add(place)
                     if nodes:
-                        self._earlier[place] = list(map(weakref.ref, nodes))
+                        self._earlier[place] = _Tripwire(nodes)
                         is_unsure |= not self._is_known and hasattr(holder.obj, "reset_state")
         self._steps_to_search -= 1
         self._is_known = True
@@ -109,17 +108,42 @@ class Graphs(Stateful):
         return ", ".join(sorted(map(".".join, self._carried))[:3])
 
 
+class _Tripwire(chainer.FunctionHook):
+    """Sits on the functions that made a step's variables, to see whether the next uses them."""
+
+    name = "chainer_ext"
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self._nodes, self._is_tripped = list(map(weakref.ref, nodes)), False
+        for node in nodes:
+            node.creator_node.local_function_hooks[f"{self.name} {id(self)}"] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return chainer.FunctionHook, ()  # The script may copy or pickle its model.
+
+    def backward_preprocess(self, function: Any, in_data: Any, out_grad: Any) -> None:
+        self._is_tripped = True
+
+    def is_reached(self, nodes: list[Any]) -> bool:
+        """Say whether a backward pass has come by since, or these new nodes lead here."""
+        return self._is_tripped or _lead_to(nodes, self._nodes)
+
+
+def _holds_variables(value: Any) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict) and len(value) <= _FEW:
+        return chainer.Variable in map(type, value.values() if kind is dict else value)
+    return kind is chainer.Variable
+
+
 def _with_graph(value: Any) -> list[Any]:
-    return [node for node in _nodes(value) if node.creator_node is not None]
-
-
-def _nodes(value: Any) -> list[Any]:
-    """Return the node of a variable, or those of a few in a container."""
-    if type(value) in (list, tuple, dict) and len(value) <= _FEW:
-        items = value.values() if isinstance(value, dict) else value
-        return [node for it in items if type(it) is chainer.Variable for node in _nodes(it)]
-    has_node = type(value) is chainer.Variable and value._has_chainerx_array is False
-    return [value.node] if has_node else []
+    """Return the nodes, if they have a graph, of a variable or of a few in a container."""
+    if not _holds_variables(value):
+        return []
+    items = value.values() if type(value) is dict else value
+    items = [value] if type(value) is chainer.Variable else items
+    variables = (it for it in items if type(it) is chainer.Variable and not it._has_chainerx_array)
+    return [it.node for it in variables if it.creator_node is not None]
 
 
 def _lead_to(nodes: list[Any], earlier: list[weakref.ref[Any]]) -> bool:

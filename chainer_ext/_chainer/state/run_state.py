@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Container, Mapping
 
 from chainer_ext._chainer import conversion
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._engine.loop import LoopState, Progress, Resharder
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import pytorch, stateful, walk
+from chainer_ext._state import origin, pytorch, stateful, walk
 from chainer_ext._state.arguments import Arguments
 from chainer_ext._state.baseline import Baseline, kind_of
 from chainer_ext._state.changes import Changes
@@ -103,6 +103,8 @@ class RunState(LoopState):
             arrays = self.baseline.of_kind(Kind.ARRAY, Role.TRACKED).items()
             paths = [path for path, array in arrays if _may_be_weights(array)]
             self._plain_weights = [self.baseline.holders[path] for path in paths]
+            held = self.chainer.held_links() if self.chainer else {}
+            self._origin = origin.Origin({**conversion.weights_of(held), **self.weights()})
 
     def parts(self) -> Mapping[str, Stateful]:
         if not self._is_noted:
@@ -116,6 +118,7 @@ class RunState(LoopState):
             **(chainer.parts() if chainer else {}),
             "data": self.data,
             "arguments": self._arguments,
+            "origin": self._origin,
             **self.more_parts,
         }
 
@@ -151,6 +154,9 @@ class RunState(LoopState):
     def reseed(self, progress: Callable[[], Progress]) -> None:
         if self.chainer is not None and self.chainer.cuda is not None:
             self.chainer.cuda.reseed(progress().iteration)
+
+    def note_result(self) -> None:
+        origin.note_result(self.weights())
 
     def close(self) -> None:
         if self.chainer is not None:
@@ -193,7 +199,7 @@ class RunState(LoopState):
         ]
         return keys or list(self.weights())
 
-    def weight_keys(self) -> Callable[[str], bool]:
+    def weight_keys(self, own_keys: Container[str]) -> Callable[[str], bool]:
         return set(self.weights()).__contains__
 
     def weight_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Container, Mapping
 from urllib.parse import quote
 
 from chainer.training import Trainer
@@ -97,11 +97,12 @@ class TrainerState(RunState):
     def links(self) -> dict[str, Any]:
         return {f"updater/model:{name}/": it.target for name, it in self._optimizers.items()}
 
-    def weight_keys(self) -> Callable[[str], bool]:
+    def weight_keys(self, own_keys: Container[str]) -> Callable[[str], bool]:
+        weights = set(self.weights())
         # Another rank may have other parameters.
-        stored = {key for at, link in self.links().items() for key in saving.collect(link, at)}
-        others = stored - self.weights().keys()
-        return lambda key: key.startswith("updater/model:") and key not in others
+        return lambda key: (
+            key in weights or (key.startswith("updater/model:") and key not in own_keys)
+        )
 
     def note_script(self, allow_pickle: bool | None = None) -> None:
         super().note_script(allow_pickle)

@@ -1,0 +1,60 @@
+"""Finds a copy that the script has made of one part of a random split, such as ``test[:]``.
+
+A resume gives the split its old order back. The copy would keep the new one, and so overlap the
+training data.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any, Iterator
+
+import numpy
+
+from chainer_ext._state import fingerprint, walk
+
+_FEWEST, _MOST = 8, 256  # Examples to compare.
+
+
+def find_copy(split: Any) -> str | None:
+    """Return the script's name for a list or an array with a part of the split's examples."""
+    columns, order = list(fingerprint.columns(split._dataset).values()), split._order
+    columns = [column for column in columns if len(column) == len(order)]
+    for path, held in walk.find(_variables(), "", _is_long, {id(order): order}):
+        starts = {0, split._start, split._finish, len(order) - len(held)}
+        for start in starts if len(held) < len(order) else ():
+            if _has_examples(held, columns, order[start : start + min(len(held), _MOST)]):
+                return path[1:]
+    return None
+
+
+def _variables() -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if walk.is_own(frame.f_globals.get("__name__")):
+            variables = {**frame.f_globals, **frame.f_locals, **variables}
+    return {name: it for name, it in variables.items() if not name.startswith("__")}
+
+
+def _is_long(obj: Any) -> bool:
+    is_sequence = type(obj) in (list, tuple) or (type(obj) is numpy.ndarray and obj.ndim > 0)
+    return is_sequence and len(obj) >= _FEWEST
+
+
+def _has_examples(held: Any, columns: list[Any], indices: Any) -> bool:
+    """One field is enough, as the script may have scaled the inputs and kept the labels."""
+    matches = []
+    for item, index in zip(held, indices):
+        fields = {field for column in columns for field in _fields(column[index])}
+        matches.append(frozenset(fields.intersection(_fields(item))))
+        if not matches[-1]:
+            return False
+    return len(matches) >= _FEWEST and len(set(matches)) > 1
+
+
+def _fields(example: Any) -> Iterator[bytes]:
+    example = tuple(example.values()) if isinstance(example, dict) else example
+    for field in example if isinstance(example, tuple) else [example]:
+        is_number = isinstance(field, (numpy.generic, numpy.ndarray)) and field.ndim == 0
+        yield fingerprint.of_example(field.item() if is_number else field)

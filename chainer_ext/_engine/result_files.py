@@ -1,0 +1,97 @@
+"""Has the files that a script saves during its run, such as its best model, follow the history."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pathlib
+import threading
+import weakref
+import zipfile
+from typing import TYPE_CHECKING
+
+from chainer_ext._engine.member import Member
+from chainer_ext._store import results
+from chainer_ext._store.results import ResultFiles
+
+if TYPE_CHECKING:
+    from chainer_ext._engine.engine import Engine
+
+_running: weakref.WeakSet[SavedFiles] = weakref.WeakSet()
+
+
+def note_saved(path: str | os.PathLike[str]) -> None:
+    """Call this for each file that is saved on the script's behalf. It must be replaced whole."""
+    for files in list(_running):
+        files.note(os.path.abspath(path))
+
+
+class SavedFiles(Member):
+    """The files that are saved inside the run's folder."""
+
+    def __init__(self, engine: Engine, folder: str) -> None:
+        self._engine, self._folder = engine, os.path.abspath(folder)
+        self._owner, self._directory = "trainer", self._folder
+        self._names: set[str] = set()
+        self._thread = threading.get_ident()
+
+    def note(self, path: str) -> None:
+        # Another thread's file may be half written at the safe point.
+        if threading.get_ident() == self._thread and self._covers(path):
+            self._names.add(os.path.relpath(path, self._directory))
+
+    def begin(self) -> None:
+        _running.add(self)
+        self._put_back()
+
+    def results(self) -> ResultFiles:
+        paths = {name: os.path.join(self._directory, name) for name in self._names}
+        # Chainer's snapshot extensions first save into a temporary folder.
+        self._names = {n for n, path in paths.items() if os.path.isdir(os.path.dirname(path))}
+        names = [name for name in sorted(self._names) if not self._is_spared(paths[name])]
+        return ResultFiles(self._owner, self._directory, names)
+
+    def after_rollback(self) -> None:
+        self._put_back()
+        assert self._engine.restored is not None
+        with contextlib.suppress(OSError):
+            for path in pathlib.Path(self._directory).glob("*.npz"):
+                is_later = path.stat().st_mtime > self._engine.restored.record.time
+                if is_later and path.name not in self._names and not self._is_spared(str(path)):
+                    self._engine.warn(
+                        "%s was written after the snapshot, and does not go back with the run. "
+                        "A file from save_npz, extensions.snapshot_object or Persist would.",
+                        path,
+                    )
+
+    def leave(self, error: BaseException | None) -> None:
+        _running.discard(self)
+
+    def _put_back(self) -> None:
+        self._names.update(self._engine.result_names(self._owner))
+        self._engine.put_back(self.results(), spare=self._is_spared)
+
+    def _covers(self, path: str) -> bool:
+        return path.startswith(os.path.join(self._directory, ""))
+
+    def _is_spared(self, path: str) -> bool:
+        return results.is_snapshot(path)
+
+
+class FilesBesideScript(SavedFiles):
+    """The files that are saved elsewhere inside the working directory.
+
+    They belong to the run in one folder. A run that starts from its snapshot leaves them alone.
+    """
+
+    def __init__(self, engine: Engine, folder: str) -> None:
+        super().__init__(engine, folder)
+        self._owner, self._directory = f"beside {os.path.relpath(folder)}", os.getcwd()
+
+    def _covers(self, path: str) -> bool:
+        return super()._covers(path) and not path.startswith(os.path.join(self._folder, ""))
+
+    def _is_spared(self, path: str) -> bool:
+        # A snapshot from elsewhere must not be able to replace the script, say.
+        is_npz = path.endswith(".npz") or zipfile.is_zipfile(path)
+        return not (is_npz and self._covers(path)) or results.is_snapshot(path)
