@@ -74,7 +74,7 @@ def our_files(path: str) -> list[str]:
 
 def remove_ours(path: str) -> None:
     for file in our_files(path):
-        os.remove(file)
+        files.remove(file)
 
 
 def as_checkpoint(value: object) -> object:

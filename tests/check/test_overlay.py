@@ -3,6 +3,8 @@
 import sys
 import time
 
+import pytest
+
 import harness
 from chainer_ext import _attach
 from chainer_ext._check.plan import Plan
@@ -100,3 +102,19 @@ def test_a_write_that_cannot_be_redirected_is_refused(tmp_path):
     process = start(work, "import io; io.FileIO('written', 'w')", tmp_path / "scratch")
     process.wait(1)
     assert "cannot redirect" in process.output and (work / "written").read_text() == "written"
+
+
+@pytest.mark.parametrize(
+    ("library", "source"),
+    [
+        ("torch", "torch.save([1], 'written'); assert torch.load('written') == [1]"),
+        ("cv2", "cv2.imwrite('a.png', numpy.ones((1, 1), 'u1')); assert os.path.getsize('a.png')"),
+        ("h5py", "h5py.File('written', 'w').close(); assert not h5py.File('written', 'r').keys()"),
+    ],
+)
+def test_a_library_that_writes_from_c_changes_nothing_either(tmp_path, library, source):
+    """``tox -e torch`` and ``tox -e libraries`` have them."""
+    pytest.importorskip(library)
+    before = contents(work := fill(tmp_path / "work"))
+    start(work, f"import numpy, os, {library}; {source}", tmp_path / "scratch").wait(0)
+    assert contents(work) == before

@@ -77,8 +77,8 @@ class WorkerProcess:
 
 
 def _context() -> Any:
-    method = multiprocessing.get_start_method(allow_none=True)
-    if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
+    # Chainer's scripts were written for "fork", which Python 3.14 no longer has as its default.
+    if multiprocessing.get_start_method(allow_none=True) in (None, "fork"):
         return multiprocessing.get_context("fork")
     resource_tracker.ensure_running()  # Starting it later would unblock the signals.
     # Never "forkserver": a signal to the whole group kills the server.
