@@ -176,9 +176,8 @@ class Baseline:
         self._queue(path, {k: v for k, v in children.items() if k not in managed}, role, holder)
         if pytorch.is_a(obj, "nn.Module"):
             queue.rotate(len(queue) - waiting)  # The model names its weights, not the optimizer.
-        for name in sorted(managed.intersection(children)):
-            if type(children[name]) not in walk.ATOMS:
-                self._search({name: children[name]}, path, role, holder, searched)
+        if names := sorted(managed.intersection(children)):
+            self._search({name: children[name] for name in names}, path, role, holder, searched)
         if not walk.is_known(type(obj).__module__):
             self._queue(path, {"__class__": type(obj)}, max(role, Role.OWN), holder)
 

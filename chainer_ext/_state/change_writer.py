@@ -36,7 +36,7 @@ class ChangeWriter:
     ) -> None:
         self.unstored: list[str] = []
         self.made_by_run: dict[str, Any] = {}
-        self.encoder = StateEncoder(arrays, first.paths(), self._refer_to_unknown)
+        self.encoder = StateEncoder(arrays, first.paths, self._refer_to_unknown)
         self._first, self._baseline = first, first.baseline
         self._prefix, self._elsewhere = prefix, elsewhere
         self._is_tracked = False  # Whether the holder that is being written is.
@@ -52,7 +52,7 @@ class ChangeWriter:
             encoder.names[holder.place[0].path_of(holder.place[1])] = self._prefix + path
         for path, holder in holders.items():
             self._is_tracked = holder.role is Role.TRACKED
-            if path not in replaced:
+            if path not in replaced and (self._is_tracked or not holder.is_untouched()):
                 is_saved = not self._is_tracked and id(holder.obj) in taken
                 content = ELSEWHERE if is_saved else self._content(holder)
                 if content or (self._is_tracked and holder.has_state):

@@ -149,7 +149,7 @@ class Changes(Stateful):
             made[key] = value
             return key
 
-        encoder = StateEncoder({}, self.first_values.paths() if self._before else {}, unknown)
+        encoder = StateEncoder({}, self.first_values.paths, unknown)
         for holder, before in self._before.items():
             change = holder.change(since=before)
             holder.always.update(change.attributes, [] if change.items is None else [None])

@@ -52,7 +52,7 @@ class StateEncoder(columns.ColumnEncoder):
     """Encodes the values of one snapshot. Small arrays of one shape share a member.
 
     Args:
-        paths: By id, the paths of the objects to refer to, and not to encode.
+        paths: Returns, by id, the paths of the objects to refer to, and not to encode.
         unknown: Called with a value that has no outline, and its path. It returns the path to
             refer to it by, or ``None`` to have it pickled.
 
@@ -65,18 +65,22 @@ class StateEncoder(columns.ColumnEncoder):
     def __init__(
         self,
         arrays: tree.Arrays,
-        paths: Mapping[int, str],
+        paths: Callable[[], Mapping[int, str]],
         unknown: Callable[[Any, str], str | None],
     ) -> None:
         super().__init__(arrays)
         self.names: dict[str, str] = {}
         self.referred: set[str] = set()
         self.pickled: list[str] = []
-        self._paths = paths
+        self._find_paths = paths
         self._unknown = unknown
         self._members = {id(array): key for key, array in arrays.items()}
         self._objects: list[object] = []
         self._pools: dict[tuple[Any, ...], tuple[int, list[Any]]] = {}
+
+    @functools.cached_property
+    def _paths(self) -> Mapping[int, str]:
+        return self._find_paths()
 
     def encode_object(self, value: Any, key: str) -> Any:
         if id(value) in self._paths:

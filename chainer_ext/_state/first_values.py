@@ -57,7 +57,7 @@ class FirstValues:
 
     def note_new_holders(self) -> None:
         """Call this after the baseline has grown."""
-        holders, paths = list(self.baseline.holders.values()), self.paths()
+        holders, paths = list(self.baseline.holders.values()), functools.lru_cache(self.paths)
         for holder in holders[self._noted :]:
             if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
@@ -75,7 +75,7 @@ class FirstValues:
             return _digests_of_helper(holder.obj) != self._helpers[holder.path]
         if holder.path not in self.frozen:
             return False
-        now = self._freeze(holder, self.paths() if holder.is_bulk else {})
+        now = self._freeze(holder, self.paths)
         return now.digest != self.frozen[holder.path].digest
 
     def paths(self) -> dict[int, str]:
@@ -89,8 +89,10 @@ class FirstValues:
                 paths[id(values)] = _path_of_parameter(name, values.shape)
         return paths
 
-    def _freeze(self, holder: Holder, paths: Mapping[int, str], keep: bool = False) -> Frozen:
-        encoder = StateEncoder({}, paths if holder.is_bulk else {}, lambda value, key: key)
+    def _freeze(
+        self, holder: Holder, paths: Callable[[], Mapping[int, str]], keep: bool = False
+    ) -> Frozen:
+        encoder = StateEncoder({}, paths if holder.is_bulk else dict, lambda value, key: key)
         outline = encode_data(holder, encoder)
         encoder.finish()
         hashed = xxhash.xxh3_64(json.dumps(outline).encode())

@@ -176,7 +176,7 @@ class Holder:
 
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
         """Compare with what `read` once returned, by default for the baseline."""
-        if since is None and self._is_untouched():
+        if since is None and self.is_untouched():
             return Change(None, {}, [])
         old_items, old = since or (self.items, self.attributes)
         always = set() if since else self.always
@@ -233,7 +233,8 @@ class Holder:
             return holder.obj[key] if key < len(holder.obj) else None
         return holder.read()[1].get(key)
 
-    def _is_untouched(self) -> bool:
+    def is_untouched(self) -> bool:
+        """Say, quickly, whether it is a link or a parameter that has all that it had at first."""
         if self.always or not self._has_only_a_dict:
             return False
         now = vars(self.obj)

@@ -235,7 +235,8 @@ def lost_host(trial):
     assert ("did not end" if harness.is_open_mpi() else "no progress") in process.output
     (trial.folder / "go").touch()
     assert "Resumed from" in trial.end(process, 0)
-    trial.check()
+    # The order in which MPI sums depends on which ranks share a host.
+    trial.check(lambda command: [*prefix, command[0], *flags, *command[1:]])
 
 
 _BAD_DISKS = {

@@ -153,9 +153,9 @@ class Trial:
         assert newest >= ((reached - 1) // PERIOD - 1) * PERIOD
         self.resume(newest or None)
 
-    def check(self):
+    def check(self, place=list):
         """Require the weights, optimizer state and log of a run without Manager or faults."""
-        unbroken = self._once("unbroken", 0, manager=None, commands=False, out="result")
+        unbroken = self._once("unbroken", 0, place, manager=None, commands=False, out="result")
         harness.assert_identical(harness.finals(self.folder), harness.finals(unbroken))
         assert max(whole_iterations(self.out)) == 20
         assert not list(self.out.glob(".*.tmp*"))
@@ -163,8 +163,8 @@ class Trial:
     def close(self):
         signal_all(self.folder, signal.SIGKILL)
 
-    def _once(self, name, status, **changes):
-        command = self.command(**changes)
+    def _once(self, name, status, place=list, **changes):
+        command = place(self.command(**changes))
         key = json.dumps(command, default=str)
         if key not in self._shared:
             folder = self.folder.with_name(f"{self.folder.name}-{name}")

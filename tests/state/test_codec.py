@@ -25,7 +25,7 @@ class Record:
 
 
 def round_trip(value):
-    encoder = StateEncoder({}, {}, lambda value, key: None)
+    encoder = StateEncoder({}, dict, lambda value, key: None)
     outline = json.loads(json.dumps(encoder.encode(value, "value")))
     encoder.finish()
     assert encoder.pickled == []

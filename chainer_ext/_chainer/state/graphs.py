@@ -83,8 +83,9 @@ class Graphs(Stateful):
         for path, holder in self._baseline.holders.items():
             if holder.role is Role.DATA or holder.kind not in (Kind.SERIALIZABLE, Kind.INSTANCE):
                 continue
-            if type(holder.obj) is chainer.links.Classifier:
-                continue  # Its `y` may be a recurrent link's `h`, but is never fed back.
+            is_chainers = type(holder.obj).__module__.startswith("chainer.links.")
+            if is_chainers and not hasattr(holder.obj, "reset_state"):
+                continue  # A Classifier's `y` may be a recurrent link's `h`, but is never fed back.
             for name, value in getattr(holder.obj, "__dict__", {}).items():
                 place = path, name
                 if _holds_variables(value) or place in earlier:
