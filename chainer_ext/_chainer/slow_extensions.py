@@ -47,6 +47,8 @@ class SlowExtensionGuard(member.Member):
         self._iteration_ended = threading.Event()
 
     def poll(self) -> int:
+        if not (self._requests or self._due):
+            return 0
         if self._due:
             # A snapshot that takes longer to write than the extension to run would gain nothing.
             slow = time.monotonic() - self._started > max(_SLOW_SECONDS, self._engine.longest_save)
@@ -56,9 +58,6 @@ class SlowExtensionGuard(member.Member):
                 else:
                     del self._requests[trigger]
         self.before_end()
-        if not self._requests:
-            self._due.clear()
-            return 0
         self._due = [trigger for trigger in self._requests if self._fires_next(trigger)]
         return max(map(self._requests.__getitem__, self._due)) if self._due else 0
 

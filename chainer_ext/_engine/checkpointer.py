@@ -143,7 +143,7 @@ class Checkpointer(member.Member):
         if self._refresh is None:
             return 0
         # Another background save, such as a Snapshotter's, may have needed the buffer.
-        is_due = self._refresh() or (self._keeper is not None and self._keeper.memory.is_displaced)
+        is_due = self._refresh.is_due() or (self._keeper is not None and self._keeper.memory.is_displaced)
         return REFRESH if is_due and not is_writing() and self._memory() is not None else 0
 
     def handle(self, request: int) -> None:
@@ -243,8 +243,7 @@ class Checkpointer(member.Member):
     def _start_trigger(self) -> None:
         trigger = self._make_trigger()
         self._timer = trigger if isinstance(trigger, Timer) else None
-        # A bound method is quicker to call than an object, and this is called at every step.
-        self._trigger = trigger if self._timer is None else self._timer.__call__
+        self._trigger = trigger if self._timer is None else self._timer.is_due
         if self._timer is not None:
             self._timer.begin()
         if isinstance(trigger, AutoTimer) and self.engine.ranks.rank == 0:

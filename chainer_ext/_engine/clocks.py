@@ -52,8 +52,10 @@ class Timer:
         """Come due again soon, after a failure."""
         self._due = min(self._due, time.monotonic() + _RETRY_SECONDS)
 
-    def __call__(self) -> bool:
+    def is_due(self) -> bool:
         return time.monotonic() >= self._due
+
+    __call__ = is_due  # Calling the method is quicker, which counts at every step.
 
 
 class AutoTimer(Timer):

@@ -91,7 +91,7 @@ class Engine:
         self.uploads = Uploads()
         self._find_ranks = find_ranks
         self._members: list[Member] = []
-        self._polled: list[Member] | None = None  # `None` until the ranks have compared members.
+        self._polled: list[Member] = []
         self._postponed: list[int] = []
         self._states: list[LoopState] = []
         self._interrupter: Interrupter | None = None
@@ -128,7 +128,7 @@ class Engine:
         """Add a member, until the loop is left."""
         if member not in self._members:
             self._members = sorted([*self._members, member], key=lambda it: it.order)
-            self._polled = None
+            self._polled = [it for it in self._members if type(it).poll is not Member.poll]
 
     def hold(self, owner: object, directory: str | os.PathLike[str]) -> None:
         """Keep other jobs out of a folder, until `release` or until the loop is left."""
@@ -443,10 +443,6 @@ class Engine:
         if error := lock.lost():
             raise error
         members, ranks, self._went_back = self._polled, self.ranks, False
-        if members is None:
-            members = self._polled = [
-                it for it in self._members if type(it).poll is not Member.poll
-            ]
         requests = []
         for member in members:  # Before Python 3.12, a comprehension costs a call.
             requests.append(member.poll())

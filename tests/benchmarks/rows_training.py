@@ -316,6 +316,7 @@ def idle(setting, comm=None):
 
         def step(iteration):
             if iteration % window == 0:
+                background.wait()  # The snapshot of the run's start is no idle cost.
                 stamps.append(time.perf_counter())
 
         trainer = workloads.trainer_for(optimizer, out, steps, step)
