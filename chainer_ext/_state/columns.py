@@ -132,14 +132,15 @@ class ColumnEncoder(tree.Encoder):
         singles = numpy.fromiter(self.numbers, "<i8"), numpy.fromiter(self.numbers.values(), "<i8")
         order = singles[0].argsort()
         numbers = _look_up(ids, [(singles[0][order], singles[1][order]), *self._tables])
-        unknown = numpy.flatnonzero(numbers < 0)
+        unknown = numbers < 0
         new_ids, first = numpy.unique(ids[unknown], return_index=True)
+        first = numpy.flatnonzero(unknown)[first]
         is_new = numpy.zeros(len(values), bool)
-        is_new[unknown[first]] = True
+        is_new[first] = True
         numbers[is_new] = numpy.arange(self.count, self.count + len(new_ids))
         self.count += len(new_ids)
         if len(new_ids):
-            self._tables.append((new_ids, numbers[unknown[first]]))
+            self._tables.append((new_ids, numbers[first].astype("<u4")))
         if len(new_ids) == len(values):
             self._alive.append(values)
             return values, None
