@@ -82,6 +82,7 @@ class Checkpointer(member.Member):
         self._trigger: Trigger = None
         self.saved_at: int | None = None
         self._timer: Timer | None = None
+        self._starts: dict[str, list[str]] = {}  # By branch.
         # Only rank 0 has these two.
         self._refresh: RefreshTimer | None = None
         self._keeper: Keeper | None = None
@@ -128,14 +129,14 @@ class Checkpointer(member.Member):
         lineage, directory = self.engine.lineage, self.store.directory
         if self.mirror is None or lineage is None:
             return None
-        starts = [
-            os.path.relpath(path, directory)
-            for path, record, _ in catalog.scan(self.store.path(catalog.OLDER))
-            if record
-            and lineage.includes(record)
-            and (record.reason == START or not record.iteration)
-        ]
-        return ResultFiles(START, directory, starts)
+        if not self._starts.get(lineage.branch):  # Once it is there, no refresh need look again.
+            self._starts[lineage.branch] = [
+                os.path.relpath(path, directory)
+                for path, record, _ in catalog.scan(self.store.path(catalog.OLDER))
+                if record and lineage.includes(record)
+                if record.reason == START or not record.iteration
+            ]
+        return ResultFiles(START, directory, self._starts[lineage.branch])
 
     def poll(self) -> int:
         if self._trigger is not None and self._trigger():
@@ -143,7 +144,9 @@ class Checkpointer(member.Member):
         if self._refresh is None:
             return 0
         # Another background save, such as a Snapshotter's, may have needed the buffer.
-        is_due = self._refresh.is_due() or (self._keeper is not None and self._keeper.memory.is_displaced)
+        is_due = self._refresh.is_due() or (
+            self._keeper is not None and self._keeper.memory.is_displaced
+        )
         return REFRESH if is_due and not is_writing() and self._memory() is not None else 0
 
     def handle(self, request: int) -> None:

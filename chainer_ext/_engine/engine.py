@@ -250,7 +250,9 @@ class Engine:
         self.ranks.run_on_all(lambda: self.uploads.finish(outcome))
         self.outcome = outcome
         if self.request is not None and outcome != INTERRUPTED:
-            self.loop.state.note_result()
+            files = self._results() if self.ranks.rank == 0 else []
+            paths_of_files = [os.path.join(it.directory, n) for it in files for n in it.names]
+            self.loop.state.note_result(paths_of_files)
         script_end.note_interruption(False)
         if self.is_open:
             self._announce(outcome, [path for path in paths if path is not None])
@@ -405,8 +407,10 @@ class Engine:
 
     def _keep_results(self, folder: str) -> dict[str, dict[str, str]]:
         snapshot_store.wait_for_writer()  # It may be deleting the links that no snapshot names.
-        owners = filter(None, (member.results() for member in self._members))
-        return {files.owner: ids for files in owners if (ids := results.keep(folder, files))}
+        return {it.owner: ids for it in self._results() if (ids := results.keep(folder, it))}
+
+    def _results(self) -> list[ResultFiles]:
+        return list(filter(None, (member.results() for member in self._members)))
 
     def restore_live(self, candidates: list[SnapshotFile]) -> None:
         """In a running loop, restore the first undamaged one of rank 0's candidates."""

@@ -78,7 +78,7 @@ class LoopState(Protocol):
     def reseed(self, progress: Callable[[], Progress]) -> None:
         """Called after each safe point, to seed the CUDA devices for the next step."""
 
-    def note_result(self) -> None:
+    def note_result(self, files: list[str]) -> None:
         """Called when the run has finished or stopped, as a later one may start from it."""
 
     def close(self) -> None:

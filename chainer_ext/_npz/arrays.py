@@ -61,11 +61,10 @@ def digest(array: Array) -> bytes:
     return state.digest()
 
 
-def crc32(array: Array) -> int:
-    """Gives the CRC-32 of the bytes of ``array`` in C order."""
-    if isinstance(array, StreamedArray):
+def crc32(array: Array, crc: int = 0) -> int:
+    """Gives the CRC-32 of the bytes of ``array`` in C order, after bytes that had ``crc``."""
+    if isinstance(array, StreamedArray) and not crc:
         return array.crc
-    crc = 0
     for piece in pieces(array):
         crc = isal_zlib.crc32(piece, crc)
     return crc

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -171,8 +172,11 @@ def test_ranks_resume_exactly_with_another_seed(tmp_path):
 
 
 def test_a_refused_resume_names_the_seed_that_brings_the_split_back(tmp_path):
-    run(tmp_path, "", "--shuffle --signal-at 7", expect=75)
-    seed = re.search(r"--attach (--seed \d+)", run(tmp_path, "", "--shuffle", expect=1))[1]
+    """It does so also after the disk is lost, as the snapshots hold the seed too."""
+    run(tmp_path, "--mirror far", "--shuffle --signal-at 7", expect=75)
+    shutil.rmtree(tmp_path / "result")
+    refusal = run(tmp_path, "--mirror far", "--shuffle", expect=1)
+    seed = re.search(r"--attach (--seed \d+)", refusal)[1]
     assert "at iteration 7." in run(tmp_path, seed, "--shuffle")
 
 

@@ -247,25 +247,32 @@ def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
         assert f"first ended at {end}\n" in process.output
 
 
-def two_stages(folder, first_length, is_inherited, **flags):
-    first = rig.launch(rig.trainer(folder / "first", length=first_length))
+def two_stages(folder, first_length, start, **flags):
+    first = rig.trainer(folder / "first", length=first_length)
+    saving = extensions.snapshot_object(rig.model_of(first), "best.npz")
+    first.extend(saving, trigger=(4, "iteration"))
+    rig.launch(first)
     second = rig.trainer(folder / "second")
-    if is_inherited:
+    if start == "last":
         rig.model_of(second).copyparams(rig.model_of(first))
+    elif start == "best":
+        chainer.serializers.load_npz(folder / "first/best.npz", rig.model_of(second))
     return rig.weights(rig.launch(second, prepare=lambda manager: manager.resume(**flags)))
 
 
-def test_a_stage_is_refused_if_the_one_that_it_began_from_has_gone_on(tmp_path, monkeypatch):
-    def launch(*arguments, **flags):
-        monkeypatch.setattr(origin, "_results", set())  # As in a new process.
-        return two_stages(*arguments, **flags)
+@pytest.mark.parametrize("start", ["last", "best", "afresh"])
+def test_a_stage_is_refused_if_the_one_that_it_began_from_has_gone_on(tmp_path, monkeypatch, start):
+    def launch(first_length, **flags):
+        for name in ("_final", "_saved"):  # As in a new process.
+            monkeypatch.setattr(origin, name, set())
+        return two_stages(tmp_path, first_length, start, **flags)
 
-    result = launch(tmp_path / "stages", 6, True)
-    assert launch(tmp_path / "stages", 6, True) == result
-    with pytest.raises(chainer_ext.SnapshotError, match="earlier training in this script"):
-        launch(tmp_path / "stages", 9, True)
-    assert launch(tmp_path / "stages", 9, True, accept_changes=True) == result
-    assert launch(tmp_path / "sweep", 6, False) == launch(tmp_path / "sweep", 9, False)
+    result = launch(6)
+    assert launch(6) == result
+    if start != "afresh":
+        with pytest.raises(chainer_ext.SnapshotError, match="earlier training in this script"):
+            launch(9)
+    assert launch(9, accept_changes=start != "afresh") == result
 
 
 def test_a_shift_goes_on_from_a_set_through_a_resume(tmp_path):

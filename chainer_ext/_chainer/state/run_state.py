@@ -155,8 +155,8 @@ class RunState(LoopState):
         if self.chainer is not None and self.chainer.cuda is not None:
             self.chainer.cuda.reseed(progress().iteration)
 
-    def note_result(self) -> None:
-        origin.note_result(self.weights())
+    def note_result(self, files: list[str]) -> None:
+        origin.note_result(self.weights(), files)
 
     def close(self) -> None:
         if self.chainer is not None:
