@@ -108,7 +108,8 @@ def test_a_folder_that_is_deleted_at_each_of_10_interruptions(tmp_path, server):
         last = at
     harness.run_job(folder, **options())
     harness.assert_identical(harness.finals(folder), harness.finals(tmp_path / "unbroken"))
-    assert len(server.client.ls("bucket/run")) == 6
+    # Two snapshots with their manifests, the run's start, one claim and the mirror's marker.
+    assert len(server.client.ls("bucket/run")) == 7
 
 
 def test_a_misspelt_bucket_is_an_error(tmp_path, server, monkeypatch):
