@@ -4,7 +4,20 @@ The names here are the launcher's side, and import neither Chainer nor NumPy. In
 process, ``startup/sitecustomize.py`` calls ``script.enter``.
 """
 
-from chainer_ext._attach.launch import add_arguments, environment, forwarding, from_arguments
+from chainer_ext._attach.launch import (
+    add_arguments,
+    environment,
+    forwarding,
+    from_arguments,
+    take_requested_seed,
+)
 from chainer_ext._attach.startup import startup_variables
 
-__all__ = ["add_arguments", "environment", "forwarding", "from_arguments", "startup_variables"]
+__all__ = [
+    "add_arguments",
+    "environment",
+    "forwarding",
+    "from_arguments",
+    "startup_variables",
+    "take_requested_seed",
+]

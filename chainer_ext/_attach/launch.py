@@ -80,14 +80,24 @@ def environment(
         mirror = os.path.abspath(mirror)
     if seed is None and out is not None:
         seed = seed_file.read(out)
+    is_drawn = seed is None
     if seed is None:
         seed = random.SystemRandom().randrange(seed_file.LIMIT)
     return {
         **startup_variables("chainer_ext._attach.script:enter", base),
-        **Settings(seed, out, mirror, allowed).to_variables(),
+        **Settings(seed, out, mirror, allowed, is_drawn).to_variables(),
         # A vocabulary that is made from a set of words must have the same order in every launch.
         "PYTHONHASHSEED": base.get("PYTHONHASHSEED", "0"),
     }
+
+
+def take_requested_seed(folder: str) -> bool:
+    """If the job has left a seed in the launcher's folder, give it to the next launch."""
+    seed = seed_file.read(folder)
+    if seed is not None:
+        settings = Settings.from_environment()._replace(seed=seed, is_drawn=False)
+        os.environ.update(settings.to_variables())
+    return seed is not None
 
 
 def forwarding(words: Sequence[str], names: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import weakref
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import chainer_ext
 from chainer_ext._attach import advice, seed_file
@@ -14,6 +14,9 @@ from chainer_ext._attach.folders import Place, Places, SwitchOut
 from chainer_ext._attach.seeding import world_rank
 from chainer_ext._attach.settings import Settings
 from chainer_ext._log import logger
+
+if TYPE_CHECKING:
+    from chainer_ext._attach.first_seed import FirstSeed
 
 
 class Protector:
@@ -25,6 +28,12 @@ class Protector:
         self._managed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._steered: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_running = self._was_interrupted = False
+
+    @functools.cached_property
+    def _first_seed(self) -> FirstSeed:
+        from chainer_ext._attach.first_seed import FirstSeed  # It imports NumPy.
+
+        return FirstSeed(self._settings)
 
     def wrap_trainer(self, trainer_class: Any) -> None:
         """Replace ``run`` in Chainer's class, and have ``extend`` note a CommandsExtension."""
@@ -66,12 +75,11 @@ class Protector:
         manager_class.__init__ = noting_init
 
     def _wrap_resume(self, manager: Any, trainer: Any) -> None:
-        from chainer_ext._attach import resuming  # It imports NumPy.
-
-        seed = self._settings.seed
-        resume = resuming.naming_the_first_seed(trainer, seed)(manager.resume)
+        seed, resume = self._settings.seed, manager.resume
         flags = dict.fromkeys(self._settings.allowed, True)
-        manager.resume = lambda *args, **kwargs: resume(*args, **{**kwargs, **flags})
+        manager.resume = lambda *args, **kwargs: self._first_seed.resume(
+            trainer, functools.partial(resume, *args, **{**kwargs, **flags})
+        )
         if world_rank() == 0 and seed_file.read(trainer.out) is None:
             seed_file.write(trainer.out, seed)
 
@@ -99,7 +107,7 @@ class Protector:
             )
             self._extend(trainer, place)
             with manager:
-                resuming.resume(manager, trainer, self._settings, place.mirror)
+                resuming.resume(manager, trainer, self._settings, place.mirror, self._first_seed)
                 trainer.run()
         except SystemExit as error:
             self._was_interrupted = error.code == os.EX_TEMPFAIL

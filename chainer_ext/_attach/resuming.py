@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Callable
 
-import chainer_ext
 from chainer_ext._attach import seed_file
+from chainer_ext._attach.first_seed import FirstSeed
 from chainer_ext._attach.seeding import world_rank
 from chainer_ext._attach.settings import Settings
 from chainer_ext._engine.checkpointer import mirror_at
-from chainer_ext._engine.member import Member
 from chainer_ext._log import logger
 from chainer_ext._store import catalog
 
@@ -21,59 +19,19 @@ if TYPE_CHECKING:
     from chainer_ext import Manager
 
 
-class _SeedNote(Member):
-    """Puts the recorded seed into each snapshot, which a mirror brings back."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    @functools.cached_property
-    def _seed(self) -> int | None:
-        return seed_file.read(self._folder)
-
-    def notes(self) -> Mapping[str, Any]:
-        return {"seed": self._seed}
-
-
-def resume(manager: Manager, trainer: Any, settings: Settings, mirror: str | None) -> None:
+def resume(
+    manager: Manager, trainer: Any, settings: Settings, mirror: str | None, first_seed: FirstSeed
+) -> None:
     """Resume if there is a snapshot of ours to go on from. Otherwise record the seed."""
     seed = settings.seed
     flags: dict[str, Any] = dict.fromkeys(settings.allowed, True)
     load = functools.partial(manager.resume, **flags)
-    with naming_the_first_seed(trainer, seed):
-        resumed = _decline(load) if _keeps_scripts_state(trainer, mirror) else load()
+    if _keeps_scripts_state(trainer, mirror):
+        load = functools.partial(_decline, load)
+    resumed = first_seed.resume(trainer, load)
     if not resumed and world_rank() == 0:
         seed_file.write(trainer.out, seed)
         logger.info("Protecting the training in %s, with --seed %d.", trainer.out, seed)
-
-
-@contextlib.contextmanager
-def naming_the_first_seed(trainer: Any, seed: int) -> Iterator[None]:
-    """Add the recorded seed to the message of a resume that is refused for its examples."""
-    trainer._chainer_ext_adapter.engine.join(_SeedNote(trainer.out))
-    try:
-        yield
-        _recorded_seed(trainer.out)
-    except chainer_ext.SnapshotError as error:
-        recorded = _recorded_seed(trainer.out) if "other examples" in str(error) else None
-        if recorded not in (None, seed):
-            error.args = (
-                f"{error} If the script splits or shuffles its data at random, launch it with "
-                f"`--attach --seed {recorded}`, the seed that this training began with.",
-            )
-        raise
-
-
-def _recorded_seed(folder: str) -> int | None:
-    """Return the seed of the newest snapshot's training. A lost disk takes its file with it."""
-    recorded = seed_file.read(folder)
-    notes = (file.record.notes for file in catalog.scan(folder) if file.record)
-    seed = next(notes, {}).get("seed")
-    if type(seed) is not int or seed == recorded:
-        return recorded
-    if world_rank() == 0:
-        seed_file.write(folder, seed)
-    return seed
 
 
 def _keeps_scripts_state(trainer: Any, mirror: str | None) -> bool:

@@ -16,12 +16,14 @@ class Settings(NamedTuple):
         seed: ``--seed``, or the seed that was drawn.
         out: ``--out`` as an absolute path.
         allowed: The arguments of ``resume`` that a flag has set, such as ``reshard``.
+        is_drawn: Whether the seed was drawn for this launch.
     """
 
     seed: int
     out: str | None
     mirror: str | None
     allowed: Sequence[str] = ()
+    is_drawn: bool = False
 
     def to_variables(self) -> dict[str, str]:
         """Return what to add to the script's environment."""

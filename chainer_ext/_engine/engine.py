@@ -468,7 +468,7 @@ class Engine:
                 member.handle(request)
         return True
 
-    @progress.restoring()
+    @progress.excused()
     def _restore(
         self, find: snapshots.Find, request: Request, state: LoopState, is_live: bool = False
     ) -> Restored | None:

@@ -41,7 +41,7 @@ _WRITING_MODULE = "chainer_ext._npz.writer"
 _SAVING_MODULES = ("chainer_ext._npz.", "chainer_ext._mirror.")
 
 _steps = 0
-_saves = _restores = 0
+_saves = _excuses = 0
 _reporting = False
 
 
@@ -54,7 +54,7 @@ class RankStatus(NamedTuple):
         beat: Grows with each report. It stands still if the process is stopped or holds the GIL.
         steps: How often this process has arrived at a safe point.
         saved_bytes: Changes for as long as a save reads or writes.
-        restoring: Whether a snapshot is being restored.
+        is_excused: Whether it is inside `excused`.
         waiting: Whether the training's thread is in a call that waits for other ranks.
         where: The file and line at which that thread is.
     """
@@ -65,7 +65,7 @@ class RankStatus(NamedTuple):
     beat: int
     steps: int
     saved_bytes: int
-    restoring: bool
+    is_excused: bool
     waiting: bool
     where: str
 
@@ -88,14 +88,14 @@ def saving() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def restoring() -> Iterator[None]:
-    """Mark a restore, as in a rollback. Like the set-up, it is no hang however long it takes."""
-    global _restores
-    _restores += 1
+def excused() -> Iterator[None]:
+    """Mark what is no hang however long it takes: a restore, or a wait with its own deadlines."""
+    global _excuses
+    _excuses += 1
     try:
         yield
     finally:
-        _restores -= 1
+        _excuses -= 1
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def reporting(ranks: Ranks) -> Iterator[None]:
                 beat,
                 _steps,
                 saved_bytes,
-                _restores > 0,
+                _excuses > 0,
                 waiting,
                 where,
             )

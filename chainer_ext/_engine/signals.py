@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Iterable
 
 from chainer_ext._engine import launcher_events, workers
 from chainer_ext._log import logger
+from chainer_ext._mirror import deadlines
 
 if TYPE_CHECKING:
     from chainer_ext._mpi.ranks import Ranks
@@ -74,6 +75,7 @@ class SignalWatch:
             self._announced = False
             launcher_events.emit("busy")
         self._pool_patch.close()
+        deadlines.note_signal(False)
         for number, handler in self._earlier.items():
             if handler in (None, signal.SIG_DFL):
                 # The launcher's request may be on its way; it asks again at the next "ready".
@@ -87,6 +89,7 @@ class SignalWatch:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
+        deadlines.note_signal(True)
         # Slurm and Hydra each forward the same SIGTERM, so only a later Ctrl-C is impatience.
         if number != signal.SIGINT:
             return

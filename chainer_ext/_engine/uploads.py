@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable
 
+from chainer_ext._engine import progress
 from chainer_ext._engine.checkpointer import Checkpointer
 from chainer_ext._log import logger
 from chainer_ext._mirror.storage import MirrorError
@@ -34,10 +35,17 @@ class Uploads:
         for uploader in self._uploaders_of(checkpointers):
             if uploader not in self._started:
                 self._started.add(uploader)
-                uploader.claim()
+                with progress.excused():
+                    uploader.claim()
             # Its upload may have failed in the last launch, or it was written after a crash.
             if restored is not None and uploader not in running:
                 uploader.offer(restored)
+
+    def problem(self) -> str | None:
+        """Say why a mirror is not being kept up to date, if one is not."""
+        problems = (uploader.problem for uploader in list(self._uploaders.values()))
+        problem = next(filter(None, problems), None)
+        return problem and f"{problem} A lost disk would lose all since the last upload."
 
     def offer(self, path: str) -> None:
         """Upload a snapshot that has just become durable. The writer thread may call this."""
@@ -64,7 +72,8 @@ class Uploads:
         for directory, uploader in list(self._uploaders.items()):
             problem = None
             try:
-                problem = uploader.finish(in_a_hurry=not is_over)
+                with progress.excused():
+                    problem = uploader.finish(in_a_hurry=not is_over)
             finally:
                 # The journal records the run's end only as the loop is left, so the rest go on.
                 if problem or outcome is None:

@@ -76,8 +76,8 @@ class HangDetector:
         for rank in sorted(self._ranks.values(), key=lambda rank: rank.status.rank):
             trainings[rank.status.training].append(rank)
         for training, ranks in trainings.items():
-            if any(rank.status.restoring for rank in ranks):
-                # A restore counts as progress only for as long as every rank still answers.
+            if any(rank.status.is_excused for rank in ranks):
+                # That counts as progress only for as long as every rank still answers.
                 all_heard_at = min(rank.heard_at for rank in ranks)
                 self._progress_at[training] = max(self._progress_at[training], all_heard_at)
             if self._clock - self._progress_at[training] > self._timeout:

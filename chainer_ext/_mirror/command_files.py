@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Mapping
 
@@ -36,6 +37,19 @@ def common_mode(directory: str) -> int:
     for path in versions(directory):
         mode &= path.stat().st_mode
     return mode
+
+
+def decisions(files: Mapping[str, bytes]) -> set[str]:
+    """Return the uids of the commands by which these journals' runs have been steered."""
+    uids = set()
+    for name, data in files.items():
+        is_current = name.endswith(_SUFFIX) and not re.search(r"\.\d+\.journal$", name)
+        for line in data.splitlines() if is_current else ():
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                event = json.loads(line)
+                if event["event"] == "rollback" or event.get("decision"):
+                    uids.add(event["uid"])
+    return uids
 
 
 def restore(directory: str, files: Mapping[str, bytes], mirror_is_ahead: bool) -> None:

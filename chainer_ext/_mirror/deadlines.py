@@ -28,6 +28,14 @@ _HURRIED_TIMEOUT_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 2.0
 
+_is_signalled = False
+
+
+def note_signal(has_come: bool) -> None:
+    """Once the job has been told to stop, every wait is a hurried one. A handler may call this."""
+    global _is_signalled
+    _is_signalled = has_come
+
 
 class DeadlineError(Exception):
     """An operation was left behind."""
@@ -72,6 +80,8 @@ class Deadlines:
             while not futures.wait([result], _POLL_SECONDS).done:
                 _require_grace()
                 silence += _POLL_SECONDS  # Unlike a clock, this stands still in a suspended job.
+                if _is_signalled:
+                    self.hurry()
                 if silence > self._timeout:
                     raise DeadlineError(f"no answer for {self._timeout:g} s")
             return result.result()

@@ -13,6 +13,7 @@ from chainer_ext._mirror.remote import (
     RESULT_PREFIX,
     RESULTS,
     Listing,
+    Manifest,
     RemoteFolder,
     SnapshotId,
     results_of,
@@ -60,11 +61,11 @@ class _Download:
         self, kind: str, names_for: Callable[[Record], tuple[str, str | None]]
     ) -> None:
         remote, listing, store = self._remote, self._listing, self._store
-        own_order, own_path = -1, None
+        own, own_order, own_path = None, -1, None
         with contextlib.suppress(DamagedError):
             if found := opening.open_first_undamaged(store.newest_first(), kind):
                 found.archive.close()
-                own_order, own_path = found.record.order, found.archive.name
+                own, own_order, own_path = found.record, found.record.order, found.archive.name
         if own_order > 0:  # Stock Chainer's files have the order 0, and belong to no run.
             ownership.require_own(remote, listing, store.directory)
         # An earlier run's snapshot is no stand-in for a damaged one of the last run.
@@ -79,6 +80,10 @@ class _Download:
                 command_files.restore(store.directory, manifest.files, mirror_is_ahead=False)
                 return
             elif record := self._snapshot(snapshot, store.path(_ARRIVING)):
+                if own is not None and own_order and self._is_further(own, record, manifest):
+                    files.remove(store.path(_ARRIVING))
+                    command_files.restore(store.directory, manifest.files, mirror_is_ahead=True)
+                    return
                 self._results(record)
                 self._older(snapshots[at + 1 :], record)
                 command_files.restore(store.directory, manifest.files, mirror_is_ahead=True)
@@ -96,6 +101,26 @@ class _Download:
                 f"Every snapshot of the last run in the mirror {remote.name} is damaged. Restore "
                 "one from a backup, or name another mirror to start afresh."
             )
+
+    def _is_further(self, own: Record, newer: Record, manifest: Manifest) -> bool:
+        """Say whether the folder has come further than the job that has since used the mirror.
+
+        Raises:
+            OtherRunError: If the two have gone different ways.
+        """
+        if SnapshotId.of(own).run != SnapshotId.of(newer).run:
+            return False
+        ours = command_files.decisions(command_files.read(self._store.directory))
+        theirs = command_files.decisions(manifest.files)
+        is_further = own.iteration > newer.iteration and Lineage.of(newer).includes(own)
+        if ours - theirs or (is_further and theirs - ours):
+            files.remove(self._store.path(_ARRIVING))
+            raise ownership.OtherRunError(
+                f"The run in {self._store.directory} has also gone on elsewhere, from the mirror "
+                f"{self._remote.name}, and with other commands. To go on with this folder's, give "
+                "it a mirror of its own. For the mirror's, call resume() in an empty folder."
+            )
+        return is_further
 
     def _older(self, snapshots: list[SnapshotId], newest: Record) -> None:
         """Put into ``older`` the two newest that a rollback could use, if they are missing."""

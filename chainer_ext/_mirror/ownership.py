@@ -23,6 +23,10 @@ class OtherRunError(MirrorError):
     """The mirror holds the run of another folder."""
 
 
+class TakenOverError(MirrorError):
+    """Another job has resumed from the mirror, so trying again is of no use."""
+
+
 def require_own(remote: RemoteFolder, listing: Listing, directory: str) -> None:
     """Raise `OtherRunError` unless the mirror has no snapshot, or has this folder's run."""
     if not listing.snapshots:
@@ -58,7 +62,7 @@ def claim(remote: RemoteFolder, listing: Listing, directory: str, held: Claim | 
 
     Raises:
         OtherRunError: If the mirror is another folder's.
-        MirrorError: If a later launch has claimed it.
+        TakenOverError: If a later launch has claimed it.
     """
     last = listing.claims[0] if listing.claims else None
     if held is not None and last == held:
@@ -67,7 +71,10 @@ def claim(remote: RemoteFolder, listing: Listing, directory: str, held: Claim | 
         if _read_id(directory) == last.owner:
             # Two jobs went on from one state. The other's uploads must never replace this one's.
             _write_id(directory, os.urandom(8).hex())
-        raise MirrorError(f"Another job has taken over the mirror {remote.name}.")
+        raise TakenOverError(
+            f"Another job has taken over the mirror {remote.name}, so this one's state is only in "
+            f"{directory}. To go on from there, give it a mirror of its own."
+        )
     require_own(remote, listing, directory)
     owner = _read_id(directory)
     if owner is None:

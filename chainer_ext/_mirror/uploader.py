@@ -43,6 +43,9 @@ class Uploader:
 
     Args:
         on_uploaded: Called with the seconds that a snapshot's upload took.
+
+    Attributes:
+        problem: Why the last try in the background failed, if it did.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Uploader:
     ) -> None:
         self._remote, self._on_uploaded = remote.for_folder(directory), on_uploaded
         self._directory = os.path.abspath(directory)
+        self.problem: str | None = None
         self._offer_lock = threading.Lock()
         self._offered: _Upload | None = None
         self._work_lock = threading.Lock()  # Guards the next five, and each use of the mirror.
@@ -101,8 +105,8 @@ class Uploader:
         if in_a_hurry:
             self._remote.storage.deadlines.hurry()
         problem = self._wait_for_update(_LAST_TRIES_AFTER_SECONDS)
-        if problem is None:
-            return None
+        if problem is None or isinstance(problem, ownership.TakenOverError):
+            return str(problem) if problem else None
         return (
             f"{problem} The last upload failed, so the run's newest state is only in "
             f"{self._directory}. The next launch there uploads it."
@@ -126,6 +130,7 @@ class Uploader:
                 if self._is_awaited:  # The caller tries by itself, and must not wait for us too.
                     continue
                 problem = self._try_to_update()
+                self.problem = str(problem) if problem else None
                 if problem and not failures and not self._is_awaited:
                     _warn(problem)
                 elif failures and not problem:
@@ -215,4 +220,6 @@ class Uploader:
 
 
 def _warn(problem: Exception) -> None:
-    logger.warning("%s Training goes on, and the upload will be tried again.", problem)
+    is_final = isinstance(problem, ownership.TakenOverError)
+    advice = "" if is_final else " Training goes on, and the upload will be tried again."
+    logger.warning("%s%s", problem, advice)

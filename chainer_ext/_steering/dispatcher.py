@@ -330,7 +330,8 @@ class Dispatcher:
             self._release()
 
     def _report(self) -> dict[str, Any]:
-        return {**self._reporter(), "problem": self.queue.disk_problem}
+        problem = self.queue.disk_problem or self._engine.uploads.problem()
+        return {**self._reporter(), "problem": problem}
 
     def _read_in_background(self) -> None:
         """Reads and rewrites the file, once a second on the heartbeat's thread. Runs no command."""

@@ -80,6 +80,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     def supervise(stop: guardian.StopRequest) -> int:
         status = supervisor.supervise(command, stop, limits)
+        if not (stop.signal or stop.orphaned) and _attach.take_requested_seed(folder):
+            status = supervisor.supervise(command, stop, limits)
         has_failed = status != 0 and not stop.signal  # It may not have got as far as its Trainer.
         if args.attach and not has_failed and os.path.getsize(command.events_path) == empty_size:
             elsewhere = _UNLESS_ELSEWHERE if command.may_have_rank_0_elsewhere() else ""

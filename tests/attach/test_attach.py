@@ -217,3 +217,19 @@ def test_the_commands_in_the_manual_resume_after_a_signal_to_the_launcher(tmp_pa
             process.wait_for(expected)
             process.signal(signal.SIGTERM)
             process.wait(75)
+
+
+def test_a_later_training_starts_under_the_seed_that_the_run_began_with(tmp_path):
+    run(tmp_path, "", "--trainers 2 --signal-at 7", expect=75)
+    assert "Starting the script again" in run(tmp_path, "", "--trainers 2")
+    first = numpy.random.RandomState(recorded_seed(tmp_path / "result"))
+    assert harness.finals(tmp_path)["final.0.npz:first_draw"] == first.rand()
+
+
+@pytest.mark.long
+@pytest.mark.mpi
+def test_out_brings_back_the_seed_from_the_mirror_too(tmp_path):
+    options = "--out kept --mirror far"
+    run(tmp_path, options, "--mpi --shuffle --signal-at 7", expect=75, ranks=2)
+    shutil.rmtree(tmp_path / "kept")
+    assert "at iteration 7." in run(tmp_path, options, "--mpi --shuffle", ranks=2)

@@ -320,7 +320,7 @@ import numpy
 from chainer_ext._npz.writer import write_npz
 time.sleep(2.5)
 with progress.reporting(Alone):
-    with progress.restoring():
+    with progress.excused():
         time.sleep(2.5)
     progress.step()
     os.fsync = lambda descriptor: time.sleep(0.5)

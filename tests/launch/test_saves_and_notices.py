@@ -30,7 +30,7 @@ STALLED = """
 SLOW = """
     with progress.saving():
         write_slowly(30)
-    with progress.restoring():
+    with progress.excused():
         time.sleep(1.5)
 """
 

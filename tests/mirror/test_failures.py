@@ -1,5 +1,6 @@
 """Mirrors that freeze, fail, drop their connection or permit little."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,8 @@ from mirror.flaky import Flaky
 
 import harness
 import rig
-from chainer_ext import SnapshotError
+from chainer_ext import CommandsExtension, SnapshotError
+from chainer_ext._engine import progress
 from chainer_ext._mirror import deadlines, uploader
 
 
@@ -133,3 +135,39 @@ def test_a_path_is_synced_and_no_more_readable_than_the_folder(url, monkeypatch,
     statuses = [path.stat() for path in (Path("mirror"), *Path("mirror").iterdir())]
     assert len(statuses) == 5
     assert all(it.st_ino in synced and not stat.S_IMODE(it.st_mode) & ~mode for it in statuses)
+
+
+def test_a_signal_shortens_a_wait_that_has_begun_and_the_wait_is_no_hang(url, monkeypatch):
+    thaw, excuses = threading.Event(), []
+
+    def freeze(path):
+        if path.endswith(".npz"):
+            harness.wait_until(lambda: progress._excuses, "the run to wait for its upload")
+            excuses.append(path)
+            os.kill(os.getpid(), signal.SIGTERM)
+            thaw.wait()
+
+    monkeypatch.setattr(deadlines, "_HURRIED_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(Flaky, "before_write", staticmethod(freeze))
+    with pytest.raises(SnapshotError, match=r"no answer for 0\.2 s"):
+        launch(url)
+    thaw.set()
+    assert excuses
+
+
+def test_the_heartbeat_says_that_the_mirror_is_failing(url, monkeypatch):
+    def refuse(path):
+        if path.endswith(".npz"):
+            raise ConnectionError
+
+    def is_reported(trainer):
+        beat = Path("out/.commands.heartbeat")
+        return beat.exists() and "A lost disk" in (json.loads(beat.read_text())["problem"] or "")
+
+    monkeypatch.setattr(Flaky, "before_write", staticmethod(refuse))
+    trainer = rig.trainer("out")
+    trainer.stop_trigger = is_reported
+    trainer.extend(CommandsExtension())
+    rig.send("out", "snapshot")
+    with pytest.raises(SnapshotError, match="The last upload failed"):
+        launch(url, trainer=trainer)

@@ -66,8 +66,9 @@ def test_a_job_that_lost_the_mirror_neither_writes_there_nor_is_replaced():
         claim = max(Path("mirror").glob("claim-*")).name.split("-")
         Path("mirror", f"claim-99-{claim[2]}-abc").touch()
 
-    with pytest.raises(SnapshotError, match="Another job has taken over the mirror"):
+    with pytest.raises(SnapshotError, match="Another job has taken over the mirror") as raised:
         launch("a", trainer=rig.at(rig.trainer("a"), 6, take_over))
+    assert "next launch" not in str(raised.value)
     assert mirrored_iteration() == 4
     launch("empty", 5)
     with pytest.raises(SnapshotError, match="holds another run than"):
@@ -95,3 +96,24 @@ def test_an_empty_disk_can_roll_back_to_the_mirrors_older_snapshot():
     rig.send("a", "rollback")
     assert rig.weights(launch("a")) == rig.weights(rig.launch(rig.trainer("unbroken")))
     assert rig.responses("a")[-1]["iteration"] == 4
+
+
+def test_a_folder_that_came_further_than_the_mirror_keeps_its_run(caplog):
+    launch("a", 4)
+    expected = rig.weights(launch("a", mirror=None))
+    launch("b", 9)
+    assert rig.weights(launch("a")) == expected
+    assert "already at its end" in caplog.text
+
+
+@pytest.mark.parametrize(("steered", "until"), [("a", 6), ("a", None), ("b", None)])
+def test_a_folder_and_a_mirror_that_went_different_ways_are_refused(steered, until):
+    launch("a", 4)
+    shutil.copytree("a", "b")
+    rig.send(steered, "set lr=0.01")
+    launch("a", until, mirror=None)
+    launch("b", 9)
+    before = {path: path.read_bytes() for path in Path("a").glob("[ct]*")}
+    with pytest.raises(SnapshotError, match="has also gone on elsewhere"):
+        launch("a")
+    assert {path: path.read_bytes() for path in Path("a").glob("[ct]*")} == before
