@@ -33,7 +33,7 @@ class FirstSeed:
             if "other examples" not in str(error):
                 raise
             self._seed = engine.ranks.on_root(lambda: _recorded_seed(trainer.out))
-            if self._settings.out is not None:
+            if self._settings.out is not None or "made from a split" in str(error):
                 self._launch_again(engine.ranks)
             if self._seed not in (None, self._settings.seed):
                 error.args = (
@@ -43,7 +43,8 @@ class FirstSeed:
             raise
         if resumed:
             self._seed = engine.ranks.on_root(lambda: _recorded_seed(trainer.out))
-        else:  # The script may have made this training's model before the earlier one's resume.
+        # Before the resume, the script may have made a later model, or used the split.
+        if not resumed or any(engine.ranks.allgather(engine.loop.state.data.is_split_again)):
             self._launch_again(engine.ranks)
         return resumed
 

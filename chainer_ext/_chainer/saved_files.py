@@ -22,10 +22,10 @@ def watch_save_npz() -> None:
 
 
 def _open_anew(path: str, mode: str) -> IO[Any]:
+    note_saved(path)
     with contextlib.suppress(OSError):
         if os.path.isfile(path) and os.stat(path).st_nlink > 1:
             os.unlink(os.path.realpath(path))  # A snapshot keeps the old contents by a link.
-    note_saved(path)
     return open(path, mode)
 
 
@@ -48,6 +48,6 @@ class SnapshotExtensions(Member):
 
 
 def _write(extension: Any, write: Callable[[Trainer], None], trainer: Trainer) -> None:
-    write(trainer)
     name = extension.filename
     note_saved(os.path.join(trainer.out, name(trainer) if callable(name) else name.format(trainer)))
+    write(trainer)

@@ -42,8 +42,10 @@ from chainer_ext._store.catalog import OLDER, SnapshotFile
 from chainer_ext._store.lineage import Lineage
 from chainer_ext._store.record import (
     ABANDONED,
+    CRASH,
     FINISHED,
     INTERRUPTED,
+    PERIODIC,
     ROLLBACK,
     START,
     STOPPED,
@@ -253,6 +255,7 @@ class Engine:
             files = self._results() if self.ranks.rank == 0 else []
             paths_of_files = [os.path.join(it.directory, n) for it in files for n in it.names]
             self.loop.state.note_result(paths_of_files)
+            self._note_continuation()
         script_end.note_interruption(False)
         if self.is_open:
             self._announce(outcome, [path for path in paths if path is not None])
@@ -403,7 +406,8 @@ class Engine:
                 n: id for n, id in saved.items() if not spare(os.path.join(files.directory, n))
             }
             is_back = self._is_rolled_back or bool(notes.get("left_results"))
-            results.put_back(restored.path, saved, files, is_back)
+            is_last = restored.record.reason not in (PERIODIC, CRASH)
+            results.put_back(restored.path, saved, files, is_back, is_last)
 
     def _keep_results(self, folder: str) -> dict[str, dict[str, str]]:
         snapshot_store.wait_for_writer()  # It may be deleting the links that no snapshot names.
@@ -532,6 +536,21 @@ class Engine:
     def _start_uploads(self) -> None:
         if self.ranks.rank == 0:
             self.uploads.start(self.checkpointers, self.restored.path if self.restored else None)
+
+    def _note_continuation(self) -> None:
+        """Warn of an old result that may be made from a training which has gone on since."""
+        if self.restored is None or self.restored.record.reason not in (FINISHED, STOPPED):
+            return
+        folder = os.path.dirname(self.restored.path)
+        if self.loop.progress().iteration > self.restored.record.iteration:
+            script_end.continued.add(folder)
+        elif others := script_end.continued - {folder}:
+            self.warn(
+                "The training in %s has gone on since the one in %s ended. If the second is made "
+                "from the first one's result, give it another folder.",
+                *(min(others), folder),
+            )
+            script_end.continued.clear()
 
     def _cause(self) -> str:
         return "the time limit" if self.interruption == "time limit" else str(self.interruption)

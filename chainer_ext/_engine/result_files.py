@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pathlib
 import threading
@@ -17,11 +18,12 @@ from chainer_ext._store.results import ResultFiles
 if TYPE_CHECKING:
     from chainer_ext._engine.engine import Engine
 
+_USUAL_SUFFIXES = (".npz", ".model", ".state", ".weights", ".ckpt", ".chainer")
 _running: weakref.WeakSet[SavedFiles] = weakref.WeakSet()
 
 
 def note_saved(path: str | os.PathLike[str]) -> None:
-    """Call this for each file that is saved on the script's behalf. It must be replaced whole."""
+    """Call this before saving a file for the script. Then replace it, never write in place."""
     for files in list(_running):
         files.note(os.path.abspath(path))
 
@@ -37,8 +39,16 @@ class SavedFiles(Member):
 
     def note(self, path: str) -> None:
         # Another thread's file may be half written at the safe point.
-        if threading.get_ident() == self._thread and self._covers(path):
-            self._names.add(os.path.relpath(path, self._directory))
+        if threading.get_ident() != self._thread or not self._covers(path):
+            return
+        engine, name = self._engine, os.path.relpath(path, self._directory)
+        if name not in self._names and engine.ranks.rank == 0 and engine.checkpointers:
+            # What is newer than the snapshot may be a leftover of this run's last launch.
+            since = engine.restored.record.time if engine.restored else math.inf
+            if not (os.path.isfile(path) and os.path.getmtime(path) > since):
+                run_folder = engine.checkpointers[0].store.directory
+                results.keep_original(run_folder, self._owner, name, path)
+        self._names.add(name)
 
     def begin(self) -> None:
         _running.add(self)
@@ -49,7 +59,7 @@ class SavedFiles(Member):
         # Chainer's snapshot extensions first save into a temporary folder.
         self._names = {n for n, path in paths.items() if os.path.isdir(os.path.dirname(path))}
         names = [name for name in sorted(self._names) if not self._is_spared(paths[name])]
-        return ResultFiles(self._owner, self._directory, names)
+        return ResultFiles(self._owner, self._directory, names, are_scripts=True)
 
     def after_rollback(self) -> None:
         self._put_back()
@@ -60,7 +70,7 @@ class SavedFiles(Member):
                 if is_later and path.name not in self._names and not self._is_spared(str(path)):
                     self._engine.warn(
                         "%s was written after the snapshot, and does not go back with the run. "
-                        "A file from save_npz, extensions.snapshot_object or Persist would.",
+                        "One that save_npz writes under its final name would.",
                         path,
                     )
 
@@ -93,5 +103,5 @@ class FilesBesideScript(SavedFiles):
 
     def _is_spared(self, path: str) -> bool:
         # A snapshot from elsewhere must not be able to replace the script, say.
-        is_npz = path.endswith(".npz") or zipfile.is_zipfile(path)
+        is_npz = path.endswith(_USUAL_SUFFIXES) or zipfile.is_zipfile(path)
         return not (is_npz and self._covers(path)) or results.is_snapshot(path)

@@ -163,6 +163,8 @@ class Baseline:
             link = obj.target if walk.is_a(obj, "chainer", "Optimizer") else obj
             for param in () if link is None else link.params():
                 self._parameters.update({id(param): param, id(param.raw_array): param.raw_array})
+        if walk.is_a(obj, "chainer", "SubDataset") and obj._order is not None:
+            self._data[id(obj._order)] = obj._order  # Another part restores it.
         if walk.is_a(obj, "chainer", "Iterator"):
             self._mark_as_data(walk.attributes(obj).get("dataset"))
         if walk.package_of(type(obj)) not in LIBRARIES and _is_part_of_a_loop(obj):
@@ -337,13 +339,13 @@ def _is_dataset(obj: Any) -> bool:
 
 
 def is_setting(value: Any) -> bool:
-    """Say whether a dataset's array is small and filled, as weights for the classes are.
+    """Say whether a dataset's array is a small one of numbers, as weights for the classes are.
 
-    One of zeros or NaN may be an empty cache, or say what a cache has loaded.
+    Integers with no positive one among them may be there to say what a cache has loaded.
     """
     if type(value) is not numpy.ndarray or value.nbytes > _SETTING_BYTES:
         return False
-    return value.dtype.kind in "fiu" and bool((value > 0).any())
+    return value.dtype.kind == "f" or (value.dtype.kind in "iu" and bool((value > 0).any()))
 
 
 def is_random(obj: Any) -> bool:

@@ -16,6 +16,7 @@ from chainer_ext._store import tree
 
 FORMAT = 2
 OUTLINE = VALUES + "outline"
+_FRACTIONS = (float, numpy.floating)
 ELSEWHERE = "elsewhere"  # The entry of an array that another part has saved.
 
 
@@ -145,8 +146,9 @@ def without_cache(baseline: Baseline, holder: Holder, change: Change) -> tuple[C
     containers = (baseline.by_id.get(id(value)) for value in old.values())
     has_grown = any(it and it.items is not None and it.change() for it in containers)
     if has_grown or len(kept) + len(settings) < len(new):
-        # A flag that says "loaded" must not come back without what was loaded.
-        lost += [name for name, value in settings.items() if not isinstance(value, bool)]
+        # A flag that says "loaded", or a count, must not come back without what was loaded.
+        kept.update((name, it) for name, it in settings.items() if isinstance(it, _FRACTIONS))
+        lost += [n for n, it in settings.items() if not isinstance(it, (bool, *_FRACTIONS))]
     else:
         kept.update(settings)
     places = [holder.path_of(name) for name in lost]

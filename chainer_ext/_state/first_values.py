@@ -46,12 +46,14 @@ class FirstValues:
     Attributes:
         frozen: By path, the untracked arrays and long containers.
         settings: By path, short hashes of the script's own numbers and arrays.
+        of_data: The same for the datasets' small arrays.
     """
 
     def __init__(self, baseline: Baseline, parameters: Callable[[], Mapping[str, Any]]) -> None:
         self.baseline, self.parameters = baseline, parameters
         self.frozen: dict[str, Frozen] = {}
         self.settings: dict[str, int] = {}
+        self.of_data: dict[str, int] = {}
         self._helpers: dict[str, list[Any]] = {}
         self._noted = self._copied_bytes = 0
 
@@ -61,8 +63,8 @@ class FirstValues:
         for holder in holders[self._noted :]:
             if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
-                if holder.role is Role.OWN:
-                    self.settings[holder.path] = int(frozen.digest[:4], 16)
+                hashes = self.settings if holder.role is Role.OWN else self.of_data
+                hashes[holder.path] = int(frozen.digest[:4], 16)
             elif holder.role is Role.OWN and holder.is_foreign:
                 self._helpers[holder.path] = _digests_of_helper(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:

@@ -1,15 +1,19 @@
 """Keeps a run's result files, such as its best model, as they were at each snapshot.
 
 A snapshot's record names each file by its content. The folder `FOLDER` beside the snapshot has a
-hard link to it under that id, so keeping one writes no data. A result file must be replaced
-whole, and never changed in place.
+hard link to it under that id, so keeping one writes no data. But a script may overwrite its
+``best.npz`` in place, even before it has loaded this package. Such a file is copied instead.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import glob
 import os
+import re
+import urllib.parse
 from typing import Iterable, Mapping, NamedTuple
 
 import xxhash
@@ -19,26 +23,33 @@ from chainer_ext._log import logger
 from chainer_ext._store import catalog, earlier_runs
 
 FOLDER, NOTE = ".chainer_ext.results", "results"
-_REPLACED = "replaced"
+_REPLACED, _BEFORE = "replaced", "before"
+_REPLACED_KEPT = 10  # Versions of one file.
 _END_BYTES = 256 << 10  # The end of an npz file lists the CRC of each array.
 
 
 class ResultFiles(NamedTuple):
-    """Some files of one owner, by their paths inside ``directory``."""
+    """Some files of one owner, by their paths inside ``directory``.
+
+    Attributes:
+        are_scripts: Whether the script's own code writes and deletes them.
+    """
 
     owner: str
     directory: str
     names: Iterable[str]
+    are_scripts: bool = False
 
 
 def keep(run_folder: str, results: ResultFiles) -> dict[str, str]:
     """Link the files as they are now, and return their ids by name."""
-    ids, kept = {}, _ids_in(run_folder)
+    ids, kept, singles = {}, _ids_in(run_folder), _singles(results, results.names)
     for name in results.names:
         path = os.path.join(results.directory, name)
         with contextlib.suppress(OSError):  # The script may have deleted it.
             if (id := _id_of(path)) not in kept:
-                files.link(path, os.path.join(run_folder, FOLDER, id))
+                duplicate = files.copy if name in singles else files.link
+                duplicate(path, os.path.join(run_folder, FOLDER, id))
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())  # Chainer does not.
                 atomic.sync_folder(os.path.join(run_folder, FOLDER))
@@ -46,31 +57,47 @@ def keep(run_folder: str, results: ResultFiles) -> dict[str, str]:
     return ids
 
 
-def put_back(snapshot: str, saved: Mapping[str, str], results: ResultFiles, is_back: bool) -> None:
+def keep_original(run_folder: str, owner: str, name: str, path: str) -> None:
+    """Keep what is at ``path``, or that nothing is, before the run first saves there."""
+    with contextlib.suppress(OSError):
+        files.remove(_original(run_folder, owner, name))
+        if os.path.isfile(path):
+            files.link(path, _original(run_folder, owner, name))
+
+
+def put_back(
+    snapshot: str, saved: Mapping[str, str], results: ResultFiles, is_back: bool, is_last: bool
+) -> None:
     """Make an owner's files what a snapshot has ``saved``.
 
     Args:
-        is_back: Whether the run has gone back. Later files are then removed, and files that have
-            been deleted return. After a crash, deleted files return only if no file is as saved.
+        is_back: Whether the run has gone back. Later files are then removed.
+        is_last: Whether the run did nothing after the snapshot. Then it is the user who has
+            deleted any files of a series, and they do not return unless all are gone.
     """
     run_folder = earlier_runs.run_folder_of(snapshot)
     paths = {name: os.path.join(results.directory, name) for name in {*saved, *results.names}}
     present = {name for name in paths if os.path.isfile(paths[name])}
     unchanged = {name for name in present if _id_of(paths[name]) == saved.get(name)}
+    singles = _singles(results, paths)
+    all_return = is_back or not unchanged or (results.are_scripts and not is_last)
     for name, path in sorted(paths.items()):
         kept = os.path.join(run_folder, FOLDER, os.path.basename(saved.get(name, "")))
-        if os.path.isabs(name) or os.pardir in name.split(os.sep):
-            continue
-        if name in unchanged:
+        if os.path.isabs(name) or os.pardir in name.split(os.sep) or name in unchanged:
             continue
         if name not in saved:
-            if is_back and name in present:
+            original = _original(run_folder, results.owner, name)
+            if is_back and name in present and os.path.isfile(original):
+                if _id_of(original) != _id_of(path):
+                    _take_out(path, name, run_folder)
+                    files.copy(original, path)
+            elif is_back:
                 _take_out(path, name, run_folder)
         elif not os.path.isfile(kept) or _id_of(kept) != saved[name]:
             logger.warning("%s cannot be put back as it was in %s.", path, snapshot)
-        elif name in present or is_back or not unchanged:
+        elif name in present or name in singles or all_return:
             _take_out(path, name, run_folder)
-            files.link(kept, path)
+            (files.copy if name in singles else files.link)(kept, path)
             atomic.sync_folder(os.path.dirname(path))
 
 
@@ -100,9 +127,25 @@ def _take_out(path: str, name: str, run_folder: str) -> None:
         files.remove(path)
         return
     # No snapshot has this version. The user may have put it there.
-    aside = os.path.join(run_folder, FOLDER, _REPLACED, name)
+    stem = os.path.join(run_folder, FOLDER, _REPLACED, name)
+    aside = f"{stem}.{_id_of(path)[-8:]}"
     files.move(path, aside)
     logger.info("%s is newer than the snapshot, and is moved to %s.", path, aside)
+    versions = sorted(glob.glob(glob.escape(stem) + "." + "[0-9a-f]" * 8), key=os.path.getctime)
+    for old in versions[:-_REPLACED_KEPT]:
+        files.remove(old)
+        logger.info("Deleted %s.", old)
+
+
+def _singles(results: ResultFiles, names: Iterable[str]) -> set[str]:
+    """Return the script's names that are of no numbered series, and so may be saved to again."""
+    stems = {name: re.sub(r"\d+", "", name) for name in names} if results.are_scripts else {}
+    counts = collections.Counter(stems.values())
+    return {name for name, stem in stems.items() if counts[stem] == 1}
+
+
+def _original(run_folder: str, owner: str, name: str) -> str:
+    return os.path.join(run_folder, FOLDER, _BEFORE, urllib.parse.quote(owner, safe=""), name)
 
 
 def _ids_named(notes: Mapping[str, Mapping[str, str]]) -> set[str]:
@@ -111,7 +154,7 @@ def _ids_named(notes: Mapping[str, Mapping[str, str]]) -> set[str]:
 
 def _ids_in(run_folder: str) -> set[str]:
     folder = os.path.join(run_folder, FOLDER)
-    return set(os.listdir(folder)) - {_REPLACED} if os.path.isdir(folder) else set()
+    return set(os.listdir(folder)) - {_REPLACED, _BEFORE} if os.path.isdir(folder) else set()
 
 
 def _id_of(path: str) -> str:

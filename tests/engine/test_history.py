@@ -1,5 +1,6 @@
 """Going back holds at once and for everything, and a good run is not deleted."""
 
+import os
 import shutil
 import signal
 
@@ -141,6 +142,48 @@ def test_a_model_that_the_script_saves_goes_back_too(tmp_path, monkeypatch, save
     assert rig.weights(best) == rig.weights(rig.launch(rig.trainer("three", length=3)))
 
 
+def test_a_best_model_survives_being_overwritten_in_place_between_launches(tmp_path):
+    best, versions = tmp_path / "best.npz", set()
+    rig.launch(saving_by_itself(tmp_path, best, chainer.serializers.save_npz), until=5)
+    expected = best.read_bytes()
+    for text in (b"untrained", b"another"):
+        best.write_bytes(text)
+        versions.add(text)
+        rig.launch(saving_by_itself(tmp_path, best, chainer.serializers.save_npz))
+        assert best.read_bytes() == expected
+    assert {it.read_bytes() for it in tmp_path.glob(".*/replaced/best.npz.*")} == versions
+
+
+def test_a_rollback_brings_back_the_file_that_the_run_began_with(tmp_path):
+    model = tmp_path / "model.npz"
+    numpy.savez(model, pretrained=1)
+    pretrained = model.read_bytes()
+    rig.launch(saving_by_itself(tmp_path, model, chainer.serializers.save_npz), until=5)
+    assert model.read_bytes() != pretrained
+    rig.send(tmp_path, "rollback to iteration 1")
+    rig.launch(saving_by_itself(tmp_path, model, chainer.serializers.save_npz), until=2)
+    assert model.read_bytes() == pretrained
+
+
+def test_a_script_that_deletes_its_old_checkpoints_finds_them_after_a_crash(tmp_path, monkeypatch):
+    def build():
+        def rotate(trainer):
+            n = trainer.updater.iteration
+            chainer.serializers.save_npz(f"ep{n}.model", rig.model_of(trainer))
+            if n > 3:
+                os.remove(f"ep{n - 3}.model")
+
+        trainer = rig.trainer("result")
+        trainer.extend(rotate)
+        return trainer
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        rig.launch(rig.at(build(), 7, rig.crash), trigger=(5, "iteration"))
+    rig.launch(build())
+    assert sorted(it.name for it in tmp_path.glob("ep*")) == [f"ep{n}.model" for n in (14, 15, 16)]
+
+
 def test_a_run_that_starts_from_anothers_snapshot_leaves_its_models_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rig.send("first", "snapshot at iteration 5", "set lr=0.2 at iteration 7")
@@ -245,6 +288,7 @@ def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
         process = harness.start_script(tmp_path, TWO_TRAININGS)
         process.wait(status)
         assert f"first ended at {end}\n" in process.output
+        assert ("has gone on since" in process.output) == (end == 16)
 
 
 def two_stages(folder, first_length, start, **flags):

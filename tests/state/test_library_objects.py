@@ -230,3 +230,25 @@ def test_a_number_that_changes_in_another_librarys_object_is_named(tmp_path, cap
     rig.launch(nudged(rig.trainer(tmp_path), lambda *_: counter.relative_update()))
     (warning,) = rig.warnings(caplog)
     assert "counter (Callback)" in warning
+
+
+def test_a_datasets_fraction_and_its_array_of_zeros_beside_a_cache(assert_exact):
+    class Cached(Scaled):
+        def __init__(self):
+            super().__init__()
+            self.cache, self.offset = {}, numpy.zeros(3, numpy.float32)
+
+        def get_example(self, index):
+            x, label = self.cache.setdefault(index, self.base[index])
+            return x * numpy.float32(self.scale) + self.offset, label
+
+    def build(out):
+        data = Cached()
+
+        def read(trainer, n):
+            data.scale *= 1.01
+            data.offset += 0.01
+
+        return nudged(rig.trainer(out, data=data), read)
+
+    assert_exact(build)

@@ -251,3 +251,32 @@ def test_a_signal_waits_for_the_cut_of_a_graph(tmp_path, length, cut):
 
     assert rig.launch(build(tmp_path / "first"), 9).updater.iteration == 10
     rig.assert_exact(tmp_path, build, stops=[1, 7])
+
+
+def test_the_stump_of_a_graph_that_is_cut_in_each_step_delays_no_signal(tmp_path, caplog):
+    class Recurrent(chainer.Chain):
+        def __init__(self):
+            super().__init__()
+            self.h = self.c = None
+            with self.init_scope():
+                self.lstm = chainer.links.NStepLSTM(1, 3, 3, 0)
+
+        def forward(self, x):
+            self.h, self.c, (y,) = self.lstm(self.h, self.c, [x])
+            return y
+
+    class Truncated(chainer.training.StandardUpdater):
+        def update_core(self):
+            super().update_core()
+            unchain(self.get_optimizer("main").target)
+
+    def build(out):
+        def updater(iterator, _):
+            model = chainer.links.Classifier(Recurrent())
+            return Truncated(iterator, chainer.optimizers.SGD(0.1).setup(model))
+
+        return rig.trainer(out, updater)
+
+    assert rig.launch(build(tmp_path / "first"), 7).updater.iteration == 7
+    rig.assert_exact(tmp_path, build)
+    assert rig.warnings(caplog) == []

@@ -74,3 +74,26 @@ def test_a_copy_of_the_other_part_of_chainers_split_is_refused(tmp_path, copy):
     with pytest.raises(SnapshotError, match="the script's held_out"):
         launch(1)
     launch(0)
+
+
+def folds(seed):
+    every = chainer.datasets.get_cross_validation_datasets_random(EXAMPLES, 3, seed)
+    return every[0][0], every
+
+
+def centred(seed):
+    train, _ = chainer.datasets.split_dataset_random(EXAMPLES, 20, seed)
+    mean = numpy.mean([x for x, _ in train], axis=0)
+    return chainer.datasets.TransformDataset(train, lambda it: (it[0] - mean, it[1])), None
+
+
+@pytest.mark.parametrize(("make", "name"), [(folds, "others.1"), (centred, "mean")])
+def test_what_else_is_made_from_chainers_split_is_refused(tmp_path, make, name):
+    def launch(seed, until=None):
+        data, others = make(seed)
+        return rig.launch(rig.trainer(tmp_path, data=data), until), others
+
+    launch(0, until=3)
+    with pytest.raises(SnapshotError, match=f"the script's .*{name}"):
+        launch(1)
+    launch(0)

@@ -10,7 +10,8 @@ import numpy
 from chainer_ext._chainer.state.split_copies import find_copy
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._state import generators
-from chainer_ext._state.baseline import Baseline, script_generators
+from chainer_ext._state.baseline import script_generators
+from chainer_ext._state.first_values import FirstValues
 from chainer_ext._state.holders import Kind, Role
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
@@ -23,12 +24,17 @@ class DataState(Stateful):
         old_roots: Returns further starts of the paths in snapshots of earlier releases.
 
     Attributes:
+        is_split_again: Whether a resume has given a split another order than the script had.
         may_resize: The names of the iterators whose datasets may get another size.
     """
 
-    def __init__(self, baseline: Baseline, old_roots: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(
+        self, first_values: FirstValues, old_roots: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self.is_split_again = False
         self.may_resize: set[str] = set()
-        self._baseline, self._old_roots = baseline, old_roots
+        self._first_values, self._baseline = first_values, first_values.baseline
+        self._old_roots = old_roots
         self._iterators: dict[str, Any] = {}
         self._scripted_sizes: dict[str, int] = {}
         self._file = ""
@@ -58,15 +64,25 @@ class DataState(Stateful):
         return {
             "sizes": self.sizes(),
             "scripted_sizes": dict(self._scripted_sizes),
+            "arrays": dict(self._first_values.of_data) if splits else {},
             "splits": {at: numpy.asarray(it._order) for at, it in splits if it._order is not None},
             **generators.capture(self.generators(Role.OWN, Role.DATA)),
         }
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         self._file = loading.source.name
-        copies = (find_copy(split) for split in self._other_splits(saved) if not loading.live)
-        if name := next(filter(None, copies), None):
-            loading.other_data.append(f"the script's {name}, which is a copy of part of a split,")
+        if splits := [] if loading.live else self._other_splits(saved):
+            assert saved is not None
+            was, now = saved.get("arrays", {}), self._first_values.of_data
+            orders = {id(split._order) for split in splits}
+            changed = (
+                path
+                for path in now
+                if was.get(path, now[path]) != now[path]
+                if id(self._baseline.holders[path].obj) not in orders
+            )
+            if name := next(filter(None, map(find_copy, splits)), None) or next(changed, None):
+                loading.other_data.append(f"the script's {name}, which is made from a split,")
         for name, size in self._other_sizes(saved).items() if saved else []:
             assert saved is not None
             if saved.get("scripted_sizes", {}).get(name) != self._scripted_sizes[name]:
@@ -81,7 +97,11 @@ class DataState(Stateful):
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         if saved is not None:
             if self._other_splits(saved):
-                loading.messages.append("The data is split as in the snapshot again.")
+                self.is_split_again = True
+                loading.messages.append(
+                    "The data is split as in the snapshot again. What the script has computed "
+                    "from its parts, such as a mean, is not: give the split a seed."
+                )
             self.restore_splits(saved["splits"])
             self.restore_generators(saved)
 

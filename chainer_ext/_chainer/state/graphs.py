@@ -7,7 +7,7 @@ commands wait for the iteration in which the script cuts the graph.
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import chainer
 
@@ -50,7 +50,9 @@ class Graphs(Stateful):
     def observe(self) -> bool:
         """Say, after a step, whether a graph spans this safe point and is worth waiting for."""
         is_unsure = self._steps_to_search > 0 and self._search_step()
-        self._spans = any(_with_graph(self._value(*place)) for place in self._carried)
+        carried = [node for place in self._carried for node in _with_graph(self._value(*place))]
+        # Of a graph that has been cut, a stump may remain that no weight gets a gradient from.
+        self._spans = any(map(_is_parameter, _ancestors(carried)))
         self._waited = self._waited + 1 if self._spans else 0
         self.is_active = bool(self._carried or self._steps_to_search)
         return is_unsure or (self._spans and self._waited <= _LONGEST_WAIT)
@@ -149,12 +151,20 @@ def _with_graph(value: Any) -> list[Any]:
 
 def _lead_to(nodes: list[Any], earlier: list[weakref.ref[Any]]) -> bool:
     alive = {id(node) for it in earlier if (node := it()) and node.creator_node is not None}
-    wanted, queue, seen = alive - set(map(id, nodes)), list(nodes), set()
-    while wanted and queue:
-        node = queue.pop()
-        if id(node) in wanted:
-            return True
-        if node.creator_node is not None and id(node) not in seen:
-            seen.add(id(node))
-            queue += node.creator_node.inputs
-    return False
+    wanted = alive - set(map(id, nodes))
+    return bool(wanted) and not wanted.isdisjoint(map(id, _ancestors(nodes)))
+
+
+def _ancestors(nodes: list[Any]) -> Iterator[Any]:
+    """Yield the nodes and all behind them, the nearest first."""
+    queue, seen = list(nodes), set(map(id, nodes))
+    for node in queue:
+        yield node
+        for earlier in node.creator_node.inputs if node.creator_node else ():
+            if id(earlier) not in seen:
+                seen.add(id(earlier))
+                queue.append(earlier)
+
+
+def _is_parameter(node: Any) -> bool:
+    return isinstance(node.get_variable_or_none(), chainer.Parameter)

@@ -51,7 +51,7 @@ class RunState(LoopState):
         self.chainer: ChainerParts | None = None
         self.baseline = Baseline()
         self.changes = Changes(self.baseline, self.prefix, self._parameters, self.needs_all)
-        self.data = DataState(self.baseline, self.old_roots)
+        self.data = DataState(self.changes.first_values, self.old_roots)
         self._plain_weights: list[Holder] = []
         self._is_noted = False
 

@@ -1,7 +1,7 @@
 """Finds a copy that the script has made of one part of a random split, such as ``test[:]``.
 
 A resume gives the split its old order back. The copy would keep the new one, and so overlap the
-training data.
+training data. The other folds of a cross-validation have copies of the order itself.
 """
 
 from __future__ import annotations
@@ -21,7 +21,11 @@ def find_copy(split: Any) -> str | None:
     """Return the script's name for a list or an array with a part of the split's examples."""
     columns, order = list(fingerprint.columns(split._dataset).values()), split._order
     columns = [column for column in columns if len(column) == len(order)]
-    for path, held in walk.find(_variables(), "", _is_long, {id(order): order}):
+    variables = _variables()
+    for path, other in walk.find(variables, "", lambda obj: type(obj) is type(split), {}):
+        if other._dataset is split._dataset and _is_rotation(other._order, order):
+            return path[1:]
+    for path, held in walk.find(variables, "", _is_long, {id(order): order}):
         starts = {0, split._start, split._finish, len(order) - len(held)}
         for start in starts if len(held) < len(order) else ():
             if _has_examples(held, columns, order[start : start + min(len(held), _MOST)]):
@@ -35,6 +39,12 @@ def _variables() -> dict[str, Any]:
         if walk.is_own(frame.f_globals.get("__name__")):
             variables = {**frame.f_globals, **frame.f_locals, **variables}
     return {name: it for name, it in variables.items() if not name.startswith("__")}
+
+
+def _is_rotation(other: Any, order: Any) -> bool:
+    if other is None or other[0] == order[0] or len(order) < _FEWEST:
+        return False
+    return numpy.array_equal(numpy.roll(order, -numpy.argmax(numpy.equal(order, other[0]))), other)
 
 
 def _is_long(obj: Any) -> bool:
