@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import multiprocessing
 import os
 
 import hypothesis
@@ -11,6 +12,8 @@ from chainer_ext._state import walk
 from chainer_ext.cli import main
 
 require_chainer()
+# Chainer's own iterators would fix Python 3.14's default, under which closures cannot be datasets.
+multiprocessing.set_start_method("fork", force=True)
 
 # An extension that uses a fixture would lead each save through all the objects of the session.
 walk.OPAQUE += (pytest.Config, pytest.FixtureRequest, pytest.Item, pytest.MonkeyPatch)

@@ -58,7 +58,7 @@ class Keeper:
     def start(cls, directory: str) -> Keeper | None:
         """Return a keeper for a folder that we hold, or ``None`` if none can be had."""
         token = lock.token_of(directory)
-        with contextlib.suppress(OSError, AttributeError):
+        with contextlib.suppress(OSError):
             return cls(os.path.realpath(directory), token) if token else None
         return None
 

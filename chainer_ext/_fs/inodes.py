@@ -17,10 +17,20 @@ from typing import Callable
 _AT_FDCWD = -100
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
 _RENAME_EXCHANGE = 2
+_MFD_CLOEXEC = 1
 # ext, XFS, Btrfs, tmpfs, overlay, ZFS, F2FS. NFS refuses a lease whether or not anyone writes.
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010}
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+
+
+def memory_file(name: str) -> int:
+    """Opens a new file that is only in memory. conda's Python has no ``os.memfd_create``."""
+    create = getattr(_libc, "memfd_create", None)
+    descriptor: int = -1 if create is None else create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError("This system gives no file in memory.")
+    return descriptor
 
 
 def is_local(descriptor: int) -> bool:

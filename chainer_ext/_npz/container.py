@@ -109,7 +109,7 @@ class Container:
             or name_length != len(name)
             or data[named - name_length : named] != name
             or own_method != method
-            or (own_flags ^ flags) & _MEANINGFUL_FLAGS
+            or (own_flags ^ flags) & (zipformat.ENCRYPTED if name.isascii() else _MEANINGFUL_FLAGS)
             or first + packed > room
         ):
             raise self.damaged(f"the header of {key} does not match the directory")

@@ -17,6 +17,7 @@ from typing import Mapping, NamedTuple
 import numpy
 from isal import isal_zlib
 
+from chainer_ext._fs import inodes
 from chainer_ext._npz import cuda
 from chainer_ext._npz.slicing import Array
 from chainer_ext._npz.staging import Staging
@@ -53,14 +54,14 @@ class SharedMemory(Staging):
             has taken its place.
 
     Raises:
-        OSError, AttributeError: The system has no such memory.
+        OSError: The system has no such memory.
     """
 
     def __init__(self) -> None:
         super().__init__()
         with contextlib.ExitStack() as files:
             buffer, index = (
-                files.enter_context(open(os.memfd_create(f"chainer_ext {name}"), "r+b", 0))
+                files.enter_context(open(inodes.memory_file(f"chainer_ext {name}"), "r+b", 0))
                 for name in ("state", "index")
             )
             self._files = files.pop_all()

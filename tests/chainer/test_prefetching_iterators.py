@@ -271,3 +271,14 @@ def test_workers_follow_a_small_array_that_changes_in_place(kind):
     assert [next(iterator), next(iterator)] == [[2, 2], [2, 2]]
     gains[1] = 5
     assert take(iterator, 1) == [[6, 6]]
+
+
+def test_threads_give_way_when_a_late_example_draws_a_number(caplog):
+    def batches():
+        data = chainer.datasets.TransformDataset(range(8), lambda i: i == 5 and numpy.random.rand())
+        return take(adopted(MultithreadIterator, data, 2, shuffle=False), 4), numpy.random.rand()
+
+    drawn, next_number = batches()
+    assert drawn[2][1] and batches() == (drawn, next_number)
+    assert next_number == numpy.random.RandomState(0).rand()
+    assert "loaded without threads" in caplog.text

@@ -109,7 +109,7 @@ def die_in_write(trainer, size):
 def refresh_always(trainer, seconds_between_saves=600):
     """Have the trigger "auto" refresh the state in memory at every safe point."""
     clocks.SHORTEST_SECONDS = seconds_between_saves
-    clocks.RefreshTimer.__call__ = lambda timer: background.wait() is None
+    clocks.RefreshTimer.is_due = lambda timer: background.wait() is None
 
 
 def meet(trainer):

@@ -585,15 +585,3 @@ def small_array_in_a_dataset(training):
             data.gains[step % 3] *= 0.5
 
     training.actions.append(anneal)
-
-
-@kind
-def threads_whose_dataset_draws_for_one_example(training):
-    rare = training.data[3][0].tobytes()
-
-    def transform(example):
-        is_rare = example[0].tobytes() == rare
-        return (example[0] * numpy.float32(numpy.random.rand() if is_rare else 1),)
-
-    training.data = chainer.datasets.TransformDataset(training.data, transform)
-    training.batches = chainer.iterators.MultithreadIterator(training.data, 2, shuffle=False)

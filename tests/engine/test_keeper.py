@@ -27,7 +27,7 @@ import rig
 from chainer_ext._chainer import slow_extensions
 from chainer_ext._engine import clocks
 from chainer_ext._engine.rewinder import Rewinder
-from chainer_ext._fs import lease, lock
+from chainer_ext._fs import inodes, lease, lock
 from chainer_ext._npz import background
 from chainer_ext._store import catalog, memory
 
@@ -37,7 +37,7 @@ ROOT = Path(chainer_ext.__file__).parents[1]
 @pytest.fixture(autouse=True)
 def refresh_always(monkeypatch):
     monkeypatch.setattr(clocks, "SHORTEST_SECONDS", 600)
-    monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: background.wait() is None)
+    monkeypatch.setattr(clocks.RefreshTimer, "is_due", lambda timer: background.wait() is None)
 
 
 def keepers(out, or_unknown=False):
@@ -199,7 +199,7 @@ def test_a_state_that_the_folder_has_is_not_written_again(tmp_path):
     )
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         updater = trainer.updater
-        patch.setattr(clocks.RefreshTimer, "__call__", lambda timer: updater.iteration == 3)
+        patch.setattr(clocks.RefreshTimer, "is_due", lambda timer: updater.iteration == 3)
         rig.managed(at(trainer, 7, rig.crash))
     assert {iteration for iteration, _ in saved(tmp_path)} == {6}
 
@@ -207,7 +207,7 @@ def test_a_state_that_the_folder_has_is_not_written_again(tmp_path):
 def test_another_background_save_is_followed_by_a_refresh(tmp_path, monkeypatch):
     trainer = build(tmp_path / "out")
     updater = trainer.updater
-    monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: updater.iteration == 1)
+    monkeypatch.setattr(clocks.RefreshTimer, "is_due", lambda timer: updater.iteration == 1)
 
     def save(trainer):
         if updater.iteration == 4:
@@ -251,7 +251,7 @@ def test_the_state_that_a_rollback_abandons_never_comes_back(tmp_path, monkeypat
 
 def test_a_kill_early_in_the_first_evaluation_loses_only_that_iteration(tmp_path, monkeypatch):
     monkeypatch.setattr(slow_extensions, "_SLOW_SECONDS", 600)
-    monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: False)
+    monkeypatch.setattr(clocks.RefreshTimer, "is_due", lambda timer: False)
 
     def evaluate(trainer):
         descriptors = [os.open(memory_files()[name], os.O_RDONLY) for name in ("state", "index")]
@@ -341,19 +341,18 @@ def refuse(*args, **kwargs):
 @pytest.mark.parametrize(
     "take_away",
     [
-        lambda patch: patch.delattr(os, "memfd_create"),
-        lambda patch: patch.setattr(os, "memfd_create", refuse),
+        lambda patch: patch.setattr(inodes, "_libc", None),
         lambda patch: patch.setattr("mmap.mmap", refuse),
         lambda patch: patch.setattr(subprocess, "Popen", refuse),
     ],
-    ids=["no memfd", "memfd refused", "no mapping", "no process"],
+    ids=["no memfd", "no mapping", "no process"],
 )
 def test_without_shared_memory_the_run_goes_on_with_its_saves(
     tmp_path, monkeypatch, caplog, take_away
 ):
     trainer = build(tmp_path)
     updater = trainer.updater
-    monkeypatch.setattr(clocks.AutoTimer, "__call__", lambda timer: updater.iteration == 4)
+    monkeypatch.setattr(clocks.AutoTimer, "is_due", lambda timer: updater.iteration == 4)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         take_away(patch)
         rig.managed(at(trainer, 7, rig.crash))

@@ -39,7 +39,7 @@ def test_a_crash_is_resumed_exactly_from_the_state_in_memory(tmp_path, monkeypat
     except RuntimeError as error:
         pytest.skip(f"needs cudaHostRegister ({error})")
     monkeypatch.setattr(clocks, "SHORTEST_SECONDS", 600)
-    monkeypatch.setattr(clocks.RefreshTimer, "__call__", lambda timer: background.wait() is None)
+    monkeypatch.setattr(clocks.RefreshTimer, "is_due", lambda timer: background.wait() is None)
     unbroken = job.fingerprint(rig.launch(job.build(tmp_path / "unbroken", device=GPU, epochs=1)))
     with pytest.raises(ZeroDivisionError):
         rig.managed(rig.at(job.build(tmp_path / "out", device=GPU, epochs=1), 7, rig.crash))

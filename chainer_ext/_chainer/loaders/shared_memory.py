@@ -11,6 +11,8 @@ from typing import Any, Callable, Iterable, NamedTuple
 
 import numpy
 
+from chainer_ext._fs import inodes
+
 _ALIGNMENT = 64
 
 
@@ -58,8 +60,8 @@ class SharedMemory:
 
 
 def _new_file() -> int:
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
-        return os.memfd_create("chainer_ext examples")
+    with contextlib.suppress(OSError):
+        return inodes.memory_file("chainer_ext examples")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
