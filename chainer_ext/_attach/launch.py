@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seed",
         type=_seed,
         metavar="N",
-        help="seed NumPy, Python, CuPy and ChainerMN's scatter_dataset (default: draw a seed, and "
-        "record it)",
+        help="seed NumPy, Python, CuPy and the random splits of Chainer and ChainerMN (default: "
+        "draw a seed, and record it)",
     )
     group.add_argument("--out", metavar="DIR", help="use this folder in place of trainer.out")
     group.add_argument("--mirror", metavar="URL", help="copy the newest snapshots to this URL")

@@ -1,4 +1,4 @@
-"""Seeds the global generators of the script's process, and ChainerMN's ``scatter_dataset``."""
+"""Seeds the global generators of the script's process, and the random splits that ignore those."""
 
 from __future__ import annotations
 
@@ -12,6 +12,13 @@ from typing import Any
 from chainer_ext._attach.imports import after_import
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+# Without a seed of their own, these take one from the system.
+_SPLITS = [
+    ("chainermn.datasets.scatter", "scatter_dataset"),
+    ("chainer.datasets.sub_dataset", "split_dataset_random"),
+    ("chainer.datasets.sub_dataset", "split_dataset_n_random"),
+    ("chainer.datasets.sub_dataset", "get_cross_validation_datasets_random"),
+]
 
 
 def world_rank() -> int:
@@ -30,7 +37,8 @@ def seed_process(seed: int) -> None:
     after_import("numpy.random", lambda module: module.seed(own_seed))
     # CuPy reads this when it first needs a generator. cupy.random.seed would start CUDA now.
     os.environ["CUPY_SEED"] = str(own_seed)
-    after_import("chainermn.datasets.scatter", functools.partial(_seed_scatter_dataset, seed))
+    for module, name in _SPLITS:
+        after_import(module, functools.partial(_seed_split, seed, name))
 
 
 def _is_worker() -> bool:
@@ -38,15 +46,14 @@ def _is_worker() -> bool:
     return b"\0from multiprocessing." in Path("/proc/self/cmdline").read_bytes()
 
 
-def _seed_scatter_dataset(seed: int, module: Any) -> None:
-    scatter_dataset = module.scatter_dataset
-    seeds = random.Random(f"scatter_dataset {seed}")
+def _seed_split(seed: int, name: str, module: Any) -> None:
+    split, seeds = getattr(module, name), random.Random(f"{name} {seed}")
 
-    @functools.wraps(scatter_dataset)
+    @functools.wraps(split)
     def seeded(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(scatter_dataset).bind(*args, **kwargs)
+        call = inspect.signature(split).bind(*args, **kwargs)
         if call.arguments.get("seed") is None:
             call.arguments["seed"] = seeds.getrandbits(32)
-        return scatter_dataset(*call.args, **call.kwargs)
+        return split(*call.args, **call.kwargs)
 
-    module.scatter_dataset = seeded
+    setattr(module, name, seeded)

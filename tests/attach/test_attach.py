@@ -233,3 +233,16 @@ def test_out_brings_back_the_seed_from_the_mirror_too(tmp_path):
     run(tmp_path, options, "--mpi --shuffle --signal-at 7", expect=75, ranks=2)
     shutil.rmtree(tmp_path / "kept")
     assert "at iteration 7." in run(tmp_path, options, "--mpi --shuffle", ranks=2)
+
+
+def test_the_seed_decides_chainers_random_splits(tmp_path):
+    source = """
+from chainer import datasets as d
+parts = d.split_dataset_random(range(50), 9), d.split_dataset_n_random(range(50), 2)
+for train, _ in (*parts, d.get_cross_validation_datasets_random(range(50), 2)[0]):
+    print("split", train[:])
+"""
+    command = [*COMMAND, "run", "--attach", "--seed", "1", "--", sys.executable, "-c", source]
+    one, other = (harness.Process(command, tmp_path) for _ in range(2))
+    one.wait(0), other.wait(0)
+    assert one.output == other.output and one.output.count("split [") == 3

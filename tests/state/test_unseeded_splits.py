@@ -87,7 +87,7 @@ def centred(seed):
     return chainer.datasets.TransformDataset(train, lambda it: (it[0] - mean, it[1])), None
 
 
-@pytest.mark.parametrize(("make", "name"), [(folds, "others.1"), (centred, "mean")])
+@pytest.mark.parametrize(("make", "name"), [(folds, "next fold"), (centred, "mean")])
 def test_what_else_is_made_from_chainers_split_is_refused(tmp_path, make, name):
     def launch(seed, until=None):
         data, others = make(seed)

@@ -6,6 +6,7 @@ training data. The other folds of a cross-validation have copies of the order it
 
 from __future__ import annotations
 
+import gc
 import sys
 import traceback
 from typing import Any, Iterator
@@ -21,11 +22,11 @@ def find_copy(split: Any) -> str | None:
     """Return the script's name for a list or an array with a part of the split's examples."""
     columns, order = list(fingerprint.columns(split._dataset).values()), split._order
     columns = [column for column in columns if len(column) == len(order)]
-    variables = _variables()
-    for path, other in walk.find(variables, "", lambda obj: type(obj) is type(split), {}):
+    # A `for` loop may be all that holds the folds.
+    for other in (obj for obj in gc.get_objects() if type(obj) is type(split)):
         if other._dataset is split._dataset and _is_rotation(other._order, order):
-            return path[1:]
-    for path, held in walk.find(variables, "", _is_long, {id(order): order}):
+            return "next fold"
+    for path, held in walk.find(_variables(), "", _is_long, {id(order): order}):
         starts = {0, split._start, split._finish, len(order) - len(held)}
         for start in starts if len(held) < len(order) else ():
             if _has_examples(held, columns, order[start : start + min(len(held), _MOST)]):
