@@ -8,7 +8,8 @@ import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
-from chainer_ext._state import walk
+from chainer_ext._engine import script_end
+from chainer_ext._state import origin, walk
 from chainer_ext.cli import main
 
 require_chainer()
@@ -36,6 +37,13 @@ def has_gpu():
         return cupy.cuda.is_available()
     except Exception:
         return False
+
+
+@pytest.fixture(autouse=True)
+def as_a_new_script():
+    """The trainings of earlier tests are no earlier stages of this one."""
+    for earlier in (script_end.continued, origin._final, origin._saved):
+        earlier.clear()
 
 
 def pytest_addoption(parser):

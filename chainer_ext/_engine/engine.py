@@ -541,7 +541,7 @@ class Engine:
         """Warn of an old result that may be made from a training which has gone on since."""
         if self.restored is None or self.restored.record.reason not in (FINISHED, STOPPED):
             return
-        folder = os.path.dirname(self.restored.path)
+        folder = os.path.dirname(os.path.abspath(self.restored.path))
         if self.loop.progress().iteration > self.restored.record.iteration:
             script_end.continued.add(folder)
         elif others := script_end.continued - {folder}:

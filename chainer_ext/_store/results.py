@@ -158,8 +158,12 @@ def _ids_in(run_folder: str) -> set[str]:
 
 
 def _id_of(path: str) -> str:
+    return _content_id(path, *_version_of(path))
+
+
+def _version_of(path: str) -> tuple[int, ...]:
     status = os.stat(path)
-    return _content_id(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -172,7 +176,12 @@ def _content_id(path: str, size: int, *version: int) -> str:
 
 def is_snapshot(path: str) -> bool:
     """Say whether one of our snapshots has taken a result file's name."""
-    with contextlib.suppress(FileNotFoundError):
-        found = catalog.examine(path)
-        return bool(found and found.record and found.record.order)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return _is_snapshot(path, *_version_of(path))
     return False
+
+
+@functools.lru_cache(maxsize=1 << 16)  # Each save asks of each file.
+def _is_snapshot(path: str, *version: int) -> bool:
+    found = catalog.examine(path)
+    return bool(found and found.record and found.record.order)
