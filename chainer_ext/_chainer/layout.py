@@ -131,6 +131,11 @@ def communicator(trainer: Any) -> Any:
     return None
 
 
+def is_our_hook(name: object) -> bool:
+    """Say whether an optimizer's hook is this package's, and so no part of the state."""
+    return str(name).startswith("chainer_ext-")
+
+
 def hooks(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's hooks by name, and those of its update rules by their first path."""
     hookables = {"": unwrap(optimizer)._hookable}
@@ -141,7 +146,8 @@ def hooks(optimizer: Any) -> dict[str, Any]:
             *hookable._pre_update_hooks.items(),
             *hookable._post_update_hooks.items(),
         ):
-            found.setdefault(id(hook), (f"{prefix}{name}", hook))
+            if not is_our_hook(name):
+                found.setdefault(id(hook), (f"{prefix}{name}", hook))
     return dict(found.values())
 
 

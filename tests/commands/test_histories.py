@@ -8,6 +8,7 @@ rollbacks, NaN, signals, kills, lost disks, forgotten resumes and resumes from o
 import contextlib
 import io
 import json
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -140,6 +141,13 @@ class Story:
                 assert all(response[unit] == n for unit, n in (target or {}).items()), self.plans
 
 
+def reached(history):
+    """Leave out what is yet to be applied again beyond a stop, which a repeat never gets to."""
+    lines = {line: int(line.rpartition(" ")[2]) for line in history.splitlines()}
+    end = min((at for line, at in lines.items() if line.startswith("stop")), default=math.inf)
+    return [line for line in history.splitlines() if lines[line] <= end]
+
+
 def check(tmp_path, seed, ranks=None):
     story = Story(tmp_path / "story", seed, ranks)
     for _ in range(story.random.randrange(2, 4 if ranks else 7)):
@@ -151,7 +159,7 @@ def check(tmp_path, seed, ranks=None):
     unbroken.launch()
     print(*story.plans, story.history(), sep="\n")
     harness.assert_identical(harness.finals(story.cwd), harness.finals(unbroken.cwd))
-    assert unbroken.history() == story.history()
+    assert reached(unbroken.history()) == reached(story.history())
     found, expected = story.results(), unbroken.results()
     assert [key for key in {*found, *expected} if found.get(key) != expected.get(key)] == []
 

@@ -25,7 +25,7 @@ class HookState(FromStart):
         self._updater, self._baseline = updater, baseline
 
     def note_script(self) -> None:
-        self._scripted = {at: dict(table) for at, table in self._tables().items() if table}
+        self._scripted = {at: _scripts(table) for at, table in self._tables().items() if table}
 
     def changes(self) -> dict[str, Any]:
         changes = {}
@@ -33,6 +33,7 @@ class HookState(FromStart):
             scripted, kept = self._scripted.get(at, {}), []
             if not (table or scripted):
                 continue
+            table = _scripts(table)
             # Hooks run in order, and an added one comes last.
             rest = iter(scripted)
             for name, hook in table.items():
@@ -50,12 +51,13 @@ class HookState(FromStart):
         for at, table in self._tables().items():
             change, scripted = changes.get(at, {}), self._scripted.get(at, {})
             wanted = {n: it for n, it in scripted.items() if n not in change.get("removed", ())}
-            for name, state in change.get("added", {}).items():
+            for name, state in _scripts(change.get("added", {})).items():
                 hook = self._find(state, table.get(name), scripted.get(name))
                 if hook is None:
                     lost.append(name)
                 else:
                     wanted[name] = hook
+            wanted.update((n, it) for n, it in table.items() if layout.is_our_hook(n))
             table.clear()
             table.update(wanted)
         notes.warnings.extend(
@@ -93,3 +95,7 @@ class HookState(FromStart):
                 tables[f"{at}:pre"] = owner._hookable._pre_update_hooks
                 tables[f"{at}:post"] = owner._hookable._post_update_hooks
         return tables
+
+
+def _scripts(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: hook for name, hook in table.items() if not layout.is_our_hook(name)}
