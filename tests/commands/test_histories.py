@@ -45,6 +45,7 @@ class Story:
         self.out.mkdir(parents=True)
         self.random = random.Random(seed)
         self.plans, self.marks, self.has_lost_disk = [], 0, False
+        self.was_killed = False
         self.script = {
             "loop": ["managed", "plain", "managed", "hooked"][seed % 4],
             "style": "chainermn" if ranks else "alone",
@@ -95,6 +96,7 @@ class Story:
         plan = {**self.script, "start": start, "events": events, "kill_in": kill_in}
         self.plans.append(plan)
         may_be_killed = kill_in or any(action == "SIGKILL" for _, action in events)
+        self.was_killed |= bool(may_be_killed)
         for path in self.cwd.glob("final.*"):
             path.unlink()
         if self.ranks:
@@ -161,6 +163,9 @@ def check(tmp_path, seed, ranks=None):
     harness.assert_identical(harness.finals(story.cwd), harness.finals(unbroken.cwd))
     assert reached(unbroken.history()) == reached(story.history())
     found, expected = story.results(), unbroken.results()
+    if story.was_killed and not (unbroken.out / "best.npz").exists():
+        # No snapshot knows of a file that was first written just before a kill, so it stays.
+        found = {key: value for key, value in found.items() if not key.startswith("best.npz")}
     assert [key for key in {*found, *expected} if found.get(key) != expected.get(key)] == []
 
 

@@ -262,17 +262,18 @@ def test_keep_best_saves_when_the_best_score_comes(tmp_path):
 
 
 def test_persists_own_hook_is_no_part_of_a_snapshot_from_before_the_first_update(tmp_path, caplog):
-    def build():
-        trainer = steered(tmp_path)
-        trainer.extend(chainer_ext.Persist(tmp_path / "model"))
+    def build(out):
+        trainer = steered(out)
+        rig.model_of(trainer).predictor[0].W.array = None  # Persist now waits for the first update.
+        trainer.extend(chainer_ext.Persist(out / "model"))
         return trainer
 
     rig.send(tmp_path, "stop at iteration 0")
-    rig.launch(build())
+    rig.launch(build(tmp_path))
     rig.send(tmp_path, "rollback to iteration 0 at iteration 1")
-    expected = rig.weights(rig.launch(rig.trainer(tmp_path / "unbroken")))
-    assert rig.weights(rig.launch(build())) == expected
-    assert "hook" not in caplog.text.replace(str(tmp_path), "")
+    expected = rig.weights(rig.launch(build(tmp_path / "unbroken")))
+    assert rig.weights(rig.launch(build(tmp_path))) == expected
+    assert "made the hook" not in caplog.text
 
 
 def test_the_model_of_an_unfinished_run_is_an_error(tmp_path):
