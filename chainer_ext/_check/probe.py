@@ -71,6 +71,8 @@ class Probe(member.Member):
     def after_rollback(self) -> None:
         # Ours bypasses the commands' journal, which would then not apply its decisions again.
         trace.write(obstacle="the script went back by itself, as on_nan does")
+        if self._traced is not None:  # The same iterations would now come with other values.
+            trace.finish(REACHED)
 
     def end(self, outcome: str) -> None:
         trace.finish(outcome)

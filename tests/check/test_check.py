@@ -159,3 +159,9 @@ def test_a_command_that_does_not_exist_cannot_be_checked(tmp_path):
 def test_each_example_that_resumes_passes(tmp_path, name):
     assert "Exact" in check(tmp_path, 0, sys.executable, EXAMPLES / name)
     assert list((tmp_path / "work").iterdir()) == []
+
+
+@pytest.mark.long
+def test_it_ends_where_on_nan_goes_back(tmp_path):
+    output = check(tmp_path, 0, sys.executable, EXAMPLES / "on_nan.py")
+    assert "at each iteration up to 13," in output and "as on_nan does" in output
