@@ -93,8 +93,9 @@ class Loader:
         if workers.count and workers.are_processes:
             return self._load_in_processes(workers, batches)
         if self._examples is None:
-            self._examples = Examples(dataset)
-            self._examples.find_generators()
+            examples = Examples(dataset)
+            examples.find_generators()  # If it refuses the dataset, it must do so next time too.
+            self._examples = examples
         if workers.count and not self._is_too_random_for_threads:
             if (batch := self._load_in_threads(self._examples, workers, batches)) is not None:
                 return batch
