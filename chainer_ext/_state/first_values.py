@@ -46,7 +46,7 @@ class FirstValues:
     Attributes:
         frozen: By path, the untracked arrays and long containers.
         settings: By path, short hashes of the script's own numbers and arrays.
-        of_data: The same for the datasets' small arrays.
+        of_data: The same for what the script may have computed from its data.
     """
 
     def __init__(self, baseline: Baseline, parameters: Callable[[], Mapping[str, Any]]) -> None:
@@ -63,12 +63,16 @@ class FirstValues:
         for holder in holders[self._noted :]:
             if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
-                hashes = self.settings if holder.role is Role.OWN else self.of_data
-                hashes[holder.path] = int(frozen.digest[:4], 16)
+                if holder.role is Role.OWN:
+                    self.settings[holder.path] = int(frozen.digest[:4], 16)
+                if holder.role is Role.DATA or _may_weigh_the_loss(holder):
+                    self.of_data[holder.path] = int(frozen.digest[:4], 16)
             elif holder.role is Role.OWN and holder.is_foreign:
                 self._helpers[holder.path] = _digests_of_helper(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:
                 self.settings.update(_settings_of(holder))
+            elif holder.role is Role.DATA and (statistics := _statistics_in(holder)):
+                self.of_data[holder.path] = _short_hash(statistics)
         self._noted = len(holders)
 
     def has_changed(self, holder: Holder) -> bool:
@@ -154,6 +158,24 @@ def _settings_of(holder: Holder) -> dict[str, int]:
         for name, value in values.items()
         if _is_number(value) and isinstance(name, str) and not _is_a_time(value)
     }
+
+
+def _may_weigh_the_loss(holder: Holder) -> bool:
+    """A variable's array is a leftover of a forward pass, and an extension only looks on."""
+    return not holder.path.startswith(("extension:", "trigger:")) and not holder.path.endswith(
+        ".array"
+    )
+
+
+def _statistics_in(holder: Holder) -> list[Any]:
+    """Return what a script may have computed from its data: fractions, or an array's hash."""
+    obj = holder.obj
+    if type(obj) is numpy.ndarray:
+        return _digests_of_helper(obj) if obj.dtype.kind == "f" else []
+    if holder.kind not in (Kind.FUNCTION, Kind.INSTANCE, Kind.MAPPING):
+        return []
+    held = walk.children(obj).values()
+    return [it for it in held if isinstance(it, (float, numpy.floating)) and not _is_a_time(it)]
 
 
 def _is_number(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """A split that differs in the next launch is noticed, wherever the dataset keeps it."""
 
+import functools
+
 import chainer
 import numpy
 import pytest
@@ -81,13 +83,26 @@ def folds(seed):
     return every[0][0], every
 
 
-def centred(seed):
-    train, _ = chainer.datasets.split_dataset_random(EXAMPLES, 20, seed)
-    mean = numpy.mean([x for x, _ in train], axis=0)
-    return chainer.datasets.TransformDataset(train, lambda it: (it[0] - mean, it[1])), None
+def centred(shape):
+    def make(seed):
+        train, _ = chainer.datasets.split_dataset_random(EXAMPLES, 20, seed)
+        mean = numpy.full(shape, numpy.mean([x for x, _ in train]))[()]
+        return chainer.datasets.TransformDataset(
+            train, lambda it: (it[0] - mean.max(), it[1])
+        ), None
+
+    return make
 
 
-@pytest.mark.parametrize(("make", "name"), [(folds, "next fold"), (centred, "mean")])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (folds, "next fold"),
+        (centred(3), "mean"),
+        (centred(50_000), "mean"),
+        (centred(()), "_transform"),
+    ],
+)
 def test_what_else_is_made_from_chainers_split_is_refused(tmp_path, make, name):
     def launch(seed, until=None):
         data, others = make(seed)
@@ -96,4 +111,19 @@ def test_what_else_is_made_from_chainers_split_is_refused(tmp_path, make, name):
     launch(0, until=3)
     with pytest.raises(SnapshotError, match=f"the script's .*{name}"):
         launch(1)
+    launch(0)
+
+
+def test_weights_for_the_classes_that_are_made_from_chainers_split_are_refused(tmp_path):
+    def launch(seed, until=None):
+        train, _ = chainer.datasets.split_dataset_random(EXAMPLES, 20, seed)
+        trainer = rig.trainer(tmp_path, data=train)
+        counts = numpy.bincount([label for _, label in train]).astype(numpy.float32)
+        loss = functools.partial(chainer.functions.softmax_cross_entropy, class_weight=1 / counts)
+        rig.model_of(trainer).lossfun = loss
+        rig.launch(trainer, until)
+
+    launch(0, until=3)
+    with pytest.raises(SnapshotError, match=r"the script's .*class_weight"):
+        launch(3)
     launch(0)
