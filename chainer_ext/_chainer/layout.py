@@ -13,6 +13,9 @@ def extension_entries(trainer: Any) -> dict[str, Any]:
     return vars(trainer).get("_extensions", {})
 
 
+OUR_HOOKS = "chainer_ext-"  # How the names of this package's optimizer hooks begin.
+
+
 def is_real(trainer: object) -> bool:
     """Tell a ``Trainer`` from a test's stand-in, even a subclass that skips ``__init__``."""
     return isinstance(trainer, chainer.training.Trainer) and "_extensions" in vars(trainer)
@@ -133,7 +136,7 @@ def communicator(trainer: Any) -> Any:
 
 def is_our_hook(name: object) -> bool:
     """Say whether an optimizer's hook is this package's, and so no part of the state."""
-    return str(name).startswith("chainer_ext-")
+    return str(name).startswith(OUR_HOOKS)
 
 
 def hooks(optimizer: Any) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class FirstUpdate:
     """Calls back just before each optimizer's next update, when the forward pass has been made."""
 
     def __init__(self, trainer: Any, callback: Callable[[], object]) -> None:
-        self._name = f"chainer_ext-{id(self)}"
+        self._name = f"{layout.OUR_HOOKS}{id(self)}"
         self._callback = callback
         self._hooked = {id(o): o for o in map(layout.unwrap, _optimizers(trainer).values())}
         self._fired: set[int] = set()

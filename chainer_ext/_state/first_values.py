@@ -63,10 +63,11 @@ class FirstValues:
         for holder in holders[self._noted :]:
             if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
+                short = int(frozen.digest[:4], 16)
                 if holder.role is Role.OWN:
-                    self.settings[holder.path] = int(frozen.digest[:4], 16)
+                    self.settings[holder.path] = short
                 if holder.role is Role.DATA or _may_weigh_the_loss(holder):
-                    self.of_data[holder.path] = int(frozen.digest[:4], 16)
+                    self.of_data[holder.path] = short
             elif holder.role is Role.OWN and holder.is_foreign:
                 self._helpers[holder.path] = _digests_of_helper(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:

@@ -16,6 +16,8 @@ from chainer_ext._state import codec, generators, pytorch, walk
 from chainer_ext._store import tree
 
 LIBRARIES = ("chainer", "chainermn", "chainer_ext")
+# What a hyperparameter, a hook's setting or a value of the configuration must be, to be saved.
+SCALARS = (bool, int, float, str, numpy.generic, type(None))
 # The extensions, and the iterators' settings, have parts of their own in a snapshot.
 _SAVED_BY_OTHER_PARTS = frozenset({"period", "unit", "batch_size", "seed", "hyperparam"})
 _ALSO_MANAGED = {

@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 import chainer
-import numpy
 
 from chainer_ext._chainer.state.from_start import FromStart
 from chainer_ext._log import logger
-from chainer_ext._state.holders import is_same
+from chainer_ext._state.holders import SCALARS, is_same
 from chainer_ext._state.stateful import Notes
-
-_PLAIN = (bool, int, float, str, numpy.generic, type(None))
 
 
 class ConfigState(FromStart):
@@ -27,7 +24,7 @@ class ConfigState(FromStart):
         for name, value in _read().items():
             if name in self._scripted and is_same(value, self._scripted[name]):
                 continue
-            if isinstance(value, _PLAIN):
+            if isinstance(value, SCALARS):
                 changed[name] = value
             elif name not in self._named:
                 self._named.add(name)
@@ -41,7 +38,7 @@ class ConfigState(FromStart):
     def apply(self, changes: Mapping[str, Any], notes: Notes) -> None:
         wanted = {**self._scripted, **changes}
         # What cannot be saved stays, as it may be older than the snapshot.
-        kept = {name: it for name, it in _read().items() if not isinstance(it, _PLAIN)}
+        kept = {name: it for name, it in _read().items() if not isinstance(it, SCALARS)}
         for name in [*_read(), *wanted]:
             scope, _, key = name.partition(".")
             if name in wanted and (name in changes or name not in kept):

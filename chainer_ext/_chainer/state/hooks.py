@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping
 
 import chainer
-import numpy
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.state.from_start import FromStart
 from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.holders import SCALARS
 from chainer_ext._state.stateful import Notes
-
-_PLAIN = (bool, int, float, str, numpy.generic, type(None))
 
 
 class HookState(FromStart):
@@ -71,7 +69,7 @@ class HookState(FromStart):
         if holder := self._baseline().by_id.get(id(hook)):
             state["path"] = holder.path
         is_stock = getattr(chainer.optimizer_hooks, state["class"], None) is type(hook)
-        if is_stock and all(isinstance(it, _PLAIN) for it in vars(hook).values()):
+        if is_stock and all(isinstance(it, SCALARS) for it in vars(hook).values()):
             state["values"] = dict(vars(hook))
         return state
 

@@ -9,14 +9,13 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable, Container, Iterator, Mapping
 
-import numpy
 from chainer.training import Trainer
 
 from chainer_ext._chainer import layout
+from chainer_ext._state.holders import SCALARS
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
 
-_PLAIN = (bool, int, float, str, numpy.generic, type(None))
 _UNSET = object()
 # By optimizer and setting: the value that a training left, and what the script had given before.
 _LEFT_BEHIND: weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, Any]]] = (
@@ -204,7 +203,7 @@ class Hyperparams(Stateful):
             if rule is not None:
                 values[f"{scope}.enabled"] = rule.enabled
             for key, value in vars(hyperparam).items():
-                if key != "_parent" and isinstance(value, _PLAIN):
+                if key != "_parent" and isinstance(value, SCALARS):
                     values[f"{scope}.{key}"] = value
         return values
 
