@@ -8,7 +8,6 @@ import pytest
 
 import harness
 from chainer_ext._compat import require_chainer
-from chainer_ext._engine import script_end
 from chainer_ext._state import origin, walk
 from chainer_ext.cli import main
 
@@ -42,7 +41,7 @@ def has_gpu():
 @pytest.fixture(autouse=True)
 def as_a_new_script():
     """The trainings of earlier tests are no earlier stages of this one."""
-    for earlier in (script_end.continued, origin._final, origin._saved):
+    for earlier in (origin.continued, origin._final, origin._saved, origin._samples):
         earlier.clear()
 
 

@@ -46,6 +46,15 @@ def trainer(out, updater=training.StandardUpdater, data=None, batch=4, length=16
     return training.Trainer(updater(iterator, optimizer), (length, "iteration"), str(out))
 
 
+class Helper:
+    """Passes for a class of an installed library."""
+
+    __module__ = "pytest"
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
 def scripted_updater(step):
     """Return an updater class that calls ``step(iteration, optimizer, backward)``."""
 
@@ -78,6 +87,18 @@ def at(trainer, iteration, action):
         priority=1000,
         trigger=lambda trainer: trainer.updater.iteration == iteration,
     )
+    return trainer
+
+
+def nudged(trainer, read):
+    """Add a little of ``read(trainer, iteration)`` to the weights after each update."""
+
+    def nudge(trainer):
+        value = read(trainer, trainer.updater.iteration) or 0
+        model_of(trainer).predictor[0].b.array[0] += numpy.float32(numpy.sin(value) / 64)
+
+    trainer.extend(nudge)
+    trainer.extend(chainer_ext.CommandsExtension())
     return trainer
 
 

@@ -10,6 +10,7 @@ from chainer_ext._attach import seed_file
 from chainer_ext._attach.settings import Settings
 from chainer_ext._engine import launcher_events, script_end
 from chainer_ext._engine.member import Member
+from chainer_ext._engine.resuming import OtherDataError, OtherSplitError
 from chainer_ext._log import logger
 from chainer_ext._mpi.ranks import Ranks, mark_collective
 from chainer_ext._npz.errors import SnapshotError
@@ -29,11 +30,9 @@ class FirstSeed:
         engine.join(_SeedNote(trainer.out))
         try:
             resumed = load()
-        except SnapshotError as error:
-            if "other examples" not in str(error):
-                raise
+        except OtherDataError as error:
             self._seed = engine.ranks.on_root(lambda: _recorded_seed(trainer.out))
-            if self._settings.out is not None or "made from a split" in str(error):
+            if self._settings.out is not None or isinstance(error, OtherSplitError):
                 self._launch_again(engine.ranks)
             if self._seed not in (None, self._settings.seed):
                 error.args = (

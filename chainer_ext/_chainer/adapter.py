@@ -19,9 +19,7 @@ from chainer.training import Trainer
 from chainer_ext._chainer import layout, reports, stop_triggers
 from chainer_ext._chainer.saved_files import SnapshotExtensions
 from chainer_ext._chainer.shifts import ShiftScales
-from chainer_ext._chainer.state.config import ConfigState
 from chainer_ext._chainer.state.from_start import FromStart
-from chainer_ext._chainer.state.hooks import HookState
 from chainer_ext._chainer.state.replaced_iterators import ReplacedIterators
 from chainer_ext._chainer.state.run_state import RunState
 from chainer_ext._chainer.state.trainer import StandInState, TrainerState
@@ -89,15 +87,14 @@ class TrainerAdapter(Loop, Member):
         self._shift_scales = self._state.more_parts["run/shift_scales"] = ShiftScales(trainer)
         self._from_start: list[FromStart | ReplacedIterators] = []
         if isinstance(state := self._state, TrainerState):
-            updater, baseline = trainer.updater, lambda: state.baseline
-            hooks = state.first_parts["run/hooks"] = HookState(updater, baseline)
             later: dict[str, FromStart | ReplacedIterators] = {
-                "run/iterators": ReplacedIterators(updater, baseline, state.scripted_iterators),
+                "run/iterators": ReplacedIterators(
+                    trainer.updater, state.changes, state.scripted_iterators
+                ),
                 "run/own_length": self.stop_condition.own_length,
-                "run/config": ConfigState(),
             }
             state.more_parts.update(later)
-            self._from_start = [hooks, *later.values()]
+            self._from_start = list(later.values())
         self._comm: CommArgument = None
         self._proxy: TriggerProxy | None = None
         self._run_wrapper: Callable[..., None] | None = None
@@ -305,17 +302,17 @@ class TrainerAdapter(Loop, Member):
             engine.join(self)
             engine.join(SnapshotExtensions(trainer))
             engine.begin([self.prepare() if self.prepare else None])
-        outcome = engine.step()
+        try:
+            outcome = engine.step()
+            if outcome == FINISHED and engine.restored is not None:
+                self.ranks.run_on_all(self._refuse_old_result)
+        except SnapshotError as refused:
+            raise (_Escape(refused) if self._is_in_our_run else refused) from None
         if engine.seeds_cuda and outcome is None:
             engine.reseed()
         if outcome == INTERRUPTED:
             error = engine.interrupted()
             raise _Escape(error) if self._is_in_our_run else error
-        if outcome == FINISHED and engine.restored is not None:
-            try:
-                self.ranks.run_on_all(self._refuse_old_result)
-            except SnapshotError as refused:
-                raise (_Escape(refused) if self._is_in_our_run else refused) from None
         return outcome is not None
 
     def _refuse_old_result(self) -> None:

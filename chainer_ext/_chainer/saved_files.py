@@ -13,7 +13,7 @@ from chainer.training import Trainer, extensions
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.patches import patch_attribute
 from chainer_ext._engine.member import Member
-from chainer_ext._engine.result_files import note_saved
+from chainer_ext._engine.result_files import note_saved, unlink_if_kept
 
 
 def watch_save_npz() -> None:
@@ -23,9 +23,7 @@ def watch_save_npz() -> None:
 
 def _open_anew(path: str, mode: str) -> IO[Any]:
     note_saved(path)
-    with contextlib.suppress(OSError):
-        if os.path.isfile(path) and os.stat(path).st_nlink > 1:
-            os.unlink(os.path.realpath(path))  # A snapshot keeps the old contents by a link.
+    unlink_if_kept(path)
     return open(path, mode)
 
 

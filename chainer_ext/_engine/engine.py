@@ -27,7 +27,7 @@ from chainer_ext._engine.clocks import Deadline
 from chainer_ext._engine.interrupter import Interrupter
 from chainer_ext._engine.loop import Loop, LoopState, Restored
 from chainer_ext._engine.member import Member
-from chainer_ext._engine.result_files import FilesBesideScript, SavedFiles
+from chainer_ext._engine.result_files import FilesBesideScript, SavedFiles, SavedPaths
 from chainer_ext._engine.resuming import Request
 from chainer_ext._engine.signals import SignalWatch, hide_traceback
 from chainer_ext._engine.uploads import Uploads
@@ -35,7 +35,7 @@ from chainer_ext._fs import lock
 from chainer_ext._log import logger
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks, mark_collective
-from chainer_ext._state import stateful
+from chainer_ext._state import origin, stateful
 from chainer_ext._state.stateful import Notes
 from chainer_ext._store import earlier_runs, results, snapshot_store
 from chainer_ext._store.catalog import OLDER, SnapshotFile
@@ -192,8 +192,9 @@ class Engine:
         if self._interrupter is not None:
             self.join(self._interrupter)
         if (folder := loop.result_folder()) is not None:
-            self.join(SavedFiles(self, folder))
-            self.join(FilesBesideScript(self, folder))
+            owners = SavedFiles(self, folder), FilesBesideScript(self, folder)
+            for files in (*owners, SavedPaths(self, owners)):
+                self.join(files)
         ranks.require_same([type(member).__name__ for member in self._members])
         saving = [member.state for member in self._members if isinstance(member, Checkpointer)]
         self._states = list(dict.fromkeys([loop.state, *saving]))
@@ -204,6 +205,8 @@ class Engine:
             notes = Notes()
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
+        if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):
+            self.join(resuming.GapCheck(self, self.restored, self.request.method))
         self.seeds_cuda = any(state.seeds_cuda for state in self._states)
         if when_restored is not None:
             when_restored()
@@ -343,6 +346,8 @@ class Engine:
         if self.is_running:
             self._start_uploads()
         folder = earlier_runs.run_folder_of(absolute)
+        for member in self._members:
+            member.before_save()
         kept = self._keep_results(folder) if self.ranks.rank == 0 else {}
 
         def on_saved() -> None:
@@ -418,7 +423,7 @@ class Engine:
 
     def restore_live(self, candidates: list[SnapshotFile]) -> None:
         """In a running loop, restore the first undamaged one of rank 0's candidates."""
-        request = Request(allow_pickle=bool(self.request and self.request.allow_pickle))
+        request = (self.request or Request())._replace(is_named=False, fallback=None, reshard=False)
         self._restore(lambda: candidates, request, self.loop.state, is_live=True)
 
     def after_rollback(self) -> None:
@@ -543,14 +548,14 @@ class Engine:
             return
         folder = os.path.dirname(os.path.abspath(self.restored.path))
         if self.loop.progress().iteration > self.restored.record.iteration:
-            script_end.continued.add(folder)
-        elif others := script_end.continued - {folder}:
+            origin.continued.add(folder)
+        elif others := origin.continued - {folder}:
             self.warn(
                 "The training in %s has gone on since the one in %s ended. If the second is made "
                 "from the first one's result, give it another folder.",
                 *(min(others), folder),
             )
-            script_end.continued.clear()
+            origin.continued.clear()
 
     def _cause(self) -> str:
         return "the time limit" if self.interruption == "time limit" else str(self.interruption)

@@ -7,6 +7,7 @@ from typing import Any, Callable, Container, Mapping, NamedTuple, Protocol
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._mpi.shards import ArraySource
+from chainer_ext._state.gaps import Gaps
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store.record import Record
 
@@ -77,6 +78,10 @@ class LoopState(Protocol):
 
     def reseed(self, progress: Callable[[], Progress]) -> None:
         """Called after each safe point, to seed the CUDA devices for the next step."""
+
+    @property
+    def gaps(self) -> Gaps:
+        """What the training depends on, and no snapshot can hold."""
 
     def note_result(self, files: list[str]) -> None:
         """Called when the run has finished or stopped, as a later one may start from it."""

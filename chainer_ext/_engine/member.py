@@ -45,6 +45,9 @@ class Member:
         """Return entries for the record of a snapshot that is taken now."""
         return {}
 
+    def before_save(self) -> None:
+        """Called before each snapshot."""
+
     def results(self) -> ResultFiles | None:
         """Return the files that are to go back with the run. Only rank 0 is asked."""
         return None

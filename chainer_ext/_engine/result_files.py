@@ -9,8 +9,9 @@ import pathlib
 import threading
 import weakref
 import zipfile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
+from chainer_ext._engine import moved_files
 from chainer_ext._engine.member import Member
 from chainer_ext._store import results
 from chainer_ext._store.results import ResultFiles
@@ -19,13 +20,57 @@ if TYPE_CHECKING:
     from chainer_ext._engine.engine import Engine
 
 _USUAL_SUFFIXES = (".npz", ".model", ".state", ".weights", ".ckpt", ".chainer")
-_running: weakref.WeakSet[SavedFiles] = weakref.WeakSet()
+_running: weakref.WeakSet[SavedPaths] = weakref.WeakSet()
 
 
 def note_saved(path: str | os.PathLike[str]) -> None:
     """Call this before saving a file for the script. Then replace it, never write in place."""
-    for files in list(_running):
-        files.note(os.path.abspath(path))
+    for paths in list(_running):
+        paths.note(os.path.abspath(path))
+
+
+def unlink_if_kept(path: str) -> None:
+    """Call this before writing in place. A snapshot may keep the old contents by a hard link."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path) and os.stat(path).st_nlink > 1:
+            os.unlink(os.path.realpath(path))
+
+
+class SavedPaths(Member):
+    """Tells the owners on rank 0 of what any rank saves, and of where the script then moves it."""
+
+    def __init__(self, engine: Engine, owners: Sequence[SavedFiles]) -> None:
+        self._ranks, self._owners = engine.ranks, owners
+        self._recent: set[str] = set()  # Since the last snapshot.
+        self._thread = threading.get_ident()
+        self._patches = contextlib.ExitStack()
+
+    def note(self, path: str) -> None:
+        # Another thread's file may be half written at the safe point.
+        if threading.get_ident() == self._thread:
+            self._recent.add(path)
+            for owner in self._owners:
+                owner.note(path, keeps_original=self._ranks.rank == 0)
+
+    def begin(self) -> None:
+        _running.add(self)
+        self._patches.enter_context(moved_files.reporting(self._follow))
+
+    def before_save(self) -> None:
+        recent, self._recent = self._recent, set()
+        for path in set().union(*(self._ranks.gather(recent) or ())):
+            for owner in self._owners:
+                owner.note(path, keeps_original=False)
+
+    def leave(self, error: BaseException | None) -> None:
+        _running.discard(self)
+        self._patches.close()
+
+    def _follow(self, source: str, target: str) -> None:
+        if source in self._recent or any(owner.has(source) for owner in self._owners):
+            self.note(target)
+            if source != target and os.path.isfile(source):
+                unlink_if_kept(target)
 
 
 class SavedFiles(Member):
@@ -35,14 +80,16 @@ class SavedFiles(Member):
         self._engine, self._folder = engine, os.path.abspath(folder)
         self._owner, self._directory = "trainer", self._folder
         self._names: set[str] = set()
-        self._thread = threading.get_ident()
 
-    def note(self, path: str) -> None:
-        # Another thread's file may be half written at the safe point.
-        if threading.get_ident() != self._thread or not self._covers(path):
+    def has(self, path: str) -> bool:
+        return os.path.relpath(path, self._directory) in self._names
+
+    def note(self, path: str, keeps_original: bool) -> None:
+        """Add a file, if it is one of these. ``keeps_original`` if it has yet to be written."""
+        if not self._covers(path):
             return
         engine, name = self._engine, os.path.relpath(path, self._directory)
-        if name not in self._names and engine.ranks.rank == 0 and engine.checkpointers:
+        if name not in self._names and keeps_original and engine.checkpointers:
             # What is newer than the snapshot may be a leftover of this run's last launch.
             since = engine.restored.record.time if engine.restored else math.inf
             if not (os.path.isfile(path) and os.path.getmtime(path) > since):
@@ -51,7 +98,6 @@ class SavedFiles(Member):
         self._names.add(name)
 
     def begin(self) -> None:
-        _running.add(self)
         self._put_back()
 
     def results(self) -> ResultFiles:
@@ -70,12 +116,9 @@ class SavedFiles(Member):
                 if is_later and path.name not in self._names and not self._is_spared(str(path)):
                     self._engine.warn(
                         "%s was written after the snapshot, and does not go back with the run. "
-                        "One that save_npz writes under its final name would.",
+                        "One that save_npz writes would.",
                         path,
                     )
-
-    def leave(self, error: BaseException | None) -> None:
-        _running.discard(self)
 
     def _put_back(self) -> None:
         self._names.update(self._engine.result_names(self._owner))

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from chainer_ext._engine.loop import Loop, LoopState, Restored
+from chainer_ext._engine.member import Member
 from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._npz.errors import SnapshotError
-from chainer_ext._state import options, stateful
+from chainer_ext._state import gaps, options, origin, stateful
 from chainer_ext._state.codec import summary
 from chainer_ext._state.stateful import Loading, Notes
 from chainer_ext._store import finite
-from chainer_ext._store.record import Record
+from chainer_ext._store.record import FINISHED, STOPPED, Record
+
+if TYPE_CHECKING:
+    from chainer_ext._engine.engine import Engine
+
+
+class OtherDataError(SnapshotError):
+    """The launch has other examples, as it may for want of a seed."""
+
+
+class OtherSplitError(OtherDataError):
+    """It has made something from one of Chainer's random splits, which has come out otherwise."""
 
 
 class Request(NamedTuple):
@@ -67,12 +79,22 @@ def restore(
         source = resharder.prepare(snapshot, document) if resharder else snapshot.source
         loading = Loading(source, request.allow_pickle, is_live)
         loading.predates_launch = order_at_launch is not None and record.order <= order_at_launch
-        is_strict = request.is_strict and not is_live and not _is_in(path, request.fallback)
+        loading.is_strict = request.is_strict and not _is_in(path, request.fallback)
+        is_strict = loading.is_strict and not is_live
 
         def approve() -> None:
+            if loading.gaps and not loading.is_strict:
+                loading.warnings.append(lacks(path, loading.gaps))
+            elif loading.gaps and is_live:
+                raise SnapshotError(
+                    f"{lacks(path, loading.gaps)} To go back all the same, launch with "
+                    f"{request.method}(accept_changes=True)."
+                )
             objections = [] if is_live else _objections(path, record, loop, loading)
             if objections and is_strict:
-                raise refusal(objections, request.method)
+                kind = OtherDataError if loading.other_data else SnapshotError
+                kind = OtherSplitError if loading.made_from_split else kind
+                raise refusal(objections, request.method, kind)
             loading.warnings.extend(objections)
             if is_strict and ranks.rank == 0 and loop.ends_at(record):
                 loading.warnings.extend(_unused_options(path, loading))
@@ -90,10 +112,50 @@ def restore(
     return Restored(path, record, document, snapshot.damaged, changes), loading
 
 
-def refusal(objections: list[str], method: str = "resume") -> SnapshotError:
-    return SnapshotError(
+class GapCheck(Member):
+    """Refuses a restored snapshot whose gaps the script has not closed in time.
+
+    A run that had ended may be launched only for its result. Then the refusal waits for a step.
+    """
+
+    order = 0
+
+    def __init__(self, engine: Engine, restored: Restored, method: str) -> None:
+        self._engine, self._restored, self._method = engine, restored, method
+        self._checked = gaps.NEVER
+
+    def poll(self) -> int:
+        if self._checked == gaps.BY_FIRST_STEP:
+            return 0
+        has_trained = self._engine.loop.progress().iteration > self._restored.record.iteration
+        now = gaps.BY_FIRST_STEP if has_trained else gaps.BY_START
+        return now if now > self._checked else 0
+
+    def handle(self, request: int) -> None:
+        self._checked = request
+        self._engine.ranks.run_on_all(self._check)
+
+    def _check(self) -> None:
+        loop, now, (path, record, *_) = self._engine.loop, self._checked, self._restored
+        stateful.capture(loop.state.parts())
+        overdue = [gap for gap, deadline in loop.state.gaps.close(now).items() if deadline <= now]
+        if overdue and (now == gaps.BY_FIRST_STEP or not _has_ended(record, loop)):
+            raise refusal([lacks(path, overdue)], self._method)
+
+
+def refusal(
+    objections: list[str], method: str = "resume", kind: type[SnapshotError] = SnapshotError
+) -> SnapshotError:
+    return kind(
         f"{' '.join(objections)} For a new run, use another folder. To go on from this snapshot "
         f"all the same, call {method}(accept_changes=True)."
+    )
+
+
+def lacks(path: str, places: Iterable[str]) -> str:
+    return (
+        f"{path} cannot give back {summary(places)}, which the run had changed. Training on from "
+        "it is not exact."
     )
 
 
@@ -114,7 +176,14 @@ def other_data(path: str, loading: Loading) -> list[str]:
 
 
 def _objections(path: str, record: Record, loop: Loop, loading: Loading) -> list[str]:
-    objections = other_data(path, loading)
+    objections = other_data(path, loading) + [
+        f"The data is split in another way than when {path} was saved, and the script's {name} "
+        "may be made from it. Give the split a seed: otherwise test data leaks into the training."
+        for name in loading.made_from_split
+    ]
+    lost = [gap for gap, deadline in loading.gaps.items() if deadline == gaps.NEVER]
+    if lost and loading.is_strict and not _has_ended(record, loop):
+        objections.append(lacks(path, lost))
     if loading.has_other_origin:
         objections.append(
             f"The training in {path} began with the weights of an earlier training in this script, "
@@ -127,11 +196,16 @@ def _objections(path: str, record: Record, loop: Loop, loading: Loading) -> list
     return objections
 
 
+def _has_ended(record: Record, loop: Loop) -> bool:
+    return record.reason in (FINISHED, STOPPED) or loop.ends_at(record)
+
+
 def _changes(loading: Loading) -> list[str]:
     # An option may name only a device, and a value may be only a clock's. Together they count.
+    # So does a value that may be computed from an earlier training, if that has gone on.
     changed = _options(loading)
     seeds = filter(options.is_seed, changed)
-    return [*loading.hyperparams, *(loading.edited if changed else []), *seeds]
+    return [*loading.hyperparams, *(loading.edited if changed or origin.continued else []), *seeds]
 
 
 def _options(loading: Loading) -> list[str]:

@@ -7,8 +7,6 @@ import os
 import sys
 from typing import Callable
 
-#: The folders of this script's trainings that had ended in an earlier launch, and have gone on.
-continued: set[str] = set()
 _actions: dict[str, Callable[[], object]] = {}
 _was_interrupted = False
 os.register_at_fork(after_in_child=_actions.clear)

@@ -7,7 +7,6 @@ how they differ from this baseline: see ``changes.py``.
 from __future__ import annotations
 
 import collections
-import functools
 import io
 import re
 import sys
@@ -20,22 +19,17 @@ import numpy
 
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._state import codec, fingerprint, generators, pytorch, walk
-from chainer_ext._state.holders import LIBRARIES, Holder, Kind, Role
+from chainer_ext._state.holders import CONTAINERS, LIBRARIES, Holder, Kind, Role
 from chainer_ext._store.record import PREFIX
 
 _FEW = 100
 _BULK = 1000  # The items of a longer container of plain data are not noted one by one.
-_SETTING_BYTES = 64 << 10
+_HELPER_PARTS = 1000  # A library's object with more is not entered.
 _LONGEST_PATH = 400  # Else the paths into a linked list would take quadratic space.
 _SAVE_NOTHING = ("Extension.serialize", "Iterator.serialize")  # Those of Chainer's base classes.
 _CONNECTIONS = (io.IOBase, type(threading.Lock()), type(threading.RLock()), weakref.ref)
 _BOUNDARIES = ("Trainer", "Device", "Reporter", "Hyperparameter", "UpdateRule")
 _PARTS_OF_A_LOOP = ("Link", "Optimizer", "Iterator", "Extension", "Updater")
-# These hold no state themselves, but lead to code and its variables.
-_CALLABLES = (
-    *(types.MethodType, types.BuiltinMethodType, functools.partial),
-    *(staticmethod, classmethod, property, types.GeneratorType),
-)
 
 
 class _Found(NamedTuple):
@@ -53,16 +47,19 @@ class Baseline:
         roots: Where the paths start.
         holders: By path.
         by_id: The same, by the id of their objects.
+        loaded_here: The datasets that an iterator loads in this process.
     """
 
     def __init__(self) -> None:
         self.roots: dict[str, Any] = {}
         self.holders: dict[str, Holder] = {}
         self.by_id: dict[int, Holder] = {}
+        self.loaded_here: list[Any] = []
         self._queues: dict[Role, collections.deque[_Found]] = {r: collections.deque() for r in Role}
         self._constants: dict[int, object] = {}
         self._parameters: dict[int, object] = {}  # Of tracked links, with their arrays.
         self._data: dict[int, object] = {}
+        self._orders: dict[int, object] = {}  # Of random splits. Another part restores them.
         self._packages: set[str] = set()  # Libraries whose classes are parts of the loop.
 
     def add(self, roots: Mapping[Role, Mapping[str, Any]], constants: Iterable[Any] = ()) -> None:
@@ -121,7 +118,7 @@ class Baseline:
             if role is Role.OWN and walk.is_a(obj, "chainer", "Parameter"):
                 self._add(Holder(obj, self._free(path), Kind.EXTRAS, role, True), searched)
             return
-        if role is Role.OWN and (id(obj) in self._data or _is_dataset(obj)):
+        if role is Role.OWN and (id(obj) in self._data or walk.is_dataset(obj)):
             self._queues[Role.DATA].append(found)
             return
         if isinstance(obj, (tuple, frozenset)) and not hasattr(obj, "__dict__"):
@@ -137,6 +134,9 @@ class Baseline:
         is_library = kind is Kind.SERIALIZABLE or place is None or _is_part_of_a_loop(obj)
         holder = Holder(obj, self._free(path), kind or Kind.CONSTANT, role, is_library)
         holder.place, holder.is_foreign = place, kind is None
+        if role is not Role.TRACKED and place is not None and not _is_worth_noting(obj):
+            is_helper = kind is Kind.INSTANCE and not self._is_entered(obj)
+            holder.helper = place[0].helper or (holder.path if is_helper else None)
         if role is Role.TRACKED and _is_always_saved(holder):
             holder.always.update([None, *holder.attributes])
         self._add(holder, searched)
@@ -150,11 +150,15 @@ class Baseline:
             return
         if holder.kind in (Kind.SERIALIZABLE, Kind.FUNCTION, Kind.CLASS, Kind.CONSTANT):
             role = max(role, Role.OWN)
-        if isinstance(obj, _CALLABLES):
+        if isinstance(obj, walk.CALLABLES):
             self._queue(path, walk.children(obj), role, holder, in_place=False)
         elif holder.is_foreign or pytorch.is_loader(obj):
             self._search(obj, path, role, holder, searched)
         if not holder.has_attributes:
+            return
+        if role is Role.DATA and holder.items is not None and len(holder.items) > _FEW:
+            holder.is_bulk = True
+            self._search(obj, path, role, holder, searched)
             return
         if walk.is_long_data(obj, _BULK, generators.KINDS):
             holder.is_bulk = True
@@ -164,9 +168,12 @@ class Baseline:
             for param in () if link is None else link.params():
                 self._parameters.update({id(param): param, id(param.raw_array): param.raw_array})
         if walk.is_a(obj, "chainer", "SubDataset") and obj._order is not None:
-            self._data[id(obj._order)] = obj._order  # Another part restores it.
+            self._orders[id(obj._order)] = obj._order
         if walk.is_a(obj, "chainer", "Iterator"):
-            self._mark_as_data(walk.attributes(obj).get("dataset"))
+            held = walk.attributes(obj)
+            self._mark_as_data(held.get("dataset"))
+            if not held.get("n_processes"):
+                self.loaded_here.append(held.get("dataset"))
         if walk.package_of(type(obj)) not in LIBRARIES and _is_part_of_a_loop(obj):
             self._packages.add(walk.package_of(type(obj)))
         children = holder.attributes if holder.kind is Kind.VARIABLE else walk.children(obj)
@@ -218,21 +225,27 @@ class Baseline:
             return kind
         if kind is Kind.ARRAY:
             is_read_only = isinstance(obj, numpy.ndarray) and not obj.flags.writeable
-            is_examples = role is Role.DATA and (id(obj) in self._data or not is_setting(obj))
-            is_constant = is_read_only or isinstance(obj, numpy.memmap) or is_examples
+            is_constant = is_read_only or isinstance(obj, numpy.memmap) or id(obj) in self._orders
             return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
-            is_long = kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET) and len(obj) > _FEW
-            if is_long or kind in (Kind.STATE_DICT, Kind.VARIABLE, Kind.BUFFER):
+            is_long = kind in CONTAINERS and len(obj) > _FEW
+            # A subclass's own methods may load the examples.
+            is_plain = type(obj) is list or (kind is Kind.MAPPING and _is_standard(obj))
+            if (is_long and not is_plain) or kind in (Kind.STATE_DICT, Kind.VARIABLE, Kind.BUFFER):
                 return None
         if kind in (Kind.INSTANCE, Kind.SERIALIZABLE) and not (is_root or _is_part_of_a_loop(obj)):
-            package = walk.package_of(type(obj))
-            is_entered = package in (*self._packages, "chainer", "argparse", "types")
-            is_entered = is_entered or pytorch.is_entered(obj)
-            is_entered = is_entered or walk.is_own(type(obj).__module__) or _is_dataset(obj)
             # Nobody calls its `serialize`, so its attributes are its state.
-            return Kind.INSTANCE if is_entered else None
+            return Kind.INSTANCE if self._is_entered(obj) or is_self_contained(obj) else None
         return kind
+
+    def _is_entered(self, obj: Any) -> bool:
+        """Say whether an object belongs to the training, and is not a library's helper."""
+        return (
+            walk.package_of(type(obj)) in (*self._packages, "chainer", "argparse", "types")
+            or pytorch.is_entered(obj)
+            or walk.is_own(type(obj).__module__)
+            or walk.is_dataset(obj)
+        )
 
     def _mark_as_data(self, dataset: Any) -> None:
         for obj in (dataset, *fingerprint.columns(dataset).values()):
@@ -253,7 +266,7 @@ def kind_of(obj: Any) -> Kind | None:
         return None
     if codec.is_buffer(obj):
         return Kind.BUFFER
-    if is_connection(obj) or isinstance(obj, (*_CALLABLES, *codec.CONSTANTS)):
+    if is_connection(obj) or isinstance(obj, (*walk.CALLABLES, *codec.CONSTANTS)):
         return Kind.CONSTANT
     if kind is types.FunctionType or isinstance(obj, type):
         if walk.is_own(obj.__module__):
@@ -303,6 +316,26 @@ def is_connection(obj: Any) -> bool:
     )
 
 
+def is_self_contained(helper: Any) -> bool:
+    """Say whether a library's object holds only plain data, as a scaler or a scheduler does.
+
+    One that holds a file, a thread or an object written in C has state that a snapshot cannot see.
+    """
+    objects, seen = [helper], {id(helper)}
+    for obj in objects:
+        kind = kind_of(obj)
+        if is_connection(obj) or len(objects) > _HELPER_PARTS:
+            return False
+        if kind is None and not isinstance(obj, (tuple, frozenset, str, bytes, int, float)):
+            return False
+        is_leaf = kind in (Kind.CONSTANT, Kind.ARRAY) or _is_worth_noting(obj)
+        for child in () if is_leaf or walk.is_long_data(obj) else walk.children(obj).values():
+            if type(child) not in walk.ATOMS and id(child) not in seen:
+                seen.add(id(child))
+                objects.append(child)
+    return True
+
+
 def script_generators() -> Iterator[tuple[str, Any]]:
     """Yield the generators that are globals of the script, with their paths."""
     for name, value in list(vars(sys.modules["__main__"]).items()):
@@ -326,26 +359,14 @@ def _is_always_saved(holder: Holder) -> bool:
     )
 
 
+def _is_standard(obj: Any) -> bool:
+    return type(obj).__module__ in ("builtins", "collections")
+
+
 def _is_part_of_a_loop(obj: Any) -> bool:
     return walk.is_a(obj, "chainer", *_PARTS_OF_A_LOOP) or any(
         walk.is_a(obj, package) for package in ("chainermn", "chainer_ext")
     )
-
-
-def _is_dataset(obj: Any) -> bool:
-    kind = type(obj)
-    is_chainers = str(kind.__module__).startswith("chainer.datasets")
-    return is_chainers or hasattr(kind, "get_example") or walk.is_a(obj, "torch", "Dataset")
-
-
-def is_setting(value: Any) -> bool:
-    """Say whether a dataset's array is a small one of numbers, as weights for the classes are.
-
-    Integers with no positive one among them may be there to say what a cache has loaded.
-    """
-    if type(value) is not numpy.ndarray or value.nbytes > _SETTING_BYTES:
-        return False
-    return value.dtype.kind == "f" or (value.dtype.kind in "iu" and bool((value > 0).any()))
 
 
 def is_random(obj: Any) -> bool:
@@ -359,7 +380,7 @@ def _is_worth_noting(obj: Any) -> bool:
     return (
         generators.is_generator(obj)
         or walk.is_own(code.__module__)
-        or _is_dataset(obj)
+        or walk.is_dataset(obj)
         or _is_part_of_a_loop(obj)
         or is_connection(obj)
         or walk.is_a(obj, "chainer", "Variable")

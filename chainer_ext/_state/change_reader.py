@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -13,12 +14,10 @@ from chainer_ext._state import generators, pytorch
 from chainer_ext._state.change_writer import ELSEWHERE, FORMAT, OUTLINE
 from chainer_ext._state.codec import StateDecoder
 from chainer_ext._state.first_values import FirstValues
-from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role
+from chainer_ext._state.holders import CONTAINERS, NO_CHANGE, Change, Holder, Kind, Role
 from chainer_ext._state.stateful import Loading, missing_object
 from chainer_ext._store import tree
 from chainer_ext._store.formats import UPGRADE_TO_LOAD, require_known_format
-
-_NO_CHANGE = Change(None, {}, [])
 
 
 class Entry(NamedTuple):
@@ -32,7 +31,7 @@ class Entry(NamedTuple):
     """
 
     holder: Holder
-    change: Change = _NO_CHANGE
+    change: Change = NO_CHANGE
     value: Any = None
     kept: Any = None
     left: Sequence[str] = ()
@@ -45,6 +44,9 @@ class ChangeReader:
     Args:
         roots: The names of this run's tracked objects.
         prefix: The start of the keys of tracked arrays.
+
+    Attributes:
+        copies: By path, the links that it has made in the place of the run's copies.
     """
 
     def __init__(
@@ -73,6 +75,8 @@ class ChangeReader:
         )
         self._roots = {*roots, ""}
         self._stand_ins: dict[str, Holder] = {}
+        self._originals: Mapping[str, str] = saved.get("copies", {})
+        self.copies: dict[str, Any] = {}
 
     def read(self) -> tuple[list[Entry], list[str]]:
         """Return what the file has for this run's holders, and the paths that this run lacks."""
@@ -119,14 +123,19 @@ class ChangeReader:
             content = self.outline[path][2] if path in self.outline else {}
             if content == ELSEWHERE or "value" in content or not self._first.has_changed(holder):
                 continue
-            if frozen.arrays is None:
+            is_list = holder.is_bulk and holder.role is Role.DATA
+            if is_list and (holder.is_cache or not self._first.has_other_contents(holder)):
+                entries.append(Entry(holder, value=copy.copy(holder.items), kept=numpy.arange(0)))
+            elif frozen.arrays is not None:
+                value = self._decoder(frozen.arrays.__getitem__).decode(frozen.outline)
+                kept = numpy.arange(len(holder.items or ()))
+                entries.append(Entry(holder, value=value, kept=kept))
+            elif not holder.is_cache:
                 raise SnapshotError(
                     f"{path} has changed since {self._source.name}, which does not hold it, and it "
                     "was too large to keep a copy of. Stop the run and send the rollback before "
                     "the next launch, or pass it to track()."
                 )
-            value = self._decoder(frozen.arrays.__getitem__).decode(frozen.outline)
-            entries.append(Entry(holder, value=value, kept=numpy.arange(len(holder.items or ()))))
         return entries
 
     def _decoder(self, read: Any) -> StateDecoder:
@@ -145,6 +154,8 @@ class ChangeReader:
     def _resolve(self, parameters: Mapping[str, Any], path: str) -> Any:
         if path in self._stand_ins:
             return self._stand_ins[path].obj
+        if path in self._originals:
+            return self._copy_at(path)
         if not path.startswith("["):
             return self._baseline.resolve(path)
         name, *shape = json.loads(path)
@@ -153,6 +164,18 @@ class ChangeReader:
             self._undo.push(lambda error, *_: setattr(param, "array", None) if error else None)
             param.initialize(tuple(shape[0]))
         return param.array if shape else param
+
+    def _copy_at(self, path: str) -> Any:
+        """Return a link for another part to fill. A running loop may still have the saved one."""
+        if path not in self.copies:
+            original, link = (
+                self._baseline.resolve(self._originals[path]),
+                self._baseline.find(path),
+            )
+            if type(link) is not type(original) or id(link) in self._baseline.by_id:
+                link = original.copy("copy")
+            self.copies[path] = link
+        return self.copies[path]
 
     def _fit(self, path: str, kind: Kind, saved: str, content: Any) -> None:
         """Refuse a tracked object of another type or shape. Make a stand-in if it is absent."""

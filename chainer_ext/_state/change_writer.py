@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any, Container
 
 import numpy
 
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import generators, own_methods, pytorch, walk
-from chainer_ext._state.baseline import Baseline, is_connection
-from chainer_ext._state.codec import VALUES, StateEncoder
+from chainer_ext._state import caches, copies, helpers, own_methods, pytorch, walk
+from chainer_ext._state.baseline import is_connection
+from chainer_ext._state.codec import VALUES, StateEncoder, unknown_in
 from chainer_ext._state.first_values import FirstValues, encode_data
-from chainer_ext._state.holders import Change, Holder, Kind, Role
+from chainer_ext._state.gaps import BY_FIRST_STEP, BY_START, NEVER
+from chainer_ext._state.holders import NO_CHANGE, Change, Holder, Kind, Role
 from chainer_ext._store import tree
 
 FORMAT = 2
 OUTLINE = VALUES + "outline"
-_FRACTIONS = (float, numpy.floating)
 ELSEWHERE = "elsewhere"  # The entry of an array that another part has saved.
 
 
@@ -26,21 +27,33 @@ class ChangeWriter:
     Args:
         prefix: The start of the keys of tracked arrays.
         elsewhere: The paths of the tracked objects whose ``serialize`` another part calls.
+        by_first_use: As in `Gaps`.
 
     Attributes:
         unstored: Where the changes are that cannot be saved.
+        gaps: Those of them that the training depends on, each with its deadline.
         made_by_run: By path, the objects that could only be referred to.
+        copies: For those that are copies of a link, the path of that link.
+        written: The paths of the holders and the attributes that are saved.
     """
 
     def __init__(
-        self, first: FirstValues, arrays: tree.Arrays, prefix: str, elsewhere: Container[str]
+        self,
+        first: FirstValues,
+        arrays: tree.Arrays,
+        prefix: str,
+        elsewhere: Container[str],
+        by_first_use: int,
     ) -> None:
         self.unstored: list[str] = []
+        self.gaps: dict[str, int] = {}
         self.made_by_run: dict[str, Any] = {}
+        self.copies: dict[str, str] = {}
+        self.written: set[str] = set()
         self.encoder = StateEncoder(arrays, first.paths, self._refer_to_unknown)
         self._first, self._baseline = first, first.baseline
-        self._prefix, self._elsewhere = prefix, elsewhere
-        self._is_tracked = False  # Whether the holder that is being written is.
+        self._prefix, self._elsewhere, self._by_first_use = prefix, elsewhere, by_first_use
+        self._holder: Holder  # The one that is being written.
 
     def write(self) -> None:
         """Add the outline and its arrays."""
@@ -51,8 +64,11 @@ class ChangeWriter:
         for path, holder in replaced.items():
             assert holder.place is not None
             encoder.names[holder.place[0].path_of(holder.place[1])] = self._prefix + path
+        left_out = self._unsavable_helpers()
         for path, holder in holders.items():
-            self._is_tracked = holder.role is Role.TRACKED
+            self._holder = holder
+            if holder.helper in left_out or (holder.is_cache and not self._first.saves_caches):
+                continue
             if path not in replaced and (self._is_tracked or not holder.is_untouched()):
                 is_saved = not self._is_tracked and id(holder.obj) in taken
                 content = ELSEWHERE if is_saved else self._content(holder)
@@ -65,37 +81,76 @@ class ChangeWriter:
         encoder.finish()
         encoder.arrays[OUTLINE] = tree.to_member(outline)
 
+    @property
+    def _is_tracked(self) -> bool:
+        return self._holder.role is Role.TRACKED
+
     def _content(self, holder: Holder) -> dict[str, Any]:
         encoder, path, content = self.encoder, holder.path, {}
         if holder.kind is Kind.ARRAY and self._is_tracked:
             encoder.arrays[self._prefix + path] = holder.array()
         elif holder.is_data:
             if self._is_tracked or self._first.has_changed(holder):
-                content["value"] = encode_data(holder, encoder)
-                content["kept"] = encoder.encode(_kept(holder), path)
+                content.update(self._encode_data(holder))
         elif self._is_read_by_its_methods(holder):
             content["value"] = encoder.encode(own_methods.read(holder), path)
-        elif holder.role is not Role.DATA and self._changes_unseen(holder):
-            self.unstored.append(f"{path} ({type(holder.obj).__name__})")
+        elif self._first.has_changed(holder):
+            owner = self._baseline.holders.get(path.rpartition(".")[0])
+            self._name(path, holder.obj, _deadline_in(owner) if is_needed(holder) else None)
         if holder.kind is Kind.INSTANCE and self._is_tracked and None in holder.always:
             content["class"] = encoder.class_name(type(holder.obj))
-        if holder.has_attributes and not holder.is_bulk and (change := holder.change()):
-            if holder.role is Role.DATA:
-                change, unstored = without_cache(self._baseline, holder, change)
-                self.unstored += unstored
+        if change := self._change_of(holder):
             content.update(self._encode_change(holder, change))
+        if content.keys() & {"value", "items"}:
+            self.written.add(path)
         return content
+
+    def _change_of(self, holder: Holder) -> Change:
+        if not holder.has_attributes or holder.is_bulk:
+            return NO_CHANGE
+        change = holder.change()
+        return (
+            change if self._first.saves_caches or not change else caches.leave_out(holder, change)
+        )
+
+    def _unsavable_helpers(self) -> set[str]:
+        """A library's object is saved whole or not at all, as its parts depend on each other."""
+        found: dict[str, list[Any]] = {}
+        for holder in self._baseline.holders.values():
+            if holder.helper is None or holder.is_cache or not (change := self._change_of(holder)):
+                continue
+            if unknown := unknown_in([change.items, change.attributes], self._first.paths):
+                found.setdefault(holder.helper, []).extend(unknown)
+        for path, unknown in found.items():
+            if not any(map(is_connection, unknown)):
+                self._name(path, self._baseline.holders[path].obj, None)
+        return set(found)
+
+    def _encode_data(self, holder: Holder) -> dict[str, Any]:
+        kept = _kept(holder)
+        if kept is None or holder.role is not Role.DATA or self._first.has_other_contents(holder):
+            value = encode_data(holder, self.encoder)
+        else:  # The script's own examples are stored by their positions alone.
+            items = holder.read()[0]
+            keys = list(items) if holder.kind is Kind.MAPPING else range(len(items))
+            for at in numpy.flatnonzero(kept >= 0).tolist():
+                items[keys[at]] = None
+            value = self.encoder.encode(items, holder.path)
+        return {"value": value, "kept": self.encoder.encode(kept, holder.path)}
 
     def _encode_change(self, holder: Holder, change: Change) -> dict[str, Any]:
         content: dict[str, Any] = {}
         if change.items is not None:
             content["items"] = self.encoder.encode(change.items, holder.path)
             content["partial"] = change.is_partial
+            self.written.update(map(holder.path_of, change.items if change.is_partial else ()))
         if change.removed:
             content["removed"] = change.removed
         for name, value in change.attributes.items():
             outline = self.encoder.encode(value, holder.path_of(name))
-            if outline == {"original": holder.path_of(name) + "~"}:
+            self.written.add(holder.path_of(name))
+            unknown = holder.path_of(name) + "~"
+            if outline == {"original": unknown} and unknown not in self.copies:
                 content.setdefault("left", []).append(name)
             else:
                 content.setdefault("attributes", {})[name] = outline
@@ -108,69 +163,55 @@ class ChangeWriter:
             return self._is_tracked
         return holder.kind is Kind.STATE_DICT
 
-    def _changes_unseen(self, holder: Holder) -> bool:
-        """Say whether it is an iterator such as ``itertools.cycle``, or a helper that changed."""
-        kind = type(holder.obj)
-        is_opaque = kind.__module__ in ("builtins", "itertools") or pytorch.is_loader(holder.obj)
-        return (is_opaque and hasattr(kind, "__next__")) or self._first.has_changed(holder)
-
     def _refer_to_unknown(self, value: Any, key: str) -> str | None:
         if self._is_tracked and not is_connection(value):
             return None
         self.made_by_run[key + "~"] = value
         there = self._baseline.holders.get(key)
         is_loadable = there and type(there.obj) is type(value) and hasattr(value, "serialize")
-        if not (is_connection(value) or is_loadable):
-            self.unstored.append(f"{key} ({type(value).__name__})")
+        if is_connection(value) or is_loadable:
+            return key + "~"
+        if (original := copies.original_of(value, self._baseline)) is not None:
+            self.copies[key + "~"] = original
+        else:
+            self._name(key, value, self._deadline_for(value, there))
         return key + "~"
 
+    def _deadline_for(self, value: Any, replaced: Holder | None) -> int | None:
+        """Say by when the next launch must have made a value again, if the training depends on it.
 
-def without_cache(baseline: Baseline, holder: Holder, change: Change) -> tuple[Change, list[str]]:
-    """Keep a dataset's generators and settings. What it gains besides is taken for a cache.
+        Any other may well be a figure, a table of results, or something that is made on first use.
+        """
+        if hasattr(type(value), "__next__"):
+            is_used = getattr(value, "repeat", True) and helpers.has_position(value)
+            return _deadline_in(self._holder) if is_used else None
+        if walk.is_a(value, "chainer", "Optimizer"):
+            return _deadline_in(self._holder)
+        if replaced is not None and (callable(value) or replaced.role is Role.DATA):
+            return self._by_first_use
+        is_own_code = type(value) is types.FunctionType and walk.is_own(value.__module__)
+        return BY_FIRST_STEP if is_own_code else None
 
-    Returns:
-        What to save, and the places of the other changes that do not look like a cache's.
-    """
-    is_dict = holder.kind is Kind.MAPPING
-    old = holder.items if is_dict else holder.attributes
-    new = (change.items or {}) if is_dict else change.attributes
-    defaults = {} if is_dict or not new else class_defaults(holder.obj)
-    kept = {name: value for name, value in new.items() if generators.is_generator(value)}
-    settings = {
-        name: value
-        for name, value in new.items()
-        if old.get(name, defaults.get(name)) is not None
-        if type(value) in walk.ATOMS or id(value) in baseline.by_id
-    }
-    lost = [name for name in new if name not in settings and _looks_filled(old.get(name))]
-    containers = (baseline.by_id.get(id(value)) for value in old.values())
-    has_grown = any(it and it.items is not None and it.change() for it in containers)
-    if has_grown or len(kept) + len(settings) < len(new):
-        # A flag that says "loaded", or a count, must not come back without what was loaded.
-        kept.update((name, it) for name, it in settings.items() if isinstance(it, _FRACTIONS))
-        lost += [n for n, it in settings.items() if not isinstance(it, (bool, *_FRACTIONS))]
-    else:
-        kept.update(settings)
-    places = [holder.path_of(name) for name in lost]
-    if holder.kind is Kind.SEQUENCE and change.items is not None and _looks_filled(holder.items):
-        places.append(holder.path)
-    change = Change(kept or None, {}, [], True) if is_dict else Change(None, kept, [])
-    return change, [f"{place} (in a dataset)" for place in places]
+    def _name(self, path: str, value: Any, deadline: int | None) -> None:
+        self.unstored.append(name_of(path, value))
+        if deadline is not None:
+            self.gaps[name_of(path, value)] = deadline
 
 
-def class_defaults(obj: Any) -> dict[str, Any]:
-    """Return the numbers and strings that an instance, or a class, inherits."""
-    bases = obj.__mro__[1:] if isinstance(obj, type) else type(obj).__mro__
-    inherited = {name: it for base in reversed(bases) for name, it in vars(base).items()}
-    return {name: it for name, it in inherited.items() if type(it) in walk.ATOMS}
+def name_of(path: str, value: Any) -> str:
+    return f"{path.rstrip('~')} ({type(value).__name__})"
 
 
-def _looks_filled(value: Any) -> bool:
-    """Say whether it holds different numbers, which an empty cache does not."""
-    if isinstance(value, numpy.ndarray):
-        return not value.dtype.hasobject and len(numpy.unique(value.flat[:100])) > 1
-    is_numbers = isinstance(value, (list, tuple)) and set(map(type, value)) <= {int, float}
-    return is_numbers and len(set(value)) > 1
+def is_needed(holder: Holder) -> bool:
+    """Say whether the training depends on an object that cannot be saved, if that has changed."""
+    is_examples = holder.role is Role.DATA and hasattr(type(holder.obj), "__len__")
+    return is_examples or helpers.is_position(holder.obj)
+
+
+def _deadline_in(owner: Holder | None) -> int:
+    """Only a ``serialize`` method can give a new iterator or optimizer the old one's state."""
+    method = getattr(type(owner.obj), "serialize", None) if owner else None
+    return BY_START if method and walk.is_own(method.__module__) else NEVER
 
 
 def _is_replaced(holder: Holder) -> bool:

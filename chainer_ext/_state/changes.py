@@ -7,7 +7,6 @@ lists of data are stored whether or not they have changed, as weights are.
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 import json
@@ -19,13 +18,19 @@ from chainer_ext._log import logger
 from chainer_ext._state import generators, own_methods, pytorch
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.change_reader import ChangeReader, Entry
-from chainer_ext._state.change_writer import FORMAT, ChangeWriter, class_defaults, without_cache
+from chainer_ext._state.change_writer import FORMAT, ChangeWriter, is_needed, name_of
 from chainer_ext._state.codec import StateEncoder, is_buffer, summary
 from chainer_ext._state.first_values import FirstValues
+from chainer_ext._state.gaps import NEVER, Gaps
 from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role, is_same, refill
 from chainer_ext._state.stateful import Loading, Notes, Stateful, missing_object
 from chainer_ext._store import tree
 
+_MOST_GAPS = 5
+_GAP_ADVICE = (
+    "Keep a number in its place, and make it from that. Or give the object that holds it a "
+    "state_dict and a load_state_dict method."
+)
 _BY_METHODS = (Kind.STATE_DICT, Kind.SERIALIZABLE)
 
 
@@ -37,10 +42,12 @@ class Changes(Stateful):
         parameters: Returns, by name, the parameters that other parts save. A value that is one of
             them, or its array, is stored as a reference.
         needs_all: Refuse a snapshot that lacks one of the tracked objects.
+        gaps: The part for the changes that cannot be saved, and that the training depends on.
 
     Attributes:
         elsewhere: The paths of the tracked objects whose ``serialize`` another part calls.
         made_by_run: By path, the objects that the last save could only refer to.
+        written: The paths of the holders and the attributes that it saved.
     """
 
     def __init__(
@@ -49,9 +56,12 @@ class Changes(Stateful):
         prefix: str,
         parameters: Callable[[], Mapping[str, Any]],
         needs_all: bool,
+        gaps: Gaps,
     ) -> None:
         self.elsewhere: Container[str] = ()
         self.made_by_run: dict[str, Any] = {}
+        self.written: Container[str] = ()
+        self.gaps = gaps
         self.pickle_is_allowed = False
         self.first_values = FirstValues(baseline, parameters)
         self._baseline, self._prefix, self._needs_all = baseline, prefix, needs_all
@@ -59,18 +69,27 @@ class Changes(Stateful):
         self._has_named_pickles = False
         self._entries: list[Entry] = []
         self._unfinished: ChangeReader | None = None  # It has met paths that the run may yet make.
+        self._copies: Mapping[str, Any] = {}
         self._before: dict[Holder, tuple[Any, dict[str, Any]]] = {}
         self._as_restored: dict[Holder, tuple[Any, dict[str, Any]]] = {}
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
-        writer = ChangeWriter(self.first_values, arrays, self._prefix, self.elsewhere)
+        writer = ChangeWriter(
+            self.first_values, arrays, self._prefix, self.elsewhere, self.gaps.by_first_use
+        )
         writer.write()
-        self.made_by_run = writer.made_by_run
+        self.made_by_run, self.written = writer.made_by_run, writer.written
+        for gap, deadline in list(writer.gaps.items())[:_MOST_GAPS]:
+            self.gaps.add(gap, _GAP_ADVICE, deadline)
+        self.gaps.note_present(writer.unstored)
+        self._named.update(writer.gaps)
         self._warn_once(writer.unstored, writer.encoder.pickled)
         return {
             "format": FORMAT,
             "pickled": summary(writer.encoder.pickled),
             "unstored": list(dict.fromkeys(writer.unstored)),
+            "copies": writer.copies,
+            "has_caches": self.first_values.saves_caches,
             "tracked": self._tracked_roots(),
             "roots": list(self._baseline.roots),
             "settings": json.dumps(self.first_values.settings),
@@ -86,9 +105,11 @@ class Changes(Stateful):
             saved.get("tracked", [p for p in reader.outline if "/" not in p]), loading
         )
         self._entries, missing = reader.read()
+        self._copies = reader.copies
         if loading.live:
             if _covers_untracked(saved, loading):
                 self._entries += reader.first_contents()
+                loading.gaps.update(dict.fromkeys(self._beyond_recall(), NEVER))
             loading.warnings.extend(_not_restored(missing))
         elif missing:
             self._unfinished = reader
@@ -98,10 +119,11 @@ class Changes(Stateful):
         entries, self._entries = self._entries, []
         if saved is None:
             return
+        self.first_values.saves_caches |= saved.get("has_caches", False)
         # The user's own methods may still refuse, so they come first and can be undone.
         by_methods = [it for it in entries if it.holder.kind in _BY_METHODS and it.value]
         for it in by_methods:
-            before = copy.deepcopy(own_methods.read(it.holder))
+            before = own_methods.read_copy(it.holder)
             loading.undo.push(functools.partial(own_methods.undo, it.holder, before))
             own_methods.write(it.holder, it.value)
         if loading.live:
@@ -125,7 +147,7 @@ class Changes(Stateful):
         if not loading.live:
             self._entries = [it for it in entries if it.holder.role is not Role.TRACKED]
         self._as_restored = {it.holder: it.holder.read() for it in self._entries}
-        if unstored := saved.get("unstored"):
+        if unstored := [it for it in saved.get("unstored", ()) if it not in loading.gaps]:
             loading.warnings.append(f"The snapshot does not hold {summary(unstored)}.")
         if self._tracked_roots() and loading.predates_launch:
             loading.messages.append(
@@ -146,7 +168,8 @@ class Changes(Stateful):
         made: dict[str, Any] = {}
 
         def unknown(value: Any, key: str) -> str:
-            made[key] = value
+            if key + "~" not in self._copies:  # That one is the run's.
+                made[key] = value
             return key
 
         encoder = StateEncoder({}, self.first_values.paths, unknown)
@@ -158,6 +181,7 @@ class Changes(Stateful):
             for name, value in change.attributes.items():
                 encoder.encode(value, holder.path_of(name))
         if made:
+            self.gaps.note_present(name_of(*pair) for pair in made.items())
             self._baseline.add({Role.OWN: made})
             self.first_values.note_new_holders()
 
@@ -188,21 +212,18 @@ class Changes(Stateful):
             change = change._replace(items=now_items, is_partial=False)
         return change._replace(attributes=attributes)
 
+    def _beyond_recall(self) -> list[str]:
+        """Name what has changed in place, and cannot be taken back."""
+        constants = (it for it in self._baseline.holders.values() if it.kind is Kind.CONSTANT)
+        changed = (it for it in constants if not it.is_cache and self.first_values.has_changed(it))
+        return [name_of(it.path, it.obj) for it in changed if is_needed(it)]
+
     def _revert(self, holder: Holder, left: Any) -> None:
-        if not holder.has_attributes or holder.is_bulk:
-            return
-        if holder.role is not Role.DATA:
+        if holder.has_attributes and not holder.is_bulk:
             # If the run has opened another file, it has closed the first.
             files = [name for name, it in holder.attributes.items() if isinstance(it, io.IOBase)]
             files = [name for name in files if not is_buffer(holder.attributes[name])]
             holder.revert(leave=[*left, *files])
-        elif change := without_cache(self._baseline, holder, holder.change())[0]:
-            items = {key: holder.items.get(key) for key in change.items or ()}
-            attributes = {name: holder.attributes.get(name) for name in change.attributes}
-            shadows = (
-                attributes.keys() & class_defaults(holder.obj).keys() - holder.attributes.keys()
-            )
-            holder.apply(Change(items or None, attributes, list(shadows), True))
 
     def _apply(self, entry: Entry, notes: Notes) -> None:
         holder, change = entry.holder, _without_flags(entry, notes)
@@ -221,7 +242,8 @@ class Changes(Stateful):
         keys = list(items) if is_dict else range(len(items))
         done = dict.fromkeys(self._baseline.by_id)
         for at in numpy.flatnonzero((kept >= 0) & (kept < len(old))).tolist():
-            items[keys[at]] = refill(old[kept[at]], items[keys[at]], done)
+            first, saved = old[kept[at]], items[keys[at]]
+            items[keys[at]] = first if saved is None else refill(first, saved, done)
         return items
 
     def _tracked_roots(self) -> list[str]:

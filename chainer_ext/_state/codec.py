@@ -35,7 +35,11 @@ CONSTANTS = (
     *(datetime.date, datetime.timedelta),
 )
 # Besides the script's own, the code that a file may name. None of it touches the outside world.
-_HARMLESS_MODULES = ("chainer.functions.", "chainer.reporter", "chainer.training.triggers.")
+_HARMLESS_MODULES = (
+    *("chainer.functions.", "chainer.reporter", "chainer.training.triggers."),
+    *("chainer.optimizer_hooks.", "chainer.distribution", "chainer.dataset.dataset_mixin"),
+    *(f"chainer.datasets.{it}_dataset" for it in ("concatenated", "sub", "transform", "tuple")),
+)
 _HARMLESS_CLASSES = (int, float, list, dict, set, collections.deque, types.SimpleNamespace)
 BUFFERS = (io.BytesIO, io.StringIO)
 _IS_SUBCLASSABLE = 1 << 10  # A flag of types. Built-in iterators and generators lack it.
@@ -105,6 +109,8 @@ class StateEncoder(columns.ColumnEncoder):
             # A variable's rank decides the order in which gradients are summed.
             array = self.encode(self.numbered(value).array, key)
             return {"variable": [array, value.rank, value.requires_grad]}
+        if walk.is_a(value, "chainer", "Device"):
+            return {"device": value.name}
         if is_buffer(value):
             return {"buffer": [kind.__name__, self.encode(read_buffer(self.numbered(value)), key)]}
         if kind is types.MethodType and (name := _name_of(value.__func__)):
@@ -263,6 +269,8 @@ class StateDecoder(columns.ColumnDecoder):
             return self.numbered(self._objects[content])
         if kind == "immutable":
             return {it.__name__: it for it in _IMMUTABLE}[content[0]](*self.decode(content[1]))
+        if kind == "device":
+            return sys.modules["chainer"].get_device(content)
         if kind == "named":
             return self._named(content)
         if kind == "method":
@@ -326,6 +334,18 @@ class StateDecoder(columns.ColumnDecoder):
             self.missing.append(f"{module}.{qualified}")
             return None
         return found
+
+
+def unknown_in(value: Any, paths: Callable[[], Mapping[int, str]]) -> list[Any]:
+    """Return the objects in a value that could be stored only as a pickle."""
+    found: list[Any] = []
+
+    def note(unknown: Any, key: str) -> str:
+        found.append(unknown)
+        return key
+
+    StateEncoder({}, paths, note).encode(value, "")
+    return found
 
 
 def is_plain_class(kind: Any) -> bool:

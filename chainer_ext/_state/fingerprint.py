@@ -8,6 +8,8 @@ of the permutations that its code names.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 import types
 from typing import Any, Iterator, Mapping
@@ -16,12 +18,14 @@ import numpy
 import xxhash
 
 from chainer_ext._npz.arrays import digest, is_array
-from chainer_ext._state import walk
+from chainer_ext._state import pytorch, walk
 from chainer_ext._store import tree
 
 _SAMPLE = 64
 _WHOLE_BYTES = 8 << 20  # An array up to this size is hashed whole.
 _DEPTH = 8
+# For changes in place, which each save looks for.
+_WATCHED_BYTES, _WATCHED_ITEMS, _WATCHED_ROW_BYTES = 2 << 20, 1 << 16, 256 << 10
 _GAP = b"None"
 _READERS = "get_example", "__getitem__"
 
@@ -58,6 +62,28 @@ def differ(saved: Mapping[str, str] | str | None, now: Mapping[str, str]) -> boo
     if common := saved.keys() & now.keys():
         return any(saved[path] not in now.values() for path in common)
     return set(saved.values()).isdisjoint(now.values())
+
+
+def of_array(array: Any) -> bytes:
+    """Hash an array or a tensor. Of a large one, hash a grid of items and a few whole rows."""
+    items = math.prod(array.shape)
+    size, parts = items * array.dtype.itemsize, [array]
+    if size > _WATCHED_BYTES:
+        axes = sum(length > 1 for length in array.shape)
+        step = math.ceil((items / _WATCHED_ITEMS) ** (1 / axes))
+        parts = [array[(slice(None, None, step),) * array.ndim]]
+        if size // len(array) <= _WATCHED_ROW_BYTES and array.ndim > 1:
+            parts.append(array[:: size // _WATCHED_ROW_BYTES])
+    return b"".join(digest(pytorch.to_array(it) if pytorch.is_tensor(it) else it) for it in parts)
+
+
+def of_items(items: Any) -> bytes:
+    """Hash what is inside a few items of a long list or dict."""
+    step = len(items) // _SAMPLE + 1
+    sample = (
+        itertools.islice(items.values(), 0, None, step) if type(items) is dict else items[::step]
+    )
+    return b"".join(map(of_example, sample))
 
 
 def _columns(

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import array
 import functools
 import json
-import queue
-import time
 import zlib
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -14,15 +11,13 @@ import numpy
 import xxhash
 
 from chainer_ext._npz.arrays import digest, to_host
-from chainer_ext._state import generators, walk
+from chainer_ext._state import caches, fingerprint, helpers, walk
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.codec import StateEncoder
 from chainer_ext._state.holders import Holder, Kind, Role
 from chainer_ext._store import tree
 
 _COPIED_BYTES = 256 << 20  # Untracked data is copied for a rollback up to this much in all.
-_HASHED_ITEMS = 1 << 16  # Of an array that cannot be saved.
-_IMPORTED_AT = time.monotonic()
 
 
 class Frozen(NamedTuple):
@@ -46,44 +41,53 @@ class FirstValues:
     Attributes:
         frozen: By path, the untracked arrays and long containers.
         settings: By path, short hashes of the script's own numbers and arrays.
-        of_data: The same for what the script may have computed from its data.
+        saves_caches: Whether the datasets' caches hold random results, and so are state.
     """
 
     def __init__(self, baseline: Baseline, parameters: Callable[[], Mapping[str, Any]]) -> None:
         self.baseline, self.parameters = baseline, parameters
         self.frozen: dict[str, Frozen] = {}
         self.settings: dict[str, int] = {}
-        self.of_data: dict[str, int] = {}
-        self._helpers: dict[str, list[Any]] = {}
-        self._noted = self._copied_bytes = 0
+        self._helpers: dict[str, Any] = {}
+        self._noted = self._probed = self._copied_bytes = 0
+        self.saves_caches = False
 
     def note_new_holders(self) -> None:
         """Call this after the baseline has grown."""
         holders, paths = list(self.baseline.holders.values()), functools.lru_cache(self.paths)
-        for holder in holders[self._noted :]:
+        new, self._noted = holders[self._noted :], len(holders)
+        for holder in new:
             if holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
-                short = int(frozen.digest[:4], 16)
                 if holder.role is Role.OWN:
-                    self.settings[holder.path] = short
-                if holder.role is Role.DATA or _may_weigh_the_loss(holder):
-                    self.of_data[holder.path] = short
-            elif holder.role is Role.OWN and holder.is_foreign:
-                self._helpers[holder.path] = _digests_of_helper(holder.obj)
+                    self.settings[holder.path] = int(frozen.digest[:4], 16)
+            elif helpers.is_position(holder.obj):
+                self._helpers[holder.path] = helpers.position_of(holder.obj)
+            elif holder.is_foreign:
+                self._helpers[holder.path] = helpers.digests_of(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:
                 self.settings.update(_settings_of(holder))
-            elif holder.role is Role.DATA and (statistics := _statistics_in(holder)):
-                self.of_data[holder.path] = _short_hash(statistics)
-        self._noted = len(holders)
+        datasets = self.baseline.loaded_here[self._probed :]
+        self._probed += len(datasets)
+        data = [holder for holder in holders if holder.role is Role.DATA]
+        if datasets or any(holder.role is Role.DATA for holder in new):
+            caches.mark(data)
+            self.saves_caches = self.saves_caches or caches.are_random(datasets, data)
 
     def has_changed(self, holder: Holder) -> bool:
-        """Say whether an untracked array, long container or library's helper has other contents."""
+        """Say whether an untracked array or long container, or what cannot be saved, differs."""
+        obj = holder.obj
         if holder.path in self._helpers:
-            return _digests_of_helper(holder.obj) != self._helpers[holder.path]
-        if holder.path not in self.frozen:
-            return False
-        now = self._freeze(holder, self.paths)
-        return now.digest != self.frozen[holder.path].digest
+            read = helpers.position_of if helpers.is_position(obj) else helpers.digests_of
+            return bool(read(obj) != self._helpers[holder.path])
+        if holder.role is Role.DATA and holder.is_bulk and not _are_equal(holder.items, obj):
+            return True
+        return self.has_other_contents(holder)
+
+    def has_other_contents(self, holder: Holder) -> bool:
+        """The same, but of a dataset's long container it looks only inside the first items."""
+        frozen = self.frozen.get(holder.path)
+        return frozen is not None and self._freeze(holder, self.paths).digest != frozen.digest
 
     def paths(self) -> dict[int, str]:
         """Return, by id, a path for each holder, each parameter and each parameter's array."""
@@ -99,6 +103,8 @@ class FirstValues:
     def _freeze(
         self, holder: Holder, paths: Callable[[], Mapping[int, str]], keep: bool = False
     ) -> Frozen:
+        if holder.role is Role.DATA:
+            return self._freeze_data(holder, keep)
         encoder = StateEncoder({}, paths if holder.is_bulk else dict, lambda value, key: key)
         outline = encode_data(holder, encoder)
         encoder.finish()
@@ -110,6 +116,16 @@ class FirstValues:
             self._copied_bytes += size
             arrays = {key: numpy.array(to_host(it)) for key, it in encoder.arrays.items()}
         return Frozen(hashed.hexdigest(), outline, arrays)
+
+    def _freeze_data(self, holder: Holder, keep: bool) -> Frozen:
+        """Each save looks at all of a dataset's arrays and lists, so large ones are sampled."""
+        if holder.is_bulk:
+            return Frozen(fingerprint.of_items(holder.items).hex(), None, None)
+        size, arrays = holder.obj.nbytes, None
+        if keep and size <= min(caches.COPIED_BYTES, _COPIED_BYTES - self._copied_bytes):
+            self._copied_bytes += size
+            arrays = {"first": numpy.array(to_host(holder.array()))}
+        return Frozen(fingerprint.of_array(holder.obj).hex(), {"array": "first"}, arrays)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -124,71 +140,27 @@ def encode_data(holder: Holder, encoder: StateEncoder) -> Any:
     return encoder.encode(holder.read()[0], holder.path)
 
 
-def _digests_of_helper(obj: Any) -> list[Any]:
-    """Hash an odd kind of array, or the public arrays and numbers of a library's object.
-
-    A queue is named and not saved, as a thread may be waiting on it.
-    """
-    if isinstance(obj, (queue.Queue, queue.SimpleQueue)):
-        items = list(getattr(obj, "queue", ()))
-        return [obj.qsize(), *(repr(it) if type(it) in walk.ATOMS else id(it) for it in items)]
-    if type(obj).__name__ == "_lru_cache_wrapper":
-        return [obj.cache_info().misses] if generators.may_draw(obj.__wrapped__) else []
-    public = [it for name, it in walk.attributes(obj).items() if not str(name).startswith("_")]
-    digests: list[Any] = [repr(it) for it in public if _is_number(it) and not _is_a_time(it)]
-    for value in (obj, *public):
-        if isinstance(value, (numpy.ndarray, array.array)):
-            flat = numpy.asarray(value).flat
-            sample = flat[:: len(flat) // _HASHED_ITEMS + 1]
-            if sample.dtype.hasobject:
-                digests.append([repr(it) if type(it) in walk.ATOMS else id(it) for it in sample])
-            else:
-                digests.append(digest(sample))
-    return digests
+def _are_equal(first: Any, container: Any) -> bool:
+    """Python compares items by identity first, so this is quick for one that is unchanged."""
+    try:
+        return bool(first == container)
+    except Exception:  # Two different arrays.
+        return False
 
 
 def _settings_of(holder: Holder) -> dict[str, int]:
     if walk.package_of(type(holder.obj)) in ("chainer", "argparse"):
         return {}
     is_numbers = holder.kind is Kind.SEQUENCE and set(map(type, holder.items)) <= {int, float}
-    if is_numbers and holder.items and not any(map(_is_a_time, holder.items)):
-        return {holder.path: _short_hash(holder.items)}
+    if is_numbers and holder.items and not any(map(helpers.is_a_time, holder.items)):
+        return {holder.path: short_hash(holder.items)}
     values = {**(holder.items if holder.kind is Kind.MAPPING else {}), **holder.attributes}
     return {
-        holder.path_of(name): _short_hash(value)
+        holder.path_of(name): short_hash(value)
         for name, value in values.items()
-        if _is_number(value) and isinstance(name, str) and not _is_a_time(value)
+        if helpers.is_number(value) and isinstance(name, str) and not helpers.is_a_time(value)
     }
 
 
-def _may_weigh_the_loss(holder: Holder) -> bool:
-    """A variable's array is a leftover of a forward pass, and an extension only looks on."""
-    return not holder.path.startswith(("extension:", "trigger:")) and not holder.path.endswith(
-        ".array"
-    )
-
-
-def _statistics_in(holder: Holder) -> list[Any]:
-    """Return what a script may have computed from its data: fractions, or an array's hash."""
-    obj = holder.obj
-    if type(obj) is numpy.ndarray:
-        return _digests_of_helper(obj) if obj.dtype.kind == "f" else []
-    if holder.kind not in (Kind.FUNCTION, Kind.INSTANCE, Kind.MAPPING):
-        return []
-    held = walk.children(obj).values()
-    return [it for it in held if isinstance(it, (float, numpy.floating)) and not _is_a_time(it)]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, numpy.integer, numpy.floating))
-
-
-def _short_hash(value: Any) -> int:
+def short_hash(value: Any) -> int:
     return zlib.crc32(repr(value).encode()) & 0xFFFF
-
-
-def _is_a_time(value: Any) -> bool:
-    """Say whether the script has just read this number from a clock, so that it is no setting."""
-    age = time.monotonic() - _IMPORTED_AT + 60
-    clocks = (time.time(), time.monotonic()) if isinstance(value, float) else (time.time(),)
-    return type(value) in (int, float) and any(max(now - age, 1) < value <= now for now in clocks)

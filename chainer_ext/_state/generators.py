@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
+import pickle
 import random
 import sys
 import types
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy
 
@@ -56,6 +58,18 @@ def reseed(generators: Iterable[Any], salt: bytes) -> None:
     for generator in [*generators, *_globals().values()]:
         state = json.dumps(get_state(generator), default=lambda array: array.tolist())
         seed(generator, hashlib.blake2b(salt + state.encode(), digest_size=16).digest())
+
+
+@contextlib.contextmanager
+def kept(own: Iterable[Any]) -> Iterator[Callable[[], bytes]]:
+    """Put these generators and the global ones back afterwards. Gives what reads all of them."""
+    every = [*_globals().values(), *own]
+    before = list(map(get_state, every))
+    try:
+        yield lambda: pickle.dumps(list(map(get_state, every)))
+    finally:
+        for generator, state in zip(every, before):
+            set_state(generator, state)
 
 
 class CudaSeeds:

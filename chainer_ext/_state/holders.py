@@ -7,7 +7,7 @@ import enum
 import functools
 import operator
 import types
-from typing import Any, Container, Iterable, Mapping, NamedTuple
+from typing import AbstractSet, Any, Container, Iterable, Mapping, NamedTuple
 
 import numpy
 
@@ -87,12 +87,18 @@ class Change(NamedTuple):
         return self.items is not None or bool(self.attributes or self.removed)
 
 
+NO_CHANGE = Change(None, {}, [])
+
+
 class Holder:
     """One object of the baseline.
 
     Attributes:
         is_bulk: Whether it is a long container of plain data, whose items are not holders.
         is_foreign: Whether it is a library's helper, which is searched but not saved.
+        helper: The path of the library's helper that it is saved with, if it is part of one.
+        is_cache: Whether a dataset fills it as it loads examples, so that it is not saved.
+        cache_attributes: The attributes that may likewise be a cache, or describe one.
         place: The holder that it was found in and its key there, if it was found in only one.
         always: Attributes that count as changed whatever their value. ``None`` means the items.
         items: What a container held at first, as a new dict or list.
@@ -101,7 +107,9 @@ class Holder:
 
     def __init__(self, obj: Any, path: str, kind: Kind, role: Role, is_library: bool) -> None:
         self.obj, self.path, self.kind, self.role = obj, path, kind, role
-        self.is_bulk = self.is_foreign = False
+        self.is_bulk = self.is_foreign = self.is_cache = False
+        self.helper: str | None = None
+        self.cache_attributes: AbstractSet[str] = frozenset()
         self.place: tuple[Holder, Any] | None = None
         self.always: set[str | None] = set()
         is_library = is_library or kind in (Kind.VARIABLE, Kind.EXTRAS)
@@ -179,7 +187,7 @@ class Holder:
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
         """Compare with what `read` once returned, by default for the baseline."""
         if since is None and self.is_untouched():
-            return Change(None, {}, [])
+            return NO_CHANGE
         old_items, old = since or (self.items, self.attributes)
         always = set() if since else self.always
         items, attributes = self.read()
@@ -214,14 +222,20 @@ class Holder:
         for name in set(change.removed).intersection(self.read()[1] if change.removed else ()):
             self._set(name, _ABSENT)
 
-    def revert(self, leave: Container[str] = ()) -> None:
-        """Go back to the baseline, but keep what initializers have made, and these attributes."""
-        change = self.change()
+    def revert(
+        self, leave: Container[str] = (), to: tuple[Any, dict[str, Any]] | None = None
+    ) -> None:
+        """Go back to the baseline, but keep what initializers have made, and these attributes.
+
+        Args:
+            to: What `read` once returned, to go back to instead.
+        """
+        change, (first_items, first) = self.change(to), to or (self.items, self.attributes)
         names = [*change.attributes, *change.removed]
         names = [name for name in names if name not in self.always and name not in leave]
         is_initialized = None in self.always and self.role is Role.OWN
-        items = None if change.items is None or is_initialized else self.items
-        old = {name: self.attributes[name] for name in names if name in self.attributes}
+        items = None if change.items is None or is_initialized else first_items
+        old = {name: first[name] for name in names if name in first}
         self.apply(Change(items, old, [name for name in names if name not in old]))
 
     def present(self) -> Any:

@@ -7,7 +7,7 @@ import functools
 from typing import Any, Callable, Mapping
 
 from chainer_ext._npz.arrays import copy_into, is_array
-from chainer_ext._state import generators
+from chainer_ext._state import generators, walk
 from chainer_ext._state.holders import Holder, Kind
 
 
@@ -22,6 +22,12 @@ def read(holder: Holder) -> Any:
     values: dict[str, Any] = {}
     obj.serialize(_Serializer(values.setdefault))
     return values
+
+
+def read_copy(holder: Holder) -> Any:
+    """Return a state that later changes leave alone. Our own objects hand out nothing else."""
+    state = read(holder)
+    return state if walk.package_of(type(holder.obj)) == "chainer_ext" else copy.deepcopy(state)
 
 
 def write(holder: Holder, state: Any) -> None:

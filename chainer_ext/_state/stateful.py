@@ -49,9 +49,12 @@ class Loading(Notes):
             gained since the snapshot.
         predates_launch: Whether a running loop goes back to a snapshot of an earlier launch.
         is_undo: Whether it takes back a replay of hooks, whose new attributes stay.
+        is_strict: Whether the script wants a refusal where going on would mislead.
         undo: Unwound with the error if any part fails on any rank. A part that changes something
             enters a context here that puts it back.
         other_data: Set in ``check``, like the rest: the iterators whose examples differ.
+        made_from_split: The script's values that differ, as a split of Chainer's does.
+        gaps: What the training depends on, and the snapshot cannot give back: see `Gaps`.
         has_other_origin: Whether an earlier training now gives this one other first weights.
         hyperparams: The hyperparameters and batch sizes that the script has changed.
         edited: The other values that it has changed.
@@ -65,9 +68,11 @@ class Loading(Notes):
         self.allow_pickle = allow_pickle
         self.may_fail = False
         self.live = live
-        self.predates_launch = self.is_undo = False
+        self.predates_launch = self.is_undo = self.is_strict = False
         self.undo = contextlib.ExitStack()
         self.other_data: list[str] = []
+        self.made_from_split: list[str] = []
+        self.gaps: dict[str, int] = {}
         self.has_other_origin = False
         self.hyperparams: list[str] = []
         self.edited: list[str] = []

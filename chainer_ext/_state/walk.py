@@ -25,6 +25,11 @@ ATOMS = frozenset(
 _SEQUENCES = (list, tuple, collections.deque)
 # These lead to the whole process, and no batch depends on them.
 OPAQUE = (types.ModuleType, logging.Logger, threading.Thread)
+# These hold no state themselves, but lead to code and its variables.
+CALLABLES = (
+    *(types.MethodType, types.BuiltinMethodType, functools.partial),
+    *(staticmethod, classmethod, property, types.GeneratorType),
+)
 _KNOWN_PACKAGES = ("builtins", "chainer", "chainermn", "chainer_ext", "cupy", "numpy", "torch")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DATA_DEPTH = 8
@@ -150,7 +155,8 @@ def children(obj: Any) -> dict[Any, Any]:
     if kind is property:
         return {"func": obj.fget}
     if kind is types.GeneratorType:
-        return dict(obj.gi_frame.f_locals) if obj.gi_frame else {}
+        variables = obj.gi_frame.f_locals.items() if obj.gi_frame else ()
+        return {name: it for name, it in variables if name.isidentifier()}
     if package_of(kind) == "chainer_ext" and not hasattr(kind, "__next__"):
         return {}
     held = attributes(obj)
@@ -272,6 +278,12 @@ def _inherits(kind: type, package: str, names: tuple[str, ...]) -> bool:
         package_of(base) == package and (not names or base.__name__ in names)
         for base in kind.__mro__
     )
+
+
+def is_dataset(obj: object) -> bool:
+    kind = type(obj)
+    is_chainers = str(kind.__module__).startswith("chainer.datasets")
+    return is_chainers or hasattr(kind, "get_example") or is_a(obj, "torch", "Dataset")
 
 
 def is_own(module: object) -> bool:

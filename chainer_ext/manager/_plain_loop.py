@@ -42,7 +42,7 @@ class PlainLoop(Loop, Member):
         self._earlier_epochs = 0
         self._position = 0.0
         self._started = time.monotonic()
-        self._state = RunState()
+        self._state = RunState(is_plain_loop=True)
         self._state.more_parts.update(
             {
                 "iteration": Value.attribute(self, "iteration"),

@@ -194,14 +194,32 @@ def test_a_shuffled_dataset_and_a_batch_that_an_extension_resizes_are_restored(t
     assert [line for line in caplog.messages if "iterator" in line] == []
 
 
-def test_a_resized_dataset_that_nothing_restores_is_refused(tmp_path):
+def test_a_dataset_that_the_run_replaces_needs_no_serialize_method(tmp_path):
     class Forgetful(Growing):
         def serialize(self, serializer):
             pass
 
-    rig.launch(growing(tmp_path, Forgetful), 7)
+    rig.assert_exact(tmp_path, functools.partial(growing, kind=Forgetful))
+
+
+def test_a_resized_dataset_that_nothing_restores_is_refused(tmp_path):
+    class Hidden(rig.Seen):
+        def __len__(self):
+            return 40 if self.grown else 20
+
+        def __getitem__(self, index):
+            return rig.examples(40)[index]
+
+    def build():
+        data = Hidden()
+        data.grown = False
+        trainer = rig.trainer(tmp_path, data=data)
+        reset = trainer.updater.get_iterator("main").reset
+        return rig.at(trainer, 5, lambda: (setattr(data, "grown", True), reset()))
+
+    rig.launch(build(), 7)
     with pytest.raises(chainer_ext.SnapshotError, match="'main' to 40, and here it is 20"):
-        rig.launch(growing(tmp_path, Forgetful))
+        rig.launch(build())
 
 
 def test_a_stop_trigger_that_is_set_after_the_resume_gets_its_state(tmp_path):

@@ -16,6 +16,8 @@ import chainer
 import chainer.functions as F
 import numpy
 
+import rig
+
 KINDS = {}
 NOISE = numpy.random.RandomState()
 CALLS = 0
@@ -585,3 +587,75 @@ def small_array_in_a_dataset(training):
             data.gains[step % 3] *= 0.5
 
     training.actions.append(anneal)
+
+
+@kind
+def examples_that_the_run_changes(training):
+    (examples,) = training.data._datasets
+    at_step(training, 2, lambda: numpy.multiply(examples, 0.5, out=examples))
+    at_step(training, 8, lambda: numpy.multiply(examples, 0.5, out=examples))
+
+
+class Cached(Scaled):
+    def __init__(self, data):
+        super().__init__(data)
+        self.cache, self.level = {}, 1
+
+    def get_example(self, index):
+        if index not in self.cache:
+            self.cache[index] = self.load(index)
+        return (self.cache[index] / numpy.float32(self.level),)
+
+    def load(self, index):
+        return self.data[index][0]
+
+
+@kind
+def integer_beside_a_datasets_cache(training):
+    training.use(data := Cached(training.data))
+    at_step(training, 2, lambda: setattr(data, "level", 2))
+    at_step(training, 8, lambda: setattr(data, "level", 3))
+
+
+@kind
+def cache_of_random_results(training):
+    class Noisy(Cached):
+        def load(self, index):
+            return augment(self.data[index])[0]
+
+    training.use(Noisy(training.data))
+
+
+@kind
+def hooks_that_the_run_adds_and_removes(training):
+    optimizer = training.optimizer
+    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.5))
+
+    def change(step):
+        if step == 2:
+            optimizer.remove_hook("WeightDecay")
+            optimizer.add_hook(Smoothing())
+        elif step == 8:
+            optimizer.add_hook(chainer.optimizer_hooks.GradientClipping(0.5))
+
+    training.actions.append(change)
+
+
+@kind
+def chainers_configuration(training):
+    chainer.global_config.gain = 0
+    at_step(training, 2, lambda: setattr(chainer.global_config, "gain", 1))
+    at_step(training, 8, lambda: setattr(chainer.global_config, "gain", 2))
+    each_step(training, lambda step: chainer.config.gain)
+
+
+@kind
+def private_state_of_a_librarys_object(training):
+    helper = rig.Helper(_recent=[], _part=rig.Helper(_total=0))
+
+    def add(step):
+        helper._recent.append(step)
+        helper._part._total += step
+        return len(helper._recent) + helper._part._total
+
+    held_each_step(training, add)

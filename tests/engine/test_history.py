@@ -129,7 +129,23 @@ def saving_by_itself(out, path, save):
     return trainer
 
 
-@pytest.mark.parametrize("save", [chainer.serializers.save_npz, chainer_ext.save_npz])
+def saving_and(move):
+    def save(path, model):
+        chainer.serializers.save_npz(f"{path}.last", model)
+        move(f"{path}.last", path)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        chainer.serializers.save_npz,
+        chainer_ext.save_npz,
+        saving_and(lambda *paths: os.replace(*paths)),
+        *map(saving_and, [shutil.move, shutil.copy]),
+    ],
+)
 @pytest.mark.parametrize("name", ["result/best.model", "best.npz"])
 def test_a_model_that_the_script_saves_goes_back_too(tmp_path, monkeypatch, save, name):
     monkeypatch.chdir(tmp_path)
@@ -140,6 +156,26 @@ def test_a_model_that_the_script_saves_goes_back_too(tmp_path, monkeypatch, save
     best = rig.model()
     chainer.serializers.load_npz(name, best)
     assert rig.weights(best) == rig.weights(rig.launch(rig.trainer("three", length=3)))
+
+
+@pytest.mark.mpi
+def test_a_model_that_another_rank_saves_goes_back_too(tmp_path):
+    source = """
+import numpy, chainer_ext
+from mpi4py import MPI
+
+rank, rounds = MPI.COMM_WORLD.rank, []
+with chainer_ext.Run("result", trigger=(1, "iteration")) as run:
+    run.resume()
+    while run.iteration < 6:
+        rounds.append(run.iteration)
+        if len(rounds) in (1, 4):
+            chainer_ext.save_npz(f"result/best{'AB'[rank]}.npz", {"n": numpy.array(len(rounds))})
+        run.step()
+"""
+    rig.send(tmp_path / "result", "rollback to iteration 2 at iteration 5")
+    harness.start_script(tmp_path, source, 2).wait(0)
+    assert [harness.read_npz(tmp_path / f"result/best{it}.npz")["n"] for it in "AB"] == [1, 1]
 
 
 def test_a_best_model_survives_being_overwritten_in_place_between_launches(tmp_path):
@@ -307,29 +343,38 @@ def test_a_stop_holds_until_its_script_has_ended_normally(tmp_path):
 
 
 def two_stages(folder, first_length, start, **flags):
-    first = rig.trainer(folder / "first", length=first_length)
+    first = rig.trainer(folder / "first", length=first_length, width=30)
     saving = extensions.snapshot_object(rig.model_of(first), "best.npz")
     first.extend(saving, trigger=(4, "iteration"))
     rig.launch(first)
-    second = rig.trainer(folder / "second")
+    second = rig.trainer(folder / "second", width=30)
     if start == "last":
         rig.model_of(second).copyparams(rig.model_of(first))
     elif start == "best":
         chainer.serializers.load_npz(folder / "first/best.npz", rig.model_of(second))
+    elif start == "pruned":
+        for old, new in zip(rig.model_of(first).params(), rig.model_of(second).params()):
+            new.array[...] = old.array * (abs(old.array) > 0.01) / 2
+    elif start == "a number":
+        kept = {"limit": float(rig.model_of(first).predictor[0].W.array.sum())}
+        second.extend(lambda _: kept)
     return rig.weights(rig.launch(second, prepare=lambda manager: manager.resume(**flags)))
 
 
-@pytest.mark.parametrize("start", ["last", "best", "afresh"])
+@pytest.mark.parametrize("start", ["last", "best", "pruned", "a number", "afresh"])
 def test_a_stage_is_refused_if_the_one_that_it_began_from_has_gone_on(tmp_path, monkeypatch, start):
     def launch(first_length, **flags):
         for name in ("_final", "_saved"):  # As in a new process.
             monkeypatch.setattr(origin, name, set())
+        monkeypatch.setattr(origin, "_samples", {})
         return two_stages(tmp_path, first_length, start, **flags)
 
     result = launch(6)
     assert launch(6) == result
     if start != "afresh":
-        with pytest.raises(chainer_ext.SnapshotError, match="earlier training in this script"):
+        with pytest.raises(
+            chainer_ext.SnapshotError, match=r"earlier training in this script|changed .*limit"
+        ):
             launch(9)
     assert launch(9, accept_changes=start != "afresh") == result
 

@@ -1,5 +1,7 @@
 """Hooks, iterators, lengths and configuration that the run changes come back."""
 
+import contextlib
+
 import chainer
 import pytest
 from chainer.iterators import MultithreadIterator, SerialIterator
@@ -53,6 +55,21 @@ def add_hook_and_keep_changing_it(trainer):
     return add
 
 
+class Fading:
+    name, timing, call_for_each_param = "Fading", "pre", True
+
+    def __init__(self, rate=0.9):
+        self.rate, self.factor = rate, 1.0
+
+    def __call__(self, rule, param):
+        self.factor *= self.rate
+        param.grad *= self.factor
+
+
+def add_new_hook_of_its_own(trainer):
+    return lambda: rig.optimizer(trainer).add_hook(Fading())
+
+
 def new_iterator(trainer):
     data = trainer.updater.get_iterator("main").dataset
     return lambda: trainer.updater._iterators.update(main=SerialIterator(data, 7))
@@ -92,6 +109,7 @@ def with_dropout(y, t):
     "change",
     [
         *(remove_hook, add_hook, replace_hook, add_own_hook_to_a_parameter),
+        *(add_hook_and_keep_changing_it, add_new_hook_of_its_own),
         *(new_iterator, new_iterator_of_other_data, prepared_iterator),
         *(lengthen, shorten_to_a_period_that_has_passed, global_config, local_config),
     ],
@@ -127,24 +145,96 @@ def new_threads(trainer):
     return lambda: trainer.updater._iterators.update(main=MultithreadIterator(rig.examples(), 7))
 
 
-def new_list(trainer):
-    return lambda: setattr(chainer.global_config, "mine", [1])
+@pytest.mark.parametrize(
+    ("change", "words"), [(new_own_hook, "the hook mine"), (new_threads, "iterator 'main'")]
+)
+def test_what_cannot_come_back_is_refused(tmp_path, caplog, change, words):
+    def build():
+        trainer = rig.trainer(tmp_path)
+        return rig.at(trainer, 5, change(trainer))
+
+    rig.launch(build(), 7)
+    assert words in rig.warnings(caplog)[0]
+    with pytest.raises(chainer_ext.SnapshotError, match=words):
+        rig.launch(trainer := build())
+    assert trainer.updater.iteration == 7
+
+
+def test_a_script_may_add_the_runs_hook_again_after_the_resume(tmp_path):
+    def train(out, until=None):
+        trainer = rig.trainer(out)
+        add = new_own_hook(trainer)
+
+        def prepare(manager):
+            if manager.resume():
+                add()
+                rig.optimizer(trainer).add_hook(Fading())
+
+        rig.at(trainer, 5, lambda: (add(), add_new_hook_of_its_own(trainer)()))
+        return rig.weights(rig.launch(trainer, until, prepare))
+
+    train(tmp_path / "broken", 7)
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
+
+
+def plain(out, set_up, steps=12):
+    """Train in a plain loop, in a block that ``set_up(optimizer)`` gives after the resume."""
+    trainer = rig.trainer(out)
+    optimizer, batches = rig.optimizer(trainer), trainer.updater.get_iterator("main")
+    optimizer.target.lossfun = with_dropout
+    optimizer.add_hook(WeightDecay(0.1))
+    with chainer_ext.Run(out, trigger=(2, "iteration")) as run:
+        run.track(optimizer=optimizer, batches=batches)
+        run.resume()
+        with set_up(optimizer) or contextlib.nullcontext():
+            while run.iteration < steps:
+                optimizer.update(optimizer.target, *chainer.dataset.concat_examples(next(batches)))
+                run.step()
+    return rig.weights(optimizer.target)
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    "set_up",
     [
-        (new_own_hook, "had made the hook mine"),
-        (add_hook_and_keep_changing_it, "does not hold extension:<lambda>.hooks/0"),
-        (new_threads, "had replaced iterator 'main'"),
-        (new_list, "chainer.global_config.mine (list)"),
+        lambda it: it.add_hook(GradientClipping(0.1)),
+        lambda it: it.add_hook(Fading()),
+        lambda it: it.add_hook(lambda _: setattr(it, "lr", it.lr * 0.9), "decay"),
+        lambda _: setattr(chainer.global_config, "train", False),
+        lambda _: chainer.using_config("train", False),
     ],
 )
-def test_what_cannot_come_back_is_named(tmp_path, caplog, change, words):
-    for until in 7, None:
-        trainer = rig.trainer(tmp_path)
-        rig.launch(rig.at(trainer, 5, change(trainer)), until)
-    assert any(words in line for line in rig.warnings(caplog))
+def test_a_plain_loop_may_go_on_setting_up_after_its_resume(tmp_path, fresh_config, set_up):
+    def train(name, *args):
+        fresh_config()
+        return plain(tmp_path / name, set_up, *args)
+
+    expected = train("unbroken")
+    assert "train" not in vars(chainer.config._local)
+    assert expected != (fresh_config() or plain(tmp_path / "without", lambda _: None))
+    for name, target in [("resumed", None), ("to the start", 0), ("to the middle", 4)]:
+        train(name, 6)
+        if target is not None:
+            rig.send(tmp_path / name, f"rollback to iteration {target} at iteration 9")
+        assert train(name) == expected
+        assert target is None or rig.responses(tmp_path / name)[0]["status"] == "SUCCESS"
+        assert "train" not in vars(chainer.config._local)
+
+
+def test_a_hook_that_is_added_again_keeps_its_edits_and_gets_the_runs_changes(tmp_path):
+    first, second = Fading(0.5), Fading(1)
+    plain(tmp_path, lambda it: it.add_hook(first), 1)
+    plain(tmp_path, lambda it: it.add_hook(second), 2)
+    assert (second.rate, second.factor) == (1, 0.5**4)
+
+
+def test_a_plain_loop_may_remove_a_hook_again_but_not_a_third_time(tmp_path):
+    def remove(optimizer):
+        optimizer.remove_hook("WeightDecay")
+        with pytest.raises(KeyError):
+            optimizer.remove_hook("WeightDecay")
+
+    plain(tmp_path / "broken", remove, 6)
+    assert plain(tmp_path / "broken", remove) == plain(tmp_path / "unbroken", remove)
 
 
 def test_the_scripts_new_length_replaces_the_runs(tmp_path):

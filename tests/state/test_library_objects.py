@@ -1,8 +1,11 @@
 """What a run keeps on, or changes in, the objects of Chainer and of the standard library."""
 
+import copy
 import functools
 import io
 import queue
+import threading
+import types
 
 import chainer
 import chainer.functions as F
@@ -11,38 +14,8 @@ import numpy
 import pytest
 from chainer.training import extensions
 
-import chainer_ext
 import rig
-
-
-def nudged(trainer, read):
-    """Add a little of ``read(trainer, iteration)`` to the weights after each update."""
-
-    def nudge(trainer):
-        value = read(trainer, trainer.updater.iteration) or 0
-        rig.model_of(trainer).predictor[0].b.array[0] += numpy.float32(numpy.sin(value) / 64)
-
-    trainer.extend(nudge)
-    trainer.extend(chainer_ext.CommandsExtension())
-    return trainer
-
-
-@pytest.fixture
-def assert_exact(tmp_path, caplog):
-    """Check resumes, and rollbacks to before and after iteration 4, with no warning."""
-
-    def check(build):
-        rig.assert_exact(tmp_path, build)
-        expected = rig.weights(rig.launch(build(tmp_path / "plain")))
-        for to in (2, 7):
-            out = tmp_path / f"back{to}"
-            rig.send(out, f"snapshot at iteration {to}")
-            rig.send(out, f"rollback to iteration {to} at iteration 11")
-            assert rig.weights(rig.launch(build(out))) == expected
-            assert rig.responses(out)[-1]["status"] == "SUCCESS"
-        assert rig.warnings(caplog) == []
-
-    return check
+from rig import nudged
 
 
 def test_attributes_of_the_trainer(assert_exact):
@@ -225,11 +198,71 @@ def test_a_tracked_queue_and_a_trainer_that_a_tracked_object_holds(tmp_path):
     assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
 
 
-def test_a_number_that_changes_in_another_librarys_object_is_named(tmp_path, caplog):
-    counter = pytest.importorskip("fsspec").Callback()
-    rig.launch(nudged(rig.trainer(tmp_path), lambda *_: counter.relative_update()))
+def test_a_librarys_object_of_plain_data(assert_exact):
+    def build(out):
+        counter = pytest.importorskip("fsspec").Callback()
+        return nudged(rig.trainer(out), lambda *_: counter.relative_update() or counter.value)
+
+    assert_exact(build)
+
+
+def test_a_librarys_object_is_saved_whole_or_not_at_all(tmp_path, caplog):
+    def launch(until):
+        helper = rig.Helper(count=0, parts={})
+
+        def read(trainer, n):
+            helper.count += 1
+            helper.parts[n] = rig.Helper()
+
+        rig.launch(nudged(rig.trainer(tmp_path), read), until)
+        return helper
+
+    launch(3)
+    helper = launch(5)
+    assert (helper.count, list(helper.parts)) == (2, [4, 5])
+    assert "helper (Helper), which cannot be saved" in rig.warnings(caplog)[0]
+
+
+def test_a_librarys_object_that_leads_out_of_the_training_is_left_alone(tmp_path, caplog):
+    for until in (3, 5):
+        client = rig.Helper(_lock=threading.Lock(), _sent=[])
+        rig.launch(nudged(rig.trainer(tmp_path), lambda _, n, c=client: c._sent.append(n)), until)
+    assert (client._sent, rig.warnings(caplog)) == ([4, 5], [])
+
+
+def test_a_table_that_gains_rows_is_named(tmp_path, caplog):
+    table = pytest.importorskip("pandas").DataFrame({"n": [0]})
+    rig.launch(nudged(rig.trainer(tmp_path), lambda _, n: table.loc.__setitem__(n, [n])), 3)
     (warning,) = rig.warnings(caplog)
-    assert "counter (Callback)" in warning
+    assert "table (DataFrame)" in warning
+
+
+@pytest.mark.parametrize("place", ["attribute", "list"])
+def test_a_copy_that_the_run_makes_of_its_model(assert_exact, place):
+    def build(out):
+        kept = types.SimpleNamespace(best=None, all=[])
+
+        def read(trainer, n):
+            if n % 5 == 4 and place == "list":
+                kept.all.append(copy.deepcopy(rig.model_of(trainer)))
+            elif n % 5 == 4:
+                kept.best = rig.model_of(trainer).copy("copy")
+            models = filter(None, [kept.best, *kept.all])
+            return sum(param.array.sum() for model in models for param in model.params())
+
+        return nudged(rig.trainer(out), read)
+
+    assert_exact(build)
+
+
+def test_a_distribution_that_a_link_keeps(assert_exact):
+    def read(trainer, n):
+        model = rig.model_of(trainer)
+        before = getattr(model, "prior", None)
+        model.prior = chainer.distributions.Normal(numpy.full(1, n, "f"), numpy.ones(1, "f"))
+        return before and before.mean.array[0]
+
+    assert_exact(lambda out: nudged(rig.trainer(out), read))
 
 
 def test_a_datasets_fraction_and_its_array_of_zeros_beside_a_cache(assert_exact):

@@ -158,32 +158,20 @@ def test_a_flag_does_not_come_back_without_the_file_that_it_stands_for(tmp_path,
     assert "Notes.is_open is not restored" in warning
 
 
-Scaler = type("Scaler", (), {"__module__": "a_library"})
-
-
-def library_helper(monkeypatch):
-    module = types.ModuleType(Scaler.__module__)
-    module.__file__ = "/site-packages/scaler.py"
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    scaler = Scaler()
-    scaler.mean = numpy.zeros(2)
-    return scaler
-
-
 @pytest.mark.parametrize(
     ("make", "change"),
     [
-        (lambda _: itertools.count(), next),
-        (lambda _: (n for n in range(99)), next),
-        (lambda _: array.array("i"), lambda it: it.append(1)),
-        (lambda _: numpy.array([None, 1]), lambda it: it.fill(2)),
-        (lambda _: numpy.ma.zeros(2), lambda it: it.fill(2)),
-        (lambda _: types.SimpleNamespace(), lambda it: setattr(it, "late", lambda: 0)),
-        (library_helper, lambda it: it.mean.fill(2)),
+        (lambda: itertools.count(), next),
+        (lambda: (n for n in range(99)), next),
+        (lambda: array.array("i"), lambda it: it.append(1)),
+        (lambda: numpy.array([None, 1]), lambda it: it.fill(2)),
+        (lambda: numpy.ma.zeros(2), lambda it: it.fill(2)),
+        (lambda: types.SimpleNamespace(), lambda it: setattr(it, "late", lambda: 0)),
+        (lambda: rig.Helper(mean=numpy.zeros(2), log=logging.root), lambda it: it.mean.fill(2)),
     ],
 )
-def test_a_change_that_cannot_be_saved_is_named_once(tmp_path, caplog, monkeypatch, make, change):
-    trainer, thing = rig.trainer(tmp_path), make(monkeypatch)
+def test_a_change_that_cannot_be_saved_is_named_once(tmp_path, caplog, make, change):
+    trainer, thing = rig.trainer(tmp_path), make()
     trainer.extend(lambda _: change(thing), name="odd")
     rig.launch(trainer, trigger=(4, "iteration"))
     (warning,) = rig.warnings(caplog)
@@ -192,18 +180,10 @@ def test_a_change_that_cannot_be_saved_is_named_once(tmp_path, caplog, monkeypat
 
 def test_a_python_generator_in_a_tracked_object_is_named(tmp_path, caplog):
     with chainer_ext.Run(tmp_path) as run:
-        run.track(state={"numbers": (n for n in range(9))})
+        run.track(state=(state := {"numbers": (n for n in range(9))}))
+        next(state["numbers"])
         run.step()
     assert "The run changes state/numbers (generator)" in caplog.text
-
-
-@pytest.mark.parametrize("scales", [[1, 2], numpy.arange(2.0)])
-def test_a_datasets_setting_that_is_not_saved_is_named(tmp_path, caplog, scales):
-    data = Cached({})
-    data.scales = scales
-    rig.launch(rig.at(rig.trainer(tmp_path, data=data), 2, lambda: setattr(data, "scales", [3])))
-    (warning,) = rig.warnings(caplog)
-    assert "main.dataset.scales (in a dataset)" in warning
 
 
 def test_an_edited_setting_wins_and_is_named(tmp_path, caplog):

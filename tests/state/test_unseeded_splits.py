@@ -100,7 +100,7 @@ def centred(shape):
         (folds, "next fold"),
         (centred(3), "mean"),
         (centred(50_000), "mean"),
-        (centred(()), "_transform"),
+        (centred(()), "mean"),
     ],
 )
 def test_what_else_is_made_from_chainers_split_is_refused(tmp_path, make, name):
@@ -127,3 +127,49 @@ def test_weights_for_the_classes_that_are_made_from_chainers_split_are_refused(t
     with pytest.raises(SnapshotError, match=r"the script's .*class_weight"):
         launch(3)
     launch(0)
+
+
+def weighted_loss(trainer, inputs):
+    gain = float(inputs.mean())
+    rig.model_of(trainer).lossfun = lambda y, t: chainer.functions.softmax_cross_entropy(
+        y * gain, t
+    )
+
+
+def count_in_the_updater(trainer, inputs):
+    trainer.updater.count = int(abs(inputs).sum() * 1000) | 1
+
+
+def spread_in_an_extension(trainer, inputs):
+    spread = inputs.std(axis=0)
+    trainer.extend(lambda _: chainer.report({"spread": spread[0]}))
+
+
+def edited_and_changed_numbers(trainer, inputs):
+    """None of these is both computed and the script's."""
+    state = {"gamma": round(float(inputs.std()), 3), "job": id(inputs), "best": float(inputs.sum())}
+    trainer.extend(lambda it: state.update(best=it.updater.iteration))
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (weighted_loss, "gain"),
+        (count_in_the_updater, "count"),
+        (spread_in_an_extension, "spread"),
+        (edited_and_changed_numbers, None),
+    ],
+)
+def test_a_number_that_is_computed_from_chainers_split_is_refused(tmp_path, use, name):
+    def launch(seed, until=None):
+        train, _ = chainer.datasets.split_dataset_random(EXAMPLES, 20, seed)
+        trainer = rig.trainer(tmp_path, data=train)
+        use(trainer, chainer.dataset.concat_examples(train)[0])
+        return rig.launch(trainer, until).updater.iteration
+
+    launch(0, until=3)
+    if name is None:
+        assert launch(1) == 16
+        return
+    with pytest.raises(SnapshotError, match=f"the script's .*{name}"):
+        launch(1)

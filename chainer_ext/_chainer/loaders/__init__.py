@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from chainer.iterators import MultithreadIterator
+
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.loaders import stock
 from chainer_ext._chainer.loaders.loader import loader_of
 
-__all__ = ["adopt", "restart"]
+__all__ = ["adopt", "load_without_threads", "restart"]
 
 
 def adopt(iterator: Any) -> None:
@@ -21,6 +23,13 @@ def adopt(iterator: Any) -> None:
     iterator = layout.unwrap_iterator(iterator)
     if isinstance(iterator, stock.KINDS) and loader_of(iterator) is None:
         stock.take_over(iterator)
+
+
+def load_without_threads(iterator: Any) -> None:
+    """Keep an iterator from trying threads, whose random numbers would stay in a cache."""
+    loader = loader_of(iterator)
+    if loader is not None and isinstance(iterator, MultithreadIterator):
+        loader.give_up_threads()
 
 
 def restart(iterator: Any) -> None:

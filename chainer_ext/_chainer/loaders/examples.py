@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import pickle
 from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from chainer_ext._state import generators
@@ -21,19 +19,27 @@ def key_of(seed: bytes) -> bytes:
 
 
 class Examples:
-    """A dataset, and the generators that it may draw from in this process."""
+    """A dataset, and the generators that it may draw from in this process.
 
-    def __init__(self, dataset: Any) -> None:
+    Args:
+        in_worker: Whether this is a worker's copy of the dataset, which no snapshot can hold.
+    """
+
+    def __init__(self, dataset: Any, in_worker: bool = False) -> None:
+        # The first example may set the dataset up, so the second is the one to check.
+        self._until_check = 2 if in_worker else 0
         self._dataset = dataset
         self._generators = list(generators.GLOBAL.values())
         self._is_first_load = True
 
     def load(self, tasks: Sequence[Task]) -> Iterator[Any]:
         """Seed the generators for each example, and load it."""
-        for seed, index in tasks:
-            for place, generator in enumerate(self._generators):
-                generators.seed(generator, key_of(b"%s %d" % (seed, place)))
-            yield self._dataset[index]
+        for task in tasks:
+            example = self._load_one(*task)
+            self._until_check -= 1
+            if self._until_check == 0:
+                self._refuse_random_cache(task)
+            yield example
 
     def must_load_again(self) -> bool:
         """Call this after a load. Returns True if the dataset has a generator that was not seeded.
@@ -56,25 +62,30 @@ class Examples:
 
     def load_here(self, tasks: Sequence[Task]) -> list[Any]:
         """Load examples in the training's thread, and leave its generators as they were."""
-        with self._generators_kept():
+        with generators.kept(self._generators):
             batch = list(self.load(tasks))
         return self.load_here(tasks) if self.must_load_again() else batch
 
     def unless_random(self, load: Callable[[], list[Any]]) -> list[Any] | None:
         """Return what ``load`` gives without seeding, or ``None`` if it draws a random number."""
-        with self._generators_kept() as before:
-            batch = load()
-            has_drawn = pickle.dumps(self._states()) != pickle.dumps(before)
+        with generators.kept(self._generators) as read:
+            before, batch = read(), load()
+            has_drawn = read() != before
         return None if self.must_load_again() or has_drawn else batch
 
-    @contextlib.contextmanager
-    def _generators_kept(self) -> Iterator[list[Any]]:
-        states = self._states()
-        try:
-            yield states
-        finally:
-            for generator, state in zip(self._generators, states):
-                generators.set_state(generator, state)
+    def _load_one(self, seed: bytes, index: Any) -> Any:
+        for place, generator in enumerate(self._generators):
+            generators.seed(generator, key_of(b"%s %d" % (seed, place)))
+        return self._dataset[index]
 
-    def _states(self) -> list[Any]:
-        return [generators.get_state(generator) for generator in self._generators]
+    def _refuse_random_cache(self, task: Task) -> None:
+        """Load the last example again. If that draws other numbers, some result has been kept."""
+        with generators.kept(self._generators) as read:
+            first = read()
+            self._load_one(*task)
+            if read() != first:
+                raise ValueError(
+                    "The dataset caches a random result. Each worker would keep another, and no "
+                    "snapshot could hold them. Cache the example before it is augmented, or load "
+                    "it with SerialIterator."
+                )

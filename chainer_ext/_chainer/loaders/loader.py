@@ -99,7 +99,7 @@ class Loader:
         if workers.count and not self._is_too_random_for_threads:
             if (batch := self._load_in_threads(self._examples, workers, batches)) is not None:
                 return batch
-            self._give_up_threads()
+            self.give_up_threads()
         return self._examples.load_here(batches[0])
 
     def _load_in_threads(
@@ -153,8 +153,8 @@ class Loader:
             )
         return bool(names)
 
-    def _give_up_threads(self) -> None:
-        # Threads share their generators with each other and with the training.
+    def give_up_threads(self) -> None:
+        """Threads share their generators with each other and with the training."""
         self._is_too_random_for_threads = True
         pool, self._pool, self._watch = self._pool, None, None
         if pool is not None:

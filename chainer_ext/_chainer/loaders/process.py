@@ -92,18 +92,21 @@ def _serve(dataset: Any, pipe: Connection, memory: SharedMemory, parent: int) ->
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    examples = Examples(dataset)
+    examples = None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             tasks = pipe.recv()
             try:
+                if examples is None:
+                    examples = Examples(dataset, in_worker=True)
+                    examples.find_generators()
                 written = memory.write(examples.load(tasks))
                 if examples.must_load_again():
                     written = memory.write(examples.load(tasks))
                 answer = ForkingPickler.dumps((written, None))
             except Exception as error:
                 pipe.send((None, (_picklable(error), traceback.format_exc())))
-                examples = Examples(dataset)  # It may have failed in the search for generators.
+                examples = None  # If it has refused the dataset, it must do so next time too.
             else:
                 pipe.send_bytes(answer)
 

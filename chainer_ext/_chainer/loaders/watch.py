@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import types
 from typing import Any
 
-from chainer_ext._state import walk
-from chainer_ext._state.baseline import is_setting
-from chainer_ext._state.change_writer import class_defaults
-from chainer_ext._state.holders import is_same
+import numpy
+
+from chainer_ext._npz.arrays import is_array
+from chainer_ext._state import fingerprint, walk
+from chainer_ext._state.baseline import is_self_contained, kind_of
+from chainer_ext._state.holders import Kind, is_same
 
 _FEW = 100  # A longer container holds examples.
 _MOST_VALUES = 2000  # They are compared before each batch.
+_MOST_DATA, _SAMPLE = 16, 1024  # Likewise large arrays and containers, and the items of those.
+_SMALL_BYTES = 64 << 10
 _NOT_ENTERED = ("Link", "Optimizer", "Iterator", "Updater", "Trainer", "Variable")
 _ABSENT = object()
 
@@ -36,24 +41,41 @@ class Watch:
                     seen.add(id(value))
                     objects.append(value)
         self._values = [_read(*place) for place in self._places]
-        self._contents = {id(it): it.tobytes() for it in self._values if is_setting(it)}
+        data = [
+            it for it in objects if is_array(it) or (type(it) in (list, dict) and len(it) > _FEW)
+        ]
+        small = [it for it in data if is_array(it) and it.nbytes <= _SMALL_BYTES]
+        large = [it for it in data if not is_array(it) or it.nbytes > _SMALL_BYTES]
+        self._data = [(it, _contents(it)) for it in small + large[:_MOST_DATA]]
 
     def changed(self) -> list[str]:
         """Return the names of those that have other values than at first."""
-        return [self._names[at] for at in self._differing()]
+        data = [
+            f"a dataset's {type(it).__name__}" for it, was in self._data if _contents(it) != was
+        ]
+        return [*(self._names[at] for at in self._differing()), *data]
 
     def ignore_changed(self) -> None:
         """Stop watching what has changed so far."""
         for at in reversed(self._differing()):
             del self._places[at], self._names[at], self._values[at]
+        self._data = [(it, was) for it, was in self._data if _contents(it) == was]
 
     def _differing(self) -> list[int]:
         return [
             at
             for at, ((owner, key), old) in enumerate(zip(self._places, self._values))
-            if ((now := _read(owner, key)) is not old and not is_same(old, now))
-            or (id(old) in self._contents and old.tobytes() != self._contents[id(old)])
+            if (now := _read(owner, key)) is not old and not is_same(old, now)
         ]
+
+
+def _contents(data: Any) -> Any:
+    if type(data) is dict:
+        return len(data), list(map(id, itertools.islice(data.values(), _SAMPLE)))
+    if type(data) is list:
+        return len(data), list(map(id, data[:: len(data) // _SAMPLE + 1]))
+    is_hashed = not (data.dtype.hasobject or isinstance(data, numpy.memmap))
+    return fingerprint.of_array(data) if is_hashed else None
 
 
 def _read(owner: Any, key: Any) -> Any:
@@ -83,12 +105,19 @@ def _places_in(obj: Any) -> tuple[list[tuple[Any, Any, str]], list[Any]]:
         return [(held, name, f"{obj.__name__}.{name}") for name in own], list(obj.__bases__)
     is_entered = walk.is_own(kind.__module__) or hasattr(kind, "get_example")
     is_entered = is_entered or kind.__module__.startswith(("chainer.dataset", "argparse", "types"))
+    is_entered = is_entered or (kind_of(obj) is Kind.INSTANCE and is_self_contained(obj))
     if is_entered and not walk.is_a(obj, "chainer", *_NOT_ENTERED):
         with contextlib.suppress(AttributeError):
             held = object.__getattribute__(obj, "__dict__")
-            names = [it for it in {**class_defaults(obj), **held} if not str(it).startswith("__")]
+            names = [it for it in {**_class_defaults(kind), **held} if not str(it).startswith("__")]
             return [(held, name, f"{kind.__name__}.{name}") for name in names], [kind]
     return [], []
+
+
+def _class_defaults(kind: type) -> dict[str, Any]:
+    """Return the numbers and strings that an instance inherits, and may come to hide."""
+    inherited = {name: it for base in reversed(kind.__mro__) for name, it in vars(base).items()}
+    return {name: it for name, it in inherited.items() if type(it) in walk.ATOMS}
 
 
 def _variables(function: types.FunctionType) -> list[tuple[Any, Any, str]]:

@@ -8,14 +8,15 @@ import chainer
 
 from chainer_ext._chainer import layout, loaders, saved_files
 from chainer_ext._chainer.cuda_random import CudaRandom
+from chainer_ext._chainer.state.config import ConfigState
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.graphs import Graphs
 from chainer_ext._chainer.state.held import HeldObjects
+from chainer_ext._chainer.state.hooks import HookState
 from chainer_ext._chainer.state.inputs import Inputs
 from chainer_ext._chainer.state.recipe import Recipe
 from chainer_ext._chainer.state.tracked import TrackedObjects
-from chainer_ext._state import walk
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.changes import Changes
 from chainer_ext._state.generators import CudaSeeds
@@ -28,6 +29,7 @@ class ChainerParts:
 
     Args:
         saved_by_loop: Returns the objects whose ``serialize`` the loop's own parts call.
+        is_plain_loop: Whether the script may go on setting up after the first safe point.
 
     Attributes:
         gradients: The watches on the gradients of the loop's own optimizers.
@@ -41,9 +43,10 @@ class ChainerParts:
         changes: Changes,
         data: DataState,
         saved_by_loop: Callable[[], list[Any]],
+        is_plain_loop: bool,
     ) -> None:
         self.tracked = TrackedObjects({}, "", [], False)
-        self.inputs = Inputs(baseline)
+        self.inputs = Inputs(changes)
         self.seeds = CudaSeeds()
         self.gradients: list[Gradients] = []
         self.is_watching = False
@@ -52,9 +55,10 @@ class ChainerParts:
         self._baseline, self._changes, self._data = baseline, changes, data
         self._saved_by_loop = saved_by_loop
         self._held = HeldObjects(baseline, changes, self._saved)
-        self._graphs = Graphs(baseline)
+        self._graphs = Graphs(baseline, changes.gaps)
         self._watches: list[Gradients] = []
-        self._is_noted = False
+        self._hooks, self._config = HookState(changes, is_plain_loop), ConfigState(is_plain_loop)
+        self._is_noted = self._has_begun = False
         saved_files.watch_save_npz()
 
     def note(self, prefix: str, needs_all: bool, iterators: Mapping[str, Any]) -> None:
@@ -69,9 +73,10 @@ class ChainerParts:
             f"hook:{number}:{name}": hook
             for number, optimizer in enumerate(self._optimizers())
             for name, hook in layout.hooks(optimizer).items()
-            if walk.package_of(type(hook)) not in ("chainer", "chainer_ext")
+            if not self._has_begun
         }
-        self._baseline.add({Role.OWN: hooks})
+        ours = {"chainer:hooks": self._hooks, "chainer:config": self._config}
+        self._baseline.add({Role.OWN: {**hooks, **ours}})
         named = {**iterators, **self.tracked.iterators}
         held = [it for it in self._held.find().values() if isinstance(it, chainer.dataset.Iterator)]
         for iterator in [*named.values(), *held]:
@@ -113,8 +118,17 @@ class ChainerParts:
                 roots.update((f"hook:{path}:{at}", it) for at, it in layout.hooks(obj).items())
         return roots
 
+    def start(self) -> None:
+        """Take the hooks and the configuration as they are now for the script's."""
+        self._hooks.start()
+        self._config.start()
+
     def begin(self, notes: Notes) -> None:
         """Start to watch, at the first safe point."""
+        self._has_begun = True
+        for iterator in self.inputs.iterators.values():
+            if self._changes.first_values.saves_caches:
+                loaders.load_without_threads(iterator)
         links = [*self._saved(), *self._held.find().values()]
         params = (p for link in links if isinstance(link, chainer.Link) for p in link.params())
         cuda = CudaRandom(params, self.seeds, self.is_yet_to_fork)
@@ -130,6 +144,7 @@ class ChainerParts:
 
     def observe(self) -> bool:
         """Note what the last step did. Returns whether to wait for a graph to be cut."""
+        self._config.observe()
         for watch in self._watches:
             watch.observe()
         if self.cuda is not None:

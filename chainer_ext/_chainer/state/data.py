@@ -7,11 +7,11 @@ from typing import Any, Callable, Mapping
 
 import numpy
 
-from chainer_ext._chainer.state.split_copies import find_copy
+from chainer_ext._chainer.state.made_from_splits import computed_values, find_copy
 from chainer_ext._npz.errors import SnapshotError
 from chainer_ext._state import generators
 from chainer_ext._state.baseline import script_generators
-from chainer_ext._state.first_values import FirstValues
+from chainer_ext._state.changes import Changes
 from chainer_ext._state.holders import Kind, Role
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
@@ -28,16 +28,20 @@ class DataState(Stateful):
         may_resize: The names of the iterators whose datasets may get another size.
     """
 
-    def __init__(
-        self, first_values: FirstValues, old_roots: Callable[[], Mapping[str, Any]]
-    ) -> None:
+    def __init__(self, changes: Changes, old_roots: Callable[[], Mapping[str, Any]]) -> None:
         self.is_split_again = False
         self.may_resize: set[str] = set()
-        self._first_values, self._baseline = first_values, first_values.baseline
+        self._changes, self._baseline = changes, changes.first_values.baseline
         self._old_roots = old_roots
         self._iterators: dict[str, Any] = {}
         self._scripted_sizes: dict[str, int] = {}
+        self._computed: dict[str, int] | None = None
         self._file = ""
+
+    def note_script(self) -> None:
+        """Call this whenever the baseline has grown."""
+        if self._computed is None and any(it._order is not None for it in self.splits().values()):
+            self._computed = computed_values(self._changes.first_values)
 
     def add_iterators(self, iterators: Mapping[str, Any]) -> None:
         self._iterators.update(iterators)
@@ -60,11 +64,11 @@ class DataState(Stateful):
         return {path: it.obj for path, it in holders if issubclass(type(it.obj), kind)}
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
-        splits = self.splits().items()
+        splits, computed = self.splits().items(), (self._computed or {}).items()
         return {
             "sizes": self.sizes(),
             "scripted_sizes": dict(self._scripted_sizes),
-            "arrays": dict(self._first_values.of_data) if splits else {},
+            "computed": {at: it for at, it in computed if at not in self._changes.written},
             "splits": {at: numpy.asarray(it._order) for at, it in splits if it._order is not None},
             **generators.capture(self.generators(Role.OWN, Role.DATA)),
         }
@@ -73,16 +77,10 @@ class DataState(Stateful):
         self._file = loading.source.name
         if splits := [] if loading.live else self._other_splits(saved):
             assert saved is not None
-            was, now = saved.get("arrays", {}), self._first_values.of_data
-            orders = {id(split._order) for split in splits}
-            changed = (
-                path
-                for path in now
-                if was.get(path, now[path]) != now[path]
-                if id(self._baseline.holders[path].obj) not in orders
-            )
+            was, now = saved.get("computed", {}), self._computed or {}
+            changed = (path for path in now if was.get(path, now[path]) != now[path])
             if name := next(filter(None, map(find_copy, splits)), None) or next(changed, None):
-                loading.other_data.append(f"the script's {name}, which is made from a split,")
+                loading.made_from_split.append(name)
         for name, size in self._other_sizes(saved).items() if saved else []:
             assert saved is not None
             if saved.get("scripted_sizes", {}).get(name) != self._scripted_sizes[name]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
@@ -48,3 +48,15 @@ class FromStart(Stateful):
     def restore_again(self, saved: Any, notes: Notes) -> None:
         if saved:
             self.apply(saved, notes)
+
+
+class SavedWithChanges(FromStart):
+    """Make it a root of the baseline. Its changes may then hold and share the script's objects."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"changes": self.capture({})}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waiting = state["changes"]
+        if self.has_started:
+            self.apply(self._waiting or {}, Notes())

@@ -11,8 +11,8 @@ from typing import Any, Callable, Iterator, Mapping
 
 import chainer
 
-from chainer_ext._log import logger
 from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.gaps import NEVER, Gaps
 from chainer_ext._state.holders import Kind, Role
 from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
@@ -33,14 +33,15 @@ class Graphs(Stateful):
         on_search: Called when it has again.
     """
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, baseline: Baseline, gaps: Gaps) -> None:
         self.is_active = False
         self.on_search: Callable[[], object] = bool
-        self._baseline = baseline
+        self._baseline, self._gaps = baseline, gaps
         self._steps_to_search = self._waited = 0
         self._earlier: dict[tuple[str, str], _Tripwire] = {}
         self._carried: set[tuple[str, str]] = set()
-        self._is_known = self._spans = self._has_warned = False
+        self._wires: dict[tuple[str, str], _Tripwire] = {}  # Of the carried places.
+        self._is_known = self._spans = False
 
     def search(self, steps: int = _FIRST_STEPS) -> None:
         """Look at all attributes in the next few steps."""
@@ -60,12 +61,12 @@ class Graphs(Stateful):
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
         if self._is_known and not self._steps_to_search:
             self.search(_LATER_STEPS)
-        if self._waited > _LONGEST_WAIT and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The graph behind %s has not been cut for %d iterations, so a resume from this "
-                "snapshot will not be exact. Call unchain_backward() at the end of an iteration.",
-                *(self._names(), _LONGEST_WAIT),
+        # A sum of losses for a report has a graph too, but no gradient goes through it.
+        if self._waited > _LONGEST_WAIT and any(it.is_tripped for it in self._wires.values()):
+            self._gaps.add(
+                f"the graph behind {self._names()}",
+                f"Cut it with unchain_backward() at least every {_LONGEST_WAIT} iterations.",
+                NEVER,
             )
         return {"carried": sorted(self._carried), "spans": self._spans} if self._carried else None
 
@@ -73,7 +74,7 @@ class Graphs(Stateful):
         self._earlier, self._waited, self._spans = {}, 0, False
         if saved is not None:
             self._carried.update(saved["carried"])
-            if saved["spans"]:
+            if saved["spans"] and f"the graph behind {self._names()}" not in loading.gaps:
                 loading.warnings.append(
                     f"The snapshot was taken inside the graph behind {self._names()}, which it "
                     "cannot hold. Training on from it is not exact."
@@ -94,6 +95,7 @@ class Graphs(Stateful):
                     nodes = _with_graph(value)
                     if place in earlier and earlier[place].is_reached(nodes):
                         self._carried.add(place)
+                        self._wires[place] = earlier[place]
                     if nodes:
                         self._earlier[place] = _Tripwire(nodes)
                         is_unsure |= not self._is_known and hasattr(holder.obj, "reset_state")
@@ -117,7 +119,7 @@ class _Tripwire(chainer.FunctionHook):
     name = "chainer_ext"
 
     def __init__(self, nodes: list[Any]) -> None:
-        self._nodes, self._is_tripped = list(map(weakref.ref, nodes)), False
+        self._nodes, self.is_tripped = list(map(weakref.ref, nodes)), False
         for node in nodes:
             node.creator_node.local_function_hooks[f"{self.name} {id(self)}"] = self
 
@@ -125,11 +127,11 @@ class _Tripwire(chainer.FunctionHook):
         return chainer.FunctionHook, ()  # The script may copy or pickle its model.
 
     def backward_preprocess(self, function: Any, in_data: Any, out_grad: Any) -> None:
-        self._is_tripped = True
+        self.is_tripped = True
 
     def is_reached(self, nodes: list[Any]) -> bool:
         """Say whether a backward pass has come by since, or these new nodes lead here."""
-        return self._is_tripped or _lead_to(nodes, self._nodes)
+        return self.is_tripped or _lead_to(nodes, self._nodes)
 
 
 def _holds_variables(value: Any) -> bool:

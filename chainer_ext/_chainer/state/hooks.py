@@ -2,32 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+import contextlib
+import copy
+import functools
+import weakref
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import chainer
+import numpy
 
 from chainer_ext._chainer import layout
-from chainer_ext._chainer.state.from_start import FromStart
-from chainer_ext._state.baseline import Baseline
-from chainer_ext._state.holders import SCALARS
+from chainer_ext._chainer.state.from_start import SavedWithChanges
+from chainer_ext._state import codec
+from chainer_ext._state.changes import Changes
+from chainer_ext._state.holders import SCALARS, Kind, Role, is_same
 from chainer_ext._state.stateful import Notes
 
+_ADVICE = "Make the hook before the resume, and have the run only add it."
+_watching: weakref.WeakValueDictionary[int, HookState] = weakref.WeakValueDictionary()
 
-class HookState(FromStart):
-    """Restore it before the hyperparameters, which include the hooks' numbers.
 
-    An added hook comes back if the script has made it, or if it is one of Chainer's.
+class _Addition(NamedTuple):
+    """The number of updates before a hook was added, and its attributes then."""
+
+    updates: int
+    attributes: dict[str, Any]
+
+
+class HookState(SavedWithChanges):
+    """A table of hooks is named like ``optimizer:pre``, or ``optimizer/l1/W:post``.
+
+    A script may repeat an addition or a removal that has been restored, as it does with a line
+    between a plain loop's resume and its first step. Chainer would raise ``KeyError``.
+
+    Args:
+        is_plain_loop: Whether the script may go on setting up after the first safe point.
     """
 
-    def __init__(self, updater: Any, baseline: Callable[[], Baseline]) -> None:
-        self._updater, self._baseline = updater, baseline
+    def __init__(self, changes: Changes, is_plain_loop: bool) -> None:
+        self._gaps, self._is_plain_loop = changes.gaps, is_plain_loop
+        self._baseline, self._paths = changes.first_values.baseline, changes.first_values.paths
+        self._scripted: dict[str, dict[str, Any]] = {}
+        self._noted: set[str] = set()
+        # By the id of Chainer's owner of two tables, and the hook's name.
+        self._additions: dict[tuple[int, str], _Addition] = {}
+        self._restored: set[tuple[int, str]] = set()
+        self._unsaved: dict[tuple[int, str], Any] = {}  # A rollback may want them again.
+        self._owners: dict[int, Any] = {}  # The optimizers.
 
     def note_script(self) -> None:
-        self._scripted = {at: _scripts(table) for at, table in self._tables().items() if table}
+        _watch_chainer()
+        _watching[id(self)] = self
+        list(self._tables())
 
     def changes(self) -> dict[str, Any]:
         changes = {}
-        for at, table in self._tables().items():
+        for at, table, owner in self._tables():
             scripted, kept = self._scripted.get(at, {}), []
             if not (table or scripted):
                 continue
@@ -39,60 +69,155 @@ class HookState(FromStart):
                     break
                 kept.append(name)
             removed = [name for name in scripted if name not in kept]
-            added = {n: self._describe(it) for n, it in table.items() if n not in kept}
+            added = {n: self._describe(owner, n, it) for n, it in table.items() if n not in kept}
             if removed or added:
                 changes[at] = {"removed": removed, "added": added}
         return changes
 
     def apply(self, changes: Mapping[str, Any], notes: Notes) -> None:
-        lost = []
-        for at, table in self._tables().items():
+        for at, table, owner in self._tables():
             change, scripted = changes.get(at, {}), self._scripted.get(at, {})
             wanted = {n: it for n, it in scripted.items() if n not in change.get("removed", ())}
-            for name, state in _scripts(change.get("added", {})).items():
-                hook = self._find(state, table.get(name), scripted.get(name))
-                if hook is None:
-                    lost.append(name)
-                else:
+            for name, (saved, *addition) in change.get("added", {}).items():
+                first = _Addition(*addition)
+                self._additions.setdefault((owner, name), first)
+                if name in wanted:  # The script has added it again before the start.
+                    _take_changes(wanted[name], saved, first)
+                    self._gaps.note_present([_gap(name)])
+                elif saved is not None:
+                    wanted[name] = self._sharing_state(saved, table.get(name))
+                elif (owner, name) in self._unsaved:
+                    wanted[name] = self._unsaved[owner, name]
+            for name, hook in table.items():
+                if name not in wanted and (
+                    layout.is_our_hook(name) or self._stays(owner, name, hook)
+                ):
                     wanted[name] = hook
-            wanted.update((n, it) for n, it in table.items() if layout.is_our_hook(n))
+            changed = [
+                *change.get("removed", ()),
+                *change.get("added", ()),
+                *wanted.keys() - scripted,
+            ]
+            self._restored.update((owner, name) for name in changed)
             table.clear()
             table.update(wanted)
-        notes.warnings.extend(
-            f"The run had made the hook {name}, which cannot be saved, so it goes on without it. "
-            "Make the hook before the resume, and have the run only add it."
-            for name in dict.fromkeys(lost)
-        )
 
-    def _describe(self, hook: Any) -> dict[str, Any]:
-        state: dict[str, Any] = {"class": type(hook).__name__}
-        if holder := self._baseline().by_id.get(id(hook)):
-            state["path"] = holder.path
-        is_stock = getattr(chainer.optimizer_hooks, state["class"], None) is type(hook)
-        if is_stock and all(isinstance(it, SCALARS) for it in vars(hook).values()):
-            state["values"] = dict(vars(hook))
-        return state
+    def _describe(self, owner: int, name: str, hook: Any) -> list[Any]:
+        updates, first = self._additions.get((owner, name), (-1, {}))
+        if codec.unknown_in(hook, self._paths):
+            self._gaps.add(_gap(name), _ADVICE, self._gaps.by_first_use)
+            self._gaps.in_process.add(_gap(name))
+            self._unsaved[owner, name], hook = hook, None
+        return [hook, updates, {key: it for key, it in first.items() if isinstance(it, SCALARS)}]
 
-    def _find(self, state: Mapping[str, Any], present: Any, scripted: Any) -> Any:
-        hook = self._baseline().find(state["path"]) if "path" in state else None
-        if type(hook).__name__ == state["class"]:
-            return hook
-        hook = present if type(present).__name__ == state["class"] else None
-        if "values" in state:
-            if hook is None or hook is scripted:
-                hook = object.__new__(getattr(chainer.optimizer_hooks, state["class"]))
-            vars(hook).update(state["values"])
-        return None if hook is scripted else hook
+    def _sharing_state(self, hook: Any, present: Any) -> Any:
+        """Return the restored hook. A variable of the script's may still hold the present one."""
+        known = self._baseline.by_id
+        if _are_alike(hook, present) and not (id(hook) in known or id(present) in known):
+            state = dict(vars(hook))
+            vars(present).clear()
+            vars(present).update(state)
+            hook.__dict__ = vars(present)
+        return hook
 
-    def _tables(self) -> dict[str, dict[str, Any]]:
-        """Return the live tables of hooks, under names like ``main:pre`` and ``main/l1/W:post``."""
-        tables = {}
-        for name, optimizer in self._updater.get_all_optimizers().items():
-            owners = {f"{name}/{at[:-1]}": rule for at, _, rule in layout.update_rules(optimizer)}
-            for at, owner in {name: layout.unwrap(optimizer), **owners}.items():
-                tables[f"{at}:pre"] = owner._hookable._pre_update_hooks
-                tables[f"{at}:post"] = owner._hookable._post_update_hooks
-        return tables
+    def _stays(self, owner: int, name: str, hook: Any) -> bool:
+        """Say whether a hook that the snapshot lacks may be of the script's set-up, and reset it.
+
+        It is if it was added with no update since the snapshot.
+        """
+        updates, first = self._additions.get((owner, name), (-1, {}))
+        if not self._is_plain_loop or updates != self._owners[owner].t:
+            return False
+        if id(hook) not in self._baseline.by_id:
+            getattr(hook, "__dict__", {}).update(_copy_of(first))
+        return True
+
+    def _add(self, hookable: Any, hook: Any, name: str, add: Callable[[], None]) -> None:
+        key, updates = (id(hookable), name), self._owners[id(hookable)].t
+        addition = _Addition(updates, _copy_of(getattr(hook, "__dict__", {})))
+        tables = hookable._pre_update_hooks, hookable._post_update_hooks
+        table = next((it for it in tables if name in it), None)
+        earlier = self._additions.get(key, addition) if key in self._restored else addition
+        if table is None or key not in self._restored:
+            add()
+        else:
+            _take_changes(hook, table[name], earlier)
+            table[name] = hook
+        self._restored.discard(key)
+        self._additions[key] = addition._replace(updates=earlier.updates)
+
+    def _tables(self) -> Iterator[tuple[str, dict[str, Any], int]]:
+        """Yield each live table with its name and owner. A new optimizer's are the script's."""
+        objects = self._baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED, Role.OWN).items()
+        optimizers = {
+            id(it): (at, it) for at, obj in objects if _is_set_up(it := layout.unwrap(obj))
+        }
+        for name, optimizer in optimizers.values():
+            is_new = name not in self._noted
+            self._noted.add(name)
+            rules = {f"{name}/{at[:-1]}": rule for at, _, rule in layout.update_rules(optimizer)}
+            for at, rule in {name: optimizer, **rules}.items():
+                owner = rule._hookable
+                self._owners[id(owner)] = optimizer
+                for timing, table in (
+                    ("pre", owner._pre_update_hooks),
+                    ("post", owner._post_update_hooks),
+                ):
+                    if is_new and table:
+                        self._scripted[f"{at}:{timing}"] = _scripts(table)
+                    yield f"{at}:{timing}", table, id(owner)
+
+
+@functools.lru_cache(maxsize=None)
+def _watch_chainer() -> None:
+    kind = chainer.optimizer._Hookable
+    chainers_add, chainers_remove = kind.add_hook, kind.remove_hook
+
+    def state_of(hookable: Any) -> HookState | None:
+        latest_first = reversed(list(_watching.values()))  # Trainings may share an optimizer.
+        return next((it for it in latest_first if id(hookable) in it._owners), None)
+
+    def add_hook(hookable: Any, hook: Any, name: str | None, timing: str) -> None:
+        add = functools.partial(chainers_add, hookable, hook, name, timing)
+        name = name or getattr(hook, "name", getattr(hook, "__name__", None))
+        if name and (state := state_of(hookable)):
+            state._add(hookable, hook, name, add)
+        else:
+            add()
+
+    def remove_hook(hookable: Any, name: str) -> None:
+        state, key = state_of(hookable), (id(hookable), name)
+        is_restored = state is not None and key in state._restored
+        with contextlib.suppress(KeyError) if is_restored else contextlib.nullcontext():
+            chainers_remove(hookable, name)
+        if state is not None:
+            state._restored.discard(key)
+
+    kind.add_hook, kind.remove_hook = add_hook, remove_hook
+
+
+def _gap(name: str) -> str:
+    return f"the hook {name}"
+
+
+def _is_set_up(obj: Any) -> bool:
+    return isinstance(obj, chainer.Optimizer) and obj._hookable is not None
+
+
+def _take_changes(hook: Any, restored: Any, first: _Addition) -> None:
+    """Give a hook that the script adds again what the run had changed in the first one."""
+    for name, value in vars(restored).items() if _are_alike(hook, restored) else ():
+        if name not in first.attributes or not is_same(first.attributes[name], value):
+            vars(hook)[name] = value
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    return one is not other and type(one) is type(other) and bool(getattr(one, "__dict__", None))
+
+
+def _copy_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    copied = list, dict, set, numpy.ndarray
+    return {key: copy.copy(it) if type(it) in copied else it for key, it in attributes.items()}
 
 
 def _scripts(table: Mapping[str, Any]) -> dict[str, Any]:

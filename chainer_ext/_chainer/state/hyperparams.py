@@ -36,6 +36,7 @@ class Hyperparams(Stateful):
     def __init__(self, optimizers: Mapping[str, Any], unknown: Container[str] = ()) -> None:
         self._optimizers = optimizers
         self._scripted = {name: v for name, v in self._read().items() if name not in unknown}
+        self._scripted_hooks: list[str] | None = self._present_hooks()
         self._restored: dict[str, Any] = {}
         self._after_restore: dict[str, Any] = {}  # All settings, as the restore left them.
         self._overrides: dict[str, Any] = {}  # What the script has set after a resume.
@@ -178,6 +179,10 @@ class Hyperparams(Stateful):
         return scope in self._optimizers or scope.rpartition(":")[0] in self._optimizers
 
     def _hooks(self) -> list[str]:
+        """Return the script's hooks. What the run does to them is another part's."""
+        return self._present_hooks() if self._scripted_hooks is None else self._scripted_hooks
+
+    def _present_hooks(self) -> list[str]:
         """Return the names of the hooks. That of a single parameter's is given without its path."""
         return sorted(
             {
@@ -230,11 +235,11 @@ class TrainerHyperparams(Hyperparams):
     def __init__(self, trainer: Trainer, new_extensions: Callable[[], Container[str]]) -> None:
         self.restarted_shifts: set[str] = set()
         self._trainer = trainer
-        self._scripted_hooks: list[str] | None = None
         self._new_extensions = new_extensions
         # Once the run has started, a shift's initializer may have hidden the script's value.
         unknown = self._shifts() if layout.is_running(trainer) else {}
         super().__init__(trainer.updater.get_all_optimizers(), unknown)
+        self._scripted_hooks = None  # It may add more until `trainer.run()`.
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         return {**super().capture(arrays), "shifts": self._shifts()}
@@ -293,10 +298,6 @@ class TrainerHyperparams(Hyperparams):
         self._write(self._restored)
         self._restored = {}
         self._scripted_hooks = self._hooks()
-
-    def _hooks(self) -> list[str]:
-        """Return the script's hooks. What the run does to them is another part's."""
-        return super()._hooks() if self._scripted_hooks is None else self._scripted_hooks
 
     def _shifts(self) -> dict[str, str]:
         """Return, by setting, the name of the extension that keeps changing it."""

@@ -7,9 +7,8 @@ from typing import Any, Mapping
 import numpy
 
 from chainer_ext._chainer import loaders
-from chainer_ext._log import logger
 from chainer_ext._state import fingerprint
-from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.changes import Changes
 from chainer_ext._state.holders import Role
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
@@ -24,9 +23,9 @@ class Inputs(Stateful):
         iterators: By name. An evaluator's has a slash in it, and may get other examples.
     """
 
-    def __init__(self, baseline: Baseline) -> None:
+    def __init__(self, changes: Changes) -> None:
         self.iterators: dict[str, Any] = {}
-        self._baseline = baseline
+        self._changes, self._baseline = changes, changes.first_values.baseline
         self._others: list[Any] = []
         self._scripted: dict[str, dict[str, int]] = {}
         self._examples: dict[str, tuple[Any, dict[str, str]]] = {}
@@ -94,19 +93,22 @@ class Inputs(Stateful):
         return "/" in name and not (holder and holder.role is Role.TRACKED)
 
     def _unchanged_examples(self, name: str) -> dict[str, str]:
-        """Return the hashes of the columns that the run leaves alone, and name the others."""
+        """Return the hashes of the columns that the run leaves alone."""
         dataset, hashes = self._examples[name]
         now, columns = fingerprint.of_dataset(dataset), fingerprint.columns(dataset)
         for path in [path for path in hashes if now.get(path) != hashes[path]]:
             del hashes[path]
-            holder = self._baseline.by_id.get(id(columns.get(path)))
-            if not (holder and holder.role is Role.TRACKED):
-                logger.warning(
-                    "The run changes the examples in %s.dataset%s, which are not saved, so a "
-                    "resume may not be exact. Pass the dataset to track().",
-                    *(name, path),
-                )
+            if path in columns and not self._is_saved(columns[path]):
+                gap = f"the examples in {name}.dataset{path}"
+                self._changes.gaps.add_for_good(gap, "Keep them in a list or an array.")
         return dict(hashes)
+
+    def _is_saved(self, column: Any) -> bool:
+        holder = self._baseline.by_id.get(id(column))
+        if holder is None:  # The run has made it, unless it is a tuple, whose items have changed.
+            return type(column) is not tuple
+        is_seen = holder.path in self._changes.written or not holder.is_data
+        return holder.role is Role.TRACKED or holder.is_cache or is_seen
 
 
 def _settings(iterator: Any) -> dict[str, int]:

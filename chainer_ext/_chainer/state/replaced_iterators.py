@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import numpy
 from chainer.iterators import SerialIterator, ShuffleOrderSampler
 
 from chainer_ext._chainer import layout, loaders
-from chainer_ext._log import logger
-from chainer_ext._state.baseline import Baseline
+from chainer_ext._state.changes import Changes
+from chainer_ext._state.gaps import BY_START
 from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
@@ -26,11 +26,9 @@ class ReplacedIterators(Stateful):
         scripted: Filled, by name, with the script's iterators, once another may be in their place.
     """
 
-    def __init__(
-        self, updater: Any, baseline: Callable[[], Baseline], scripted: dict[str, Any]
-    ) -> None:
-        self._updater, self._baseline, self._scripted = updater, baseline, scripted
-        self._named: set[str] = set()
+    def __init__(self, updater: Any, changes: Changes, scripted: dict[str, Any]) -> None:
+        self._updater, self._gaps, self._scripted = updater, changes.gaps, scripted
+        self._baseline = changes.first_values.baseline
 
     def start(self) -> None:
         """Call this when the script has handed over to ``trainer.run()``."""
@@ -44,13 +42,8 @@ class ReplacedIterators(Stateful):
             if self._scripted.get(name, iterator) is not iterator
         }
         for name, state in states.items():
-            if "path" not in state and "dataset" not in state and name not in self._named:
-                self._named.add(name)
-                logger.warning(
-                    "The run replaces iterator %r with a new %s, which cannot be saved, so a "
-                    "resume will not be exact. %s",
-                    *(name, state["class"], _ADVICE),
-                )
+            if "path" not in state and "dataset" not in state:
+                self._gaps.add(f"iterator {name!r} (a new {state['class']})", _ADVICE, BY_START)
         return states
 
     def check(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
@@ -69,13 +62,13 @@ class ReplacedIterators(Stateful):
             wanted = self._scripted.get(name, present)
             if name in saved:
                 wanted = self._make(saved[name], self._scripted.setdefault(name, present))
-            if wanted is None:
-                loading.warnings.append(
-                    f"The run had replaced iterator {name!r} with a new {saved[name]['class']}, "
-                    f"which cannot be restored, so it does not go on exactly. {_ADVICE}"
-                )
-            else:
+            if wanted is not None:
                 self._updater._iterators[name] = wanted
+            elif "path" in saved[name] or "dataset" in saved[name]:  # Else it is a gap.
+                loading.warnings.append(
+                    f"The script no longer makes the iterator that the run had put in the place of "
+                    f"{name!r}, so it goes on with its own."
+                )
 
     def restore(self, saved: Mapping[str, Any] | None, loading: Loading) -> None:
         for name, iterator in layout.iterators(self._updater).items():
@@ -85,7 +78,7 @@ class ReplacedIterators(Stateful):
                 loaders.restart(iterator)
 
     def _describe(self, iterator: Any, scripted: Any) -> dict[str, Any]:
-        known, size = self._baseline().by_id, getattr(iterator, "__dict__", {}).get("batch_size")
+        known, size = self._baseline.by_id, getattr(iterator, "__dict__", {}).get("batch_size")
         state = {"class": type(iterator).__name__, "batch_size": size}
         if id(iterator) in known:
             return {**state, "path": known[id(iterator)].path}
@@ -101,12 +94,12 @@ class ReplacedIterators(Stateful):
 
     def _make(self, state: Mapping[str, Any], scripted: Any) -> Any:
         if "path" in state:
-            found = self._baseline().find(state["path"])
+            found = self._baseline.find(state["path"])
             return found if type(found).__name__ == state["class"] else None
         if "dataset" not in state:
             return None
         path = state["dataset"]
-        dataset = self._baseline().find(path) if path else getattr(scripted, "dataset", None)
+        dataset = self._baseline.find(path) if path else getattr(scripted, "dataset", None)
         if dataset is None:
             return None
         arguments = dataset, state["batch_size"], state["repeat"]

@@ -14,6 +14,7 @@ from chainer_ext._state import origin, pytorch, stateful, walk
 from chainer_ext._state.arguments import Arguments
 from chainer_ext._state.baseline import Baseline, kind_of
 from chainer_ext._state.changes import Changes
+from chainer_ext._state.gaps import Gaps
 from chainer_ext._state.holders import Holder, Kind, Role
 from chainer_ext._state.stateful import Notes, Stateful
 
@@ -29,6 +30,7 @@ class RunState(LoopState):
     Args:
         prefix: The start of the keys of tracked arrays.
         needs_all: Refuse a snapshot that lacks one of the tracked objects.
+        is_plain_loop: Whether the script may go on setting up after the first safe point.
 
     Attributes:
         tracked: What the script has passed to ``track``, by name.
@@ -37,8 +39,10 @@ class RunState(LoopState):
         chainer: The parts for Chainer's objects, once the script has imported it.
     """
 
-    def __init__(self, prefix: str = "", needs_all: bool = False) -> None:
-        self.prefix, self.needs_all = prefix, needs_all
+    def __init__(
+        self, prefix: str = "", needs_all: bool = False, is_plain_loop: bool = False
+    ) -> None:
+        self.prefix, self.needs_all, self._is_plain_loop = prefix, needs_all, is_plain_loop
         self.tracked: dict[str, Any] = {}
         self.first_parts: dict[str, Stateful] = {}
         self.more_parts: dict[str, Stateful] = {}
@@ -50,8 +54,10 @@ class RunState(LoopState):
         """Have the next `note_script` start from nothing."""
         self.chainer: ChainerParts | None = None
         self.baseline = Baseline()
-        self.changes = Changes(self.baseline, self.prefix, self._parameters, self.needs_all)
-        self.data = DataState(self.changes.first_values, self.old_roots)
+        self.changes = Changes(
+            self.baseline, self.prefix, self._parameters, self.needs_all, Gaps(self._is_plain_loop)
+        )
+        self.data = DataState(self.changes, self.old_roots)
         self._plain_weights: list[Holder] = []
         self._is_noted = False
 
@@ -93,12 +99,15 @@ class RunState(LoopState):
         if is_first and sys.modules.get("chainer") is not None:
             from chainer_ext._chainer.state.chainer_parts import ChainerParts
 
-            self.chainer = ChainerParts(self.baseline, self.changes, self.data, self.saved_by_loop)
+            self.chainer = ChainerParts(
+                self.baseline, self.changes, self.data, self.saved_by_loop, self._is_plain_loop
+            )
         roots = {Role.TRACKED: self.tracked if is_first else {}, **self.roots()}
         self.baseline.add(roots, self.chainer.parameter_objects() if self.chainer else ())
         if self.chainer is not None:
             self.chainer.note(self.prefix, self.needs_all, self.iterators())
         self.changes.first_values.note_new_holders()
+        self.data.note_script()
         if is_first:
             arrays = self.baseline.of_kind(Kind.ARRAY, Role.TRACKED).items()
             paths = [path for path, array in arrays if _may_be_weights(array)]
@@ -120,6 +129,7 @@ class RunState(LoopState):
             "arguments": self._arguments,
             "origin": self._origin,
             **self.more_parts,
+            "gaps": self.gaps,
         }
 
     def middle_parts(self) -> Mapping[str, Stateful]:
@@ -141,6 +151,8 @@ class RunState(LoopState):
 
     def begin(self, document: Mapping[str, Any], notes: Notes) -> None:
         self.note_script()
+        if self.chainer is not None:
+            self.chainer.start()
         if document:
             stateful.restore_again(self.parts(), document, notes)
         if self.chainer is not None:
@@ -154,6 +166,10 @@ class RunState(LoopState):
     def reseed(self, progress: Callable[[], Progress]) -> None:
         if self.chainer is not None and self.chainer.cuda is not None:
             self.chainer.cuda.reseed(progress().iteration)
+
+    @property
+    def gaps(self) -> Gaps:
+        return self.changes.gaps
 
     def note_result(self, files: list[str]) -> None:
         origin.note_result(self.weights(), files)

@@ -123,6 +123,8 @@ class TrainerState(RunState):
     def before_initializers(self, document: Mapping[str, Any], notes: Notes) -> None:
         """Prepare for ``trainer.run()``, given the restored document."""
         self.note_script()
+        assert self.chainer is not None
+        self.chainer.start()
         for name in self._serialized.check_late_extensions():
             notes.messages.append(
                 f"Extension {name} is in the snapshot but not attached, so its state is dropped."
@@ -148,10 +150,9 @@ class TrainerState(RunState):
         super().begin(document, notes)
         self._has_begun = True
         if layout.has_worker_processes(self._trainer.updater):
-            notes.warnings.append(
-                "MultiprocessParallelUpdater's workers keep iterators and generators that no "
-                "snapshot can reach, so a resume will not be exact. ParallelUpdater and "
-                "ChainerMN resume exactly."
+            self.gaps.add_for_good(
+                "the iterators and generators of MultiprocessParallelUpdater's workers",
+                "ParallelUpdater and ChainerMN resume exactly.",
             )
 
     def initialize_new_extensions(self, document: Mapping[str, Any]) -> None:

@@ -1,19 +1,22 @@
-"""Finds a copy that the script has made of one part of a random split, such as ``test[:]``.
+"""Finds what the script has made from a random split of Chainer's, such as ``test[:]`` or a mean.
 
-A resume gives the split its old order back. The copy would keep the new one, and so overlap the
+A resume gives the split its old order back. A copy would keep the new one, and so overlap the
 training data. The other folds of a cross-validation have copies of the order itself.
 """
 
 from __future__ import annotations
 
 import gc
+import math
 import sys
 import traceback
 from typing import Any, Iterator
 
 import numpy
 
-from chainer_ext._state import fingerprint, walk
+from chainer_ext._state import fingerprint, helpers, walk
+from chainer_ext._state.first_values import FirstValues, short_hash
+from chainer_ext._state.holders import Holder, Kind
 
 _FEWEST, _MOST = 8, 256  # Examples to compare.
 
@@ -32,6 +35,37 @@ def find_copy(split: Any) -> str | None:
             if _has_examples(held, columns, order[start : start + min(len(held), _MOST)]):
                 return path[1:]
     return None
+
+
+def computed_values(first: FirstValues) -> dict[str, int]:
+    """Return, by path, a hash of each array and number in the loop that may be computed."""
+    # A variable's array is a leftover of a forward pass.
+    arrays = {at: it.digest for at, it in first.frozen.items() if not at.endswith(".array")}
+    numbers = {
+        holder.path_of(name): value
+        for holder in first.baseline.holders.values()
+        if holder.kind in (Kind.FUNCTION, Kind.INSTANCE, Kind.MAPPING, Kind.SERIALIZABLE)
+        if not holder.is_bulk and walk.package_of(type(holder.obj)) != "argparse"
+        for name, value in _held_by(holder).items()
+        if _looks_computed(value, holder.path)
+    }
+    return {path: short_hash(it) for path, it in {**arrays, **numbers}.items()}
+
+
+def _held_by(holder: Holder) -> dict[Any, Any]:
+    if holder.kind is Kind.FUNCTION:
+        return walk.children(holder.obj)
+    return {**(holder.items or {}), **holder.attributes}
+
+
+def _looks_computed(value: Any, path: str) -> bool:
+    """A typed number is round. An extension's integer may be the id of the job, or a port."""
+    if not helpers.is_number(value) or helpers.is_a_time(value) or not abs(value) < math.inf:
+        return False
+    if isinstance(value, (float, numpy.floating)):
+        return not math.isclose(float(f"{value:.4g}"), value, rel_tol=1e-7)
+    is_round = value < 100 or value % 10 == 0 or value & (value - 1) == 0
+    return not (is_round or path.startswith(("extension:", "trigger:", "hook:", "loop")))
 
 
 def _variables() -> dict[str, Any]:

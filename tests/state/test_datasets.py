@@ -1,0 +1,246 @@
+"""What the run changes in a dataset comes back, and what the dataset only caches is left out."""
+
+import functools
+import itertools
+import random
+
+import chainer
+import numpy
+import pytest
+
+import chainer_ext
+import rig
+from rig import nudged
+
+LOADERS = [
+    chainer.iterators.SerialIterator,
+    functools.partial(chainer.iterators.MultiprocessIterator, n_processes=1, shared_mem=1000),
+]
+
+
+class Data(chainer.dataset.DatasetMixin):
+    """Each of its attributes moves the inputs. It also keeps a cache."""
+
+    def __init__(self):
+        self.x, self.labels = rig.examples()._datasets
+        self.table = numpy.zeros((30_000, 3), numpy.float32)
+        self.counts = numpy.zeros(7, int)
+        self.order = list(range(20)) * 6
+        self.rows = [(numpy.zeros(3, "f"), object()) for _ in range(120)]
+        self.names = dict.fromkeys(range(120), 0)
+        self.subset, self.level, self.is_flipped = None, 0, False
+        self.transform = rig.Helper(_offset=0.0)
+        self.cache, self.loaded = {}, 0
+
+    def __len__(self):
+        return 20
+
+    def get_example(self, i):
+        i = self.order[i] if self.subset is None else self.subset[i]
+        if i not in self.cache:
+            self.cache[i] = numpy.ones(10_000, "f")
+            self.loaded += 1
+        assert self.loaded == len(self.cache)
+        x = self.x[i] + self.table[i] + self.rows[i][0] + self.transform._offset
+        x = x + (self.counts[i % 7] + self.names[i] + self.level) / 8
+        return (-x if self.is_flipped else x).astype("f"), self.labels[i]
+
+
+CHANGES = {
+    "labels": lambda data, n: numpy.copyto(data.labels, (data.labels + 1) % 3),
+    "large array": lambda data, n: data.table[:20].fill(n / 8),
+    "zeros": lambda data, n: data.counts.put(n % 7, n),
+    "long list": lambda data, n: random.Random(n).shuffle(data.order),
+    "long dict": lambda data, n: data.names.update(dict.fromkeys(range(9), n)),
+    "new list": lambda data, n: setattr(data, "subset", [(i * n) % 20 for i in range(20)]),
+    "integer": lambda data, n: setattr(data, "level", n),
+    "flag": lambda data, n: setattr(data, "is_flipped", not data.is_flipped),
+    "library's transform": lambda data, n: setattr(data.transform, "_offset", n / 8),
+}
+
+
+def with_loader(out, data, loader=LOADERS[0]):
+    def updater(_, optimizer):
+        return chainer.training.StandardUpdater(loader(data, 4), optimizer)
+
+    return rig.trainer(out, updater)
+
+
+def changing(out, change, loader=LOADERS[0]):
+    data = Data()
+    return nudged(with_loader(out, data, loader), lambda _, n: change(data, n) if n % 5 == 4 else 0)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_change_beside_a_cache_comes_back_without_the_cache(tmp_path, assert_exact, name, loader):
+    assert_exact(lambda out: changing(out, CHANGES[name], loader))
+    untouched = rig.launch(changing(tmp_path / "untouched", lambda *_: None, loader))
+    assert rig.weights(untouched) != rig.weights(
+        rig.launch(changing(tmp_path / "plain", CHANGES[name], loader))
+    )
+    assert (tmp_path / "plain/trainer_snapshot.npz").stat().st_size < 500_000
+
+
+def test_examples_that_cannot_be_saved_are_stored_by_their_positions(assert_exact):
+    def shuffle(data, n):
+        random.Random(n).shuffle(data.rows)
+        data.rows[0] = numpy.ones(3, "f"), None
+
+    assert_exact(lambda out: changing(out, shuffle))
+
+
+def test_a_transform_that_changes_the_examples_in_place_resumes_exactly(tmp_path):
+    def shift(example):
+        example[0][...] += 0.125
+        return example
+
+    def build(out):
+        rows = [(x.copy(), label) for x, label in rig.examples(120)]
+        return rig.trainer(out, data=chainer.datasets.TransformDataset(rows, shift), length=40)
+
+    rig.assert_exact(tmp_path, build, stops=[7, 32])
+
+
+def test_an_array_too_large_to_copy_resumes_but_cannot_go_back_to_before_its_change(tmp_path):
+    def build(out):
+        data = Data()
+        data.table = numpy.zeros((1 << 20, 3), "f")
+        return nudged(rig.trainer(out, data=data), lambda _, n: n == 4 and data.table.fill(1))
+
+    rig.assert_exact(tmp_path, build, stops=[6])
+    rig.send(tmp_path / "back", "rollback to iteration 0 at iteration 6")
+    rig.launch(build(tmp_path / "back"))
+    (response,) = rig.responses(tmp_path / "back")
+    assert response["status"] == "FAILURE"
+    assert "too large to keep a copy" in str(response)
+
+
+STORE = {}
+
+
+def load_by_a_global(dataset, i):
+    if i not in STORE:
+        STORE[i] = dataset.load(i)
+    return STORE[i]
+
+
+def load_by_an_alias(dataset, i):
+    slots = dataset.slots
+    if slots[i] is None:
+        slots[i] = dataset.load(i)
+    return slots[i]
+
+
+def load_into_an_array(dataset, i):
+    if not dataset.has[i]:
+        dataset.block[i], dataset.has[i] = dataset.load(i), True
+    return dataset.block[i]
+
+
+def load_all_at_once(dataset, i):
+    if not dataset.is_loaded:
+        dataset.every, dataset.is_loaded = list(map(dataset.load, range(20))), True
+    return dataset.every[i]
+
+
+class Images(chainer.dataset.DatasetMixin):
+    """It caches a large image that depends on ``size``, and then augments it."""
+
+    def __init__(self, fetch):
+        self.fetch, self.base = fetch, rig.examples()
+        self.resize(1)
+
+    def __len__(self):
+        return 20
+
+    def resize(self, size):
+        STORE.clear()
+        self.size, self.slots, self.every, self.is_loaded = size, [None] * 20, None, False
+        if self.fetch is load_into_an_array:
+            self.block, self.has = numpy.zeros((20, 30_000), "f"), numpy.zeros(20, bool)
+
+    def load(self, i):
+        return numpy.full(30_000, self.size / 8, "f")
+
+    def get_example(self, i):
+        x, label = self.base[i]
+        return x + self.fetch(self, i)[:3] * numpy.float32(random.random()), label
+
+
+@pytest.mark.parametrize(
+    "fetch", [load_by_a_global, load_by_an_alias, load_into_an_array, load_all_at_once]
+)
+def test_a_cache_is_left_out_and_starts_empty_after_a_rollback(tmp_path, assert_exact, fetch):
+    def build(out):
+        random.seed(0)
+        data = Images(fetch)
+        return nudged(rig.trainer(out, data=data), lambda _, n: n % 5 == 4 and data.resize(n))
+
+    assert_exact(build)
+    assert (tmp_path / "plain/trainer_snapshot.npz").stat().st_size < 100_000
+
+
+class Counting(Data):
+    calls = 0
+
+    def get_example(self, i):
+        self.calls += 1
+        self.counts[i % 7] += 1
+        x, label = super().get_example(i)
+        return x / self.calls, label
+
+
+def test_what_every_load_counts_is_state(assert_exact):
+    assert_exact(lambda out: nudged(rig.trainer(out, data=Counting()), lambda *_: 0))
+
+
+def test_the_test_for_a_random_cache_leaves_no_trace(tmp_path):
+    def build():
+        random.seed(0)
+        return rig.trainer(tmp_path, data=Images(load_into_an_array))
+
+    stock = build()
+    stock.run()
+    assert rig.weights(rig.launch(build())) == rig.weights(stock)
+
+
+class RandomCache(Data):
+    def get_example(self, i):
+        if i not in self.cache:
+            self.cache[i] = self.x[i] * numpy.float32(numpy.random.rand())
+        return self.cache[i], self.labels[i]
+
+
+def test_threads_keep_a_cache_of_random_results_but_processes_refuse_it(tmp_path):
+    threads = chainer.iterators.MultithreadIterator
+    rig.assert_exact(tmp_path, lambda out: with_loader(out, RandomCache(), threads))
+    with pytest.raises(ValueError, match="caches a random result"):
+        rig.launch(trainer := with_loader(tmp_path / "processes", RandomCache(), LOADERS[1]))
+    assert trainer.updater.iteration == 0
+
+
+def gets_a_new_librarys_transform(data, n):
+    data.transform = rig.Helper(_offset=n)
+
+
+def reads_a_stream(data, n):
+    next(data.stream)
+
+
+def changes_a_table(data, n):
+    data.frame["n"] += 1
+
+
+@pytest.mark.parametrize("change", [gets_a_new_librarys_transform, reads_a_stream, changes_a_table])
+def test_a_change_that_cannot_be_saved_is_refused(tmp_path, change):
+    def build():
+        data = Data()
+        data.stream = itertools.count()
+        if change is changes_a_table:
+            data.frame = pytest.importorskip("pandas").DataFrame({"n": range(5)})
+        return rig.at(rig.trainer(tmp_path, data=data), 4, lambda: change(data, 4))
+
+    rig.launch(build(), 6)
+    with pytest.raises(chainer_ext.SnapshotError, match=r"cannot give back main\.dataset\."):
+        rig.launch(build())
