@@ -16,8 +16,8 @@ from chainer_ext._attach.startup import startup_variables
 _MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?")
 # The flags that stand for arguments of Manager.resume.
 _RESUME_FLAGS = {
-    "accept_changes": "resume even if the dataset has other examples, or a finished run's settings "
-    "have changed",
+    "accept_changes": "resume even if the dataset has other examples, the snapshot lacks a value, "
+    "or a finished run's settings have changed",
     "reshard": "resume a snapshot of another number of ranks",
     "allow_pickle": "load pickled objects from the snapshot, which can run any code",
 }

@@ -100,7 +100,7 @@ class TrainerAdapter(Loop, Member):
         self._run_wrapper: Callable[..., None] | None = None
         self._earlier_run: Callable[..., None] | None = None
         self._extensions: set[int] = set()
-        self.has_run = self._is_finalizing = self._is_in_our_run = self._just_resumed = False
+        self.has_run = self._is_finalizing = self._is_in_our_run = False
         trainer._chainer_ext_adapter = self
 
     @property
@@ -174,8 +174,7 @@ class TrainerAdapter(Loop, Member):
         return self.stop_condition.may_be_reached()
 
     def is_finished(self, is_eventful: bool) -> bool:
-        just_resumed, self._just_resumed = self._just_resumed, False
-        return self.stop_condition.is_reached(self.engine.ranks, just_resumed, is_eventful)
+        return self.stop_condition.is_reached(self.engine.ranks, is_eventful)
 
     def ends_at(self, record: Record) -> bool:
         length, unit = self.stop_condition.length_after_restore() or (math.inf, "")
@@ -215,7 +214,7 @@ class TrainerAdapter(Loop, Member):
         return None if self.in_loop else "a rollback works only inside trainer.run()"
 
     def after_restore(self, restored: Restored, is_live: bool) -> None:
-        self._just_resumed = True
+        self.stop_condition.just_resumed = True
         if is_live and isinstance(self._state, TrainerState):
             layout.set_clock(self.trainer, restored.record.notes["elapsed_time"])
             self.ranks.run_on_all(
@@ -304,16 +303,19 @@ class TrainerAdapter(Loop, Member):
             engine.begin([self.prepare() if self.prepare else None])
         try:
             outcome = engine.step()
+            if outcome is None:
+                if engine.seeds_cuda:
+                    engine.reseed()
+                return False
+            if outcome == INTERRUPTED:
+                raise engine.interrupted()
             if outcome == FINISHED and engine.restored is not None:
                 self.ranks.run_on_all(self._refuse_old_result)
-        except SnapshotError as refused:
-            raise (_Escape(refused) if self._is_in_our_run else refused) from None
-        if engine.seeds_cuda and outcome is None:
-            engine.reseed()
-        if outcome == INTERRUPTED:
-            error = engine.interrupted()
-            raise _Escape(error) if self._is_in_our_run else error
-        return outcome is not None
+        except (InterruptedError, SnapshotError) as error:
+            if self._is_in_our_run:
+                raise _Escape(error) from None
+            raise
+        return True
 
     def _refuse_old_result(self) -> None:
         """Only now is it known that a trigger such as early stopping leaves nothing to train."""

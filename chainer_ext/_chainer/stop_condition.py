@@ -20,12 +20,14 @@ class StopCondition(Stateful):
         trigger: The script's stop trigger.
         length: The period and unit given to ``set_length``, if it was called.
         own_length: The part for a length that the run itself gives the trigger.
+        just_resumed: Set it after a restore, as the run may already be past its end.
     """
 
     def __init__(self, trainer: Any) -> None:
         self.trigger: Any = trainer.stop_trigger
         self.length: tuple[float, str] | None = None
         self.own_length = OwnLength(trainer, self)
+        self.just_resumed = False
         self._trainer = trainer
         self._checked: Any = None
         self._is_real = layout.is_real(trainer)
@@ -39,10 +41,10 @@ class StopCondition(Stateful):
             self._trainer.updater, trigger.period, trigger.unit
         )
 
-    def is_reached(self, ranks: Ranks, just_resumed: bool, possible: bool) -> bool:
+    def is_reached(self, ranks: Ranks, possible: bool) -> bool:
         """Ask the trigger, once. The ranks agree on the answer, unless no end is ``possible``."""
-        trigger = self.trigger
-        if ranks.size == 1 or not possible:
+        trigger, just_resumed, self.just_resumed = self.trigger, self.just_resumed, False
+        if not possible or ranks.size == 1:
             is_plain = self._is_real and self.length is None
             if is_plain and stop_triggers.passes_quietly(trigger, self._trainer.updater):
                 return False

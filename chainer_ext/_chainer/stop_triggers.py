@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from chainer.training import extensions, triggers
+from chainer.iterators import SerialIterator
+from chainer.training import StandardUpdater, extensions, triggers
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.saving import Collector
@@ -13,6 +14,8 @@ from chainer_ext._store.record import PREFIX
 
 STOCK_KEYS = "stop_trigger/"
 OUR_KEYS = PREFIX + "early_stopping/"
+
+_STANDARD_EPOCH_DETAIL = StandardUpdater.epoch_detail
 
 
 def collect(trigger: Any) -> dict[str, Any]:
@@ -37,7 +40,13 @@ def passes_quietly(trigger: Any, updater: Any) -> bool:
     period, iteration = trigger.period, updater.iteration
     with_epochs = trigger.unit == "epoch"
     previous = trigger._previous_epoch_detail if with_epochs else trigger._previous_iteration
-    epoch = getattr(updater, "epoch_detail", None)
+    is_standard = getattr(type(updater), "epoch_detail", None) is _STANDARD_EPOCH_DETAIL
+    if is_standard and type(iterator := updater._iterators["main"]) is SerialIterator:
+        # Chainer would go through five properties.
+        position, whole, _, order = iterator._state
+        epoch = whole + position / len(iterator.dataset if order is None else order)
+    else:
+        epoch = getattr(updater, "epoch_detail", None)
     if epoch is None or not 0 <= previous <= (epoch if with_epochs else iteration) < period:
         return False
     if with_epochs:

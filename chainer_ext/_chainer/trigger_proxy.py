@@ -13,19 +13,17 @@ class TriggerProxy:
     ``ProgressBar`` and user code read and set the trigger's attributes, and test its class.
     """
 
-    __slots__ = ("_call", "_wrapped")
+    # As a slot, `__call__` costs no call of its own, which counts at every step.
+    __slots__ = ("__call__", "_wrapped")
 
     def __init__(self, trigger: Any, call: Callable[[Any], bool]) -> None:
         object.__setattr__(self, "_wrapped", trigger)
-        object.__setattr__(self, "_call", call)
+        object.__setattr__(self, "__call__", call)
 
     @staticmethod
     def retire(proxy: TriggerProxy) -> None:
         """Send calls straight to the trigger from now on."""
-        object.__setattr__(proxy, "_call", proxy._wrapped)
-
-    def __call__(self, trainer: Any) -> Any:
-        return self._call(trainer)
+        object.__setattr__(proxy, "__call__", proxy._wrapped)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -70,7 +70,9 @@ class Procedure:
             if run.outcome is None:
                 status = COULD_NOT_RUN if previous is None else NOT_EXACT
                 when = "" if run.replayed is None else " after a rollback"
-                return Verdict(status, f"{title}: the script failed{when}. {_ending(run)}")
+                lost = sorted(baseline.run.unstored)
+                why = f" No snapshot holds {some(lost)}." if lost and previous is not None else ""
+                return Verdict(status, f"{title}: the script failed{when}.{why} {_ending(run)}")
             if previous is not None and run.restored == baseline.run.restored:
                 # A Snapshotter alone may not have saved yet at an early interruption.
                 if run.saves or plan.stop is None:

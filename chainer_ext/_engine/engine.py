@@ -19,7 +19,7 @@ import contextlib
 import functools
 import os
 import time
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Sequence
 
 from chainer_ext._engine import history, launcher_events, progress, resuming, script_end
 from chainer_ext._engine.checkpointer import Checkpointer, Save
@@ -224,14 +224,15 @@ class Engine:
 
     def step(self) -> str | None:
         """Pass the safe point. If the run ends here, end it and return the outcome."""
+        has_graph = False
         if self._has_stepped:
             for state in self._states:
-                state.observe()
+                has_graph |= state.observe()
         self._has_stepped, self.rolled_back = True, False
-        is_eventful = self._serve_members()
+        is_eventful = self._serve_members(has_graph)
         while self._went_back:  # Pass the safe point again, as after a resume.
             self.rolled_back = True
-            is_eventful = self._serve_members()
+            is_eventful = self._serve_members(False)
         if self.interruption is not None:
             return self.end(INTERRUPTED)
         if self.stopping:
@@ -450,20 +451,21 @@ class Engine:
         if self.ranks.rank == 0:
             logger.warning(message, *args)
 
-    def _serve_members(self) -> bool:
+    def _serve_members(self, has_graph: bool) -> bool:
         """Agree on all ranks' requests in one reduction, and handle them. Says if there was one."""
-        progress.step()
-        if error := lock.lost():
-            raise error
+        progress.steps += 1
+        if lock.lost:
+            raise lock.lost[0]
         members, ranks, self._went_back = self._polled, self.ranks, False
         requests = []
         for member in members:  # Before Python 3.12, a comprehension costs a call.
             requests.append(member.poll())
-        if self._states[0].has_graph:
-            requests.append(_HAS_GRAPH)
+        if ranks.size == 1:
+            requests.append(has_graph and _HAS_GRAPH)
+            agreed: Sequence[int] = requests
         else:
-            requests.append(ranks.size > 1 and self.loop.may_finish())
-        agreed = requests if ranks.size == 1 else ranks.allreduce_max(requests)
+            requests.append(_HAS_GRAPH if has_graph else self.loop.may_finish())
+            agreed = ranks.allreduce_max(requests)
         self.has_graph = agreed[-1] == _HAS_GRAPH
         if not (self._postponed or any(agreed)):
             return False

@@ -51,11 +51,12 @@ class LoopState(Protocol):
     """All that one rank needs to go on bit for bit.
 
     Attributes:
-        has_graph: Whether a graph of Chainer's spans this safe point, and may soon be cut.
+        observe: Called before each safe point but the first. Says whether a graph of Chainer's
+            spans it, and may soon be cut.
         seeds_cuda: Whether `reseed` has anything to do.
     """
 
-    has_graph: bool
+    observe: Callable[[], bool]
     seeds_cuda: bool
 
     def note_script(self, allow_pickle: bool | None = None) -> None:
@@ -72,9 +73,6 @@ class LoopState(Protocol):
 
     def begin(self, document: Mapping[str, Any], notes: Notes) -> None:
         """At the first safe point, complete the restore of this document, and start to watch."""
-
-    def observe(self) -> None:
-        """Called before each later safe point."""
 
     def reseed(self, progress: Callable[[], Progress]) -> None:
         """Called after each safe point, to seed the CUDA devices for the next step."""

@@ -40,7 +40,7 @@ _WRITING_MODULE = "chainer_ext._npz.writer"
 # A save may wait for a thread that is in one of these.
 _SAVING_MODULES = ("chainer_ext._npz.", "chainer_ext._mirror.")
 
-_steps = 0
+steps = 0  #: The engine counts each arrival at a safe point here.
 _saves = _excuses = 0
 _reporting = False
 
@@ -68,12 +68,6 @@ class RankStatus(NamedTuple):
     is_excused: bool
     waiting: bool
     where: str
-
-
-def step() -> None:
-    """Count an arrival at the safe point."""
-    global _steps
-    _steps += 1
 
 
 @contextlib.contextmanager
@@ -127,7 +121,7 @@ def reporting(ranks: Ranks) -> Iterator[None]:
                 ranks.rank,
                 ranks.size,
                 beat,
-                _steps,
+                steps,
                 saved_bytes,
                 _excuses > 0,
                 waiting,

@@ -29,6 +29,11 @@ def note_saved(path: str | os.PathLike[str]) -> None:
         paths.note(os.path.abspath(path))
 
 
+def _note_moved(source: str, target: str) -> None:
+    for paths in list(_running):
+        paths.follow(source, target)
+
+
 def unlink_if_kept(path: str) -> None:
     """Call this before writing in place. A snapshot may keep the old contents by a hard link."""
     with contextlib.suppress(OSError):
@@ -54,7 +59,7 @@ class SavedPaths(Member):
 
     def begin(self) -> None:
         _running.add(self)
-        self._patches.enter_context(moved_files.reporting(self._follow))
+        self._patches.enter_context(moved_files.reporting(_note_moved))
 
     def before_save(self) -> None:
         recent, self._recent = self._recent, set()
@@ -66,7 +71,7 @@ class SavedPaths(Member):
         _running.discard(self)
         self._patches.close()
 
-    def _follow(self, source: str, target: str) -> None:
+    def follow(self, source: str, target: str) -> None:
         if source in self._recent or any(owner.has(source) for owner in self._owners):
             self.note(target)
             if source != target and os.path.isfile(source):

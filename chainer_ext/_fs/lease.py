@@ -24,7 +24,10 @@ RENEW_SECONDS = 2.0
 _FILE_BYTES = 1024
 
 _leases: list[Lease] = []
+#: The errors of those whose folder another job has taken. The run must stop with one.
+lost: list[FolderLostError] = []
 os.register_at_fork(after_in_child=_leases.clear)
+os.register_at_fork(after_in_child=lost.clear)
 
 
 class FolderLostError(OSError):
@@ -76,6 +79,7 @@ class Lease:
         with contextlib.suppress(OSError):
             if self._is_in_place():
                 os.unlink(self._path)
+        lost[:] = [error for error in lost if error is not self.error]
 
     def _renew(self) -> None:
         while not self._ended.wait(RENEW_SECONDS):
@@ -105,6 +109,7 @@ class Lease:
             "nothing more there. That happens if a job is suspended or cut off from its folder "
             "for about a minute, and another is launched."
         )
+        lost.append(self.error)
         raise FolderLostError(*self.error.args)
 
 
@@ -113,14 +118,6 @@ def require(path: str | os.PathLike[str]) -> None:
     for lease in tuple(_leases):
         if os.path.realpath(path).startswith(os.path.join(lease.directory, "")):
             lease.verify()
-
-
-def lost() -> Exception | None:
-    """Return the error to stop with, if another job has taken a folder. This reads no file."""
-    for lease in _leases:
-        if lease.error is not None:
-            return lease.error
-    return None
 
 
 def create(path: str, note: Note) -> None:

@@ -43,7 +43,7 @@ class CommandsExtension(training.Extension):
 
     priority = training.PRIORITY_READER
     # The same as (1, "iteration"), without the microseconds that an IntervalTrigger takes.
-    trigger = staticmethod(lambda trainer: True)
+    trigger = staticmethod(bool)
     default_receivers: ClassVar[dict[str, Receiver]] = our_receivers.built_in(
         lambda trainer: TrainerAdapter.of(trainer).engine
     )

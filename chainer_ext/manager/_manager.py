@@ -150,7 +150,8 @@ class Manager:
             reshard: Go on even if the snapshot is of another number of ranks. The result is then
                 no longer the unbroken run's.
             accept_changes: Go on even if the dataset has other examples, if the snapshot has
-                another tag, or if it ends a finished run whose settings the script has changed.
+                another tag or lacks a value that the training needs, or if it ends a finished run
+                whose settings the script has changed.
             fallback: Resume from this instead, but only if ``trainer.out`` has no snapshot. A
                 script that branches from another run's file can then be requeued.
 

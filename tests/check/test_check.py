@@ -90,7 +90,7 @@ def case(flaw, status, *phrases, marks=slow):
         case("workers", 0, "Exact", "an epoch's end, at iteration 10", marks=long),
         case("late extension", 1, "Not repeatable", "The extension preview reseeds"),
         case("early extension", 0, "Not covered: needs_a_long_run, which raised", marks=long),
-        case("hidden counter", 1, "Not exact", "iteration 4", "No snapshot holds updater.warmup"),
+        case("hidden counter", 1, "No snapshot holds updater.warmup", "cannot give back"),
         case("initialised after the resume", 1, "predictor/b already differed", marks=long),
         case("no resume", 1, "does not call resume()"),
         case("new folder", 1, "same output folder", marks=long),

@@ -6,6 +6,7 @@ harness has the cases with several ranks.
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import shutil
@@ -350,6 +351,7 @@ def refuse(*args, **kwargs):
 def test_without_shared_memory_the_run_goes_on_with_its_saves(
     tmp_path, monkeypatch, caplog, take_away
 ):
+    gc.collect()  # An earlier test's error may still hold its run's buffer.
     trainer = build(tmp_path)
     updater = trainer.updater
     monkeypatch.setattr(clocks.AutoTimer, "is_due", lambda timer: updater.iteration == 4)

@@ -32,7 +32,7 @@ if os.environ.get("ELSEWHERE") == "with its own locks":
     fcntl.lockf = lambda *args: None
 with lock.hold("run"), atomic.commit("run/snapshot") as file:
     print("holding", flush=True)
-    while not os.path.exists("go") and not lock.lost():
+    while not os.path.exists("go") and not lock.lost:
         time.sleep(0.005)
     file.write(b"first")
 """
@@ -132,7 +132,7 @@ def test_every_kind_of_write_stops_in_a_lost_folder(folder):
         journal = Journal(str(folder / "commands.journal"))
         journal.flush()
         journal.receive(Command("stop"))
-        assert lock.lost() is None
+        assert not lock.lost
         shutil.copy(harness.FROZEN / "lock_v2.json", folder / "successor")
         os.replace(folder / "successor", folder / lease.FILE_NAME)
         before = {path: path.read_bytes() for path in folder.iterdir()}
@@ -144,9 +144,9 @@ def test_every_kind_of_write_stops_in_a_lost_folder(folder):
         ]:
             with pytest.raises(lease.FolderLostError, match="process 4242 on node1"):
                 write()
-        assert isinstance(lock.lost(), lease.FolderLostError)
+        assert isinstance(lock.lost[0], lease.FolderLostError)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
-    assert lock.lost() is None
+    assert not lock.lost
 
 
 def test_a_folder_that_the_user_empties_is_not_lost(folder):

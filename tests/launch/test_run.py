@@ -322,11 +322,11 @@ time.sleep(2.5)
 with progress.reporting(Alone):
     with progress.excused():
         time.sleep(2.5)
-    progress.step()
+    progress.steps += 1
     os.fsync = lambda descriptor: time.sleep(0.5)
     write_npz("model.npz", {"a": numpy.zeros(1)})
     say("waiting")
-    until(lambda: progress.step() or os.path.exists("go"))
+    until(lambda: setattr(progress, "steps", progress.steps + 1) or os.path.exists("go"))
 time.sleep(2.5)
 """
     process = run(source, "--hang-timeout", "2")

@@ -34,12 +34,10 @@ class Examples:
 
     def load(self, tasks: Sequence[Task]) -> Iterator[Any]:
         """Seed the generators for each example, and load it."""
-        for task in tasks:
-            example = self._load_one(*task)
+        for seed, index in tasks:
+            self._seed(seed)
             self._until_check -= 1
-            if self._until_check == 0:
-                self._refuse_random_cache(task)
-            yield example
+            yield self._dataset[index] if self._until_check else self._load_checked(index)
 
     def must_load_again(self) -> bool:
         """Call this after a load. Returns True if the dataset has a generator that was not seeded.
@@ -73,19 +71,21 @@ class Examples:
             has_drawn = read() != before
         return None if self.must_load_again() or has_drawn else batch
 
-    def _load_one(self, seed: bytes, index: Any) -> Any:
+    def _seed(self, seed: bytes) -> None:
         for place, generator in enumerate(self._generators):
             generators.seed(generator, key_of(b"%s %d" % (seed, place)))
-        return self._dataset[index]
 
-    def _refuse_random_cache(self, task: Task) -> None:
-        """Load the last example again. If that draws other numbers, some result has been kept."""
+    def _load_checked(self, index: Any) -> Any:
+        """If an example draws numbers, load it again. It draws others if a result has been kept."""
         with generators.kept(self._generators) as read:
-            first = read()
-            self._load_one(*task)
-            if read() != first:
+            start, example = read(), self._dataset[index]
+            end = read()
+        if end != start:
+            self._dataset[index]
+            if read() != end:
                 raise ValueError(
                     "The dataset caches a random result. Each worker would keep another, and no "
                     "snapshot could hold them. Cache the example before it is augmented, or load "
                     "it with SerialIterator."
                 )
+        return example

@@ -33,7 +33,6 @@ class ChainerParts:
 
     Attributes:
         gradients: The watches on the gradients of the loop's own optimizers.
-        is_watching: Whether `observe` has anything to do.
         cuda: What seeds the devices, if there are any to seed.
     """
 
@@ -49,16 +48,15 @@ class ChainerParts:
         self.inputs = Inputs(changes)
         self.seeds = CudaSeeds()
         self.gradients: list[Gradients] = []
-        self.is_watching = False
         self.cuda: CudaRandom | None = None
         self.is_yet_to_fork: Callable[[], bool] = bool
         self._baseline, self._changes, self._data = baseline, changes, data
         self._saved_by_loop = saved_by_loop
         self._held = HeldObjects(baseline, changes, self._saved)
         self._graphs = Graphs(baseline, changes.gaps)
-        self._watches: list[Gradients] = []
+        self._watches: list[Gradients | CudaRandom] = []
         self._hooks, self._config = HookState(changes, is_plain_loop), ConfigState(is_plain_loop)
-        self._is_noted = self._has_begun = False
+        self._is_noted = self._has_begun = self._is_first_step = False
         saved_files.watch_save_npz()
 
     def note(self, prefix: str, needs_all: bool, iterators: Mapping[str, Any]) -> None:
@@ -125,7 +123,7 @@ class ChainerParts:
 
     def begin(self, notes: Notes) -> None:
         """Start to watch, at the first safe point."""
-        self._has_begun = True
+        self._has_begun = self._is_first_step = True
         for iterator in self.inputs.iterators.values():
             if self._changes.first_values.saves_caches:
                 loaders.load_without_threads(iterator)
@@ -134,31 +132,27 @@ class ChainerParts:
         cuda = CudaRandom(params, self.seeds, self.is_yet_to_fork)
         notes.warnings.extend(cuda.warnings())
         self.cuda = cuda if cuda.is_active else None
-        self._watches = [*self.gradients, *self._held.gradients(), *self.tracked.gradients]
-        for watch in self._watches:
+        gradients = [*self.gradients, *self._held.gradients(), *self.tracked.gradients]
+        for watch in gradients:
             watch.start()
+        self._watches = [*gradients]
         if self.cuda is not None:
             self.cuda.observe()
-        self._graphs.on_search = self._wake
+            self._watches.append(self.cuda)
         self._graphs.search()
 
     def observe(self) -> bool:
         """Note what the last step did. Returns whether to wait for a graph to be cut."""
-        self._config.observe()
+        if self._is_first_step:
+            self._is_first_step = False
+            self._config.after_first_step()
         for watch in self._watches:
             watch.observe()
-        if self.cuda is not None:
-            self.cuda.observe()
-        must_wait = self._graphs.is_active and self._graphs.observe()
-        self.is_watching = bool(self._watches or self.cuda or self._graphs.is_active)
-        return must_wait
+        return self._graphs.is_active and self._graphs.observe()
 
     def close(self) -> None:
         if self.cuda is not None:
             self.cuda.close()
-
-    def _wake(self) -> None:
-        self.is_watching = True
 
     def _saved(self) -> list[Any]:
         return [*self._saved_by_loop(), *self.tracked.objects.values()]

@@ -28,8 +28,7 @@ class ConfigState(SavedWithChanges):
     def note_script(self) -> None:
         self._scripted = _read()
 
-    def observe(self) -> None:
-        """Call this after the first step."""
+    def after_first_step(self) -> None:
         if self._set_up is None:
             self._set_up = self.changes()["values"]
 

@@ -7,7 +7,7 @@ commands wait for the iteration in which the script cuts the graph.
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import chainer
 
@@ -30,12 +30,10 @@ class Graphs(Stateful):
 
     Attributes:
         is_active: Whether `observe` has anything to do.
-        on_search: Called when it has again.
     """
 
     def __init__(self, baseline: Baseline, gaps: Gaps) -> None:
         self.is_active = False
-        self.on_search: Callable[[], object] = bool
         self._baseline, self._gaps = baseline, gaps
         self._steps_to_search = self._waited = 0
         self._earlier: dict[tuple[str, str], _Tripwire] = {}
@@ -46,7 +44,6 @@ class Graphs(Stateful):
     def search(self, steps: int = _FIRST_STEPS) -> None:
         """Look at all attributes in the next few steps."""
         self._steps_to_search, self.is_active = max(steps, self._steps_to_search), True
-        self.on_search()
 
     def observe(self) -> bool:
         """Say, after a step, whether a graph spans this safe point and is worth waiting for."""

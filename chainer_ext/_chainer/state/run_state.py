@@ -46,7 +46,8 @@ class RunState(LoopState):
         self.tracked: dict[str, Any] = {}
         self.first_parts: dict[str, Stateful] = {}
         self.more_parts: dict[str, Stateful] = {}
-        self.has_graph = self.seeds_cuda = False
+        self.seeds_cuda = False
+        self.observe: Callable[[], bool] = bool
         self._arguments = Arguments()
         self.forget_script()
 
@@ -157,11 +158,7 @@ class RunState(LoopState):
             stateful.restore_again(self.parts(), document, notes)
         if self.chainer is not None:
             self.chainer.begin(notes)
-            self.seeds_cuda = self.chainer.cuda is not None
-
-    def observe(self) -> None:
-        if self.chainer is not None and self.chainer.is_watching:
-            self.has_graph = self.chainer.observe()
+            self.seeds_cuda, self.observe = self.chainer.cuda is not None, self.chainer.observe
 
     def reseed(self, progress: Callable[[], Progress]) -> None:
         if self.chainer is not None and self.chainer.cuda is not None:
