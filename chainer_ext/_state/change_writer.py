@@ -187,6 +187,8 @@ class ChangeWriter:
             return _deadline_in(self._holder) if is_used else None
         if walk.is_a(value, "chainer", "Optimizer"):
             return _deadline_in(self._holder)
+        if walk.is_a(value, "chainer", "FunctionNode", "Function"):
+            return None  # Each forward pass makes its own.
         if replaced is not None and (callable(value) or replaced.role is Role.DATA):
             return self._by_first_use
         is_own_code = type(value) is types.FunctionType and walk.is_own(value.__module__)

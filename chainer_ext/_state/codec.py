@@ -109,6 +109,10 @@ class StateEncoder(columns.ColumnEncoder):
             # A variable's rank decides the order in which gradients are summed.
             array = self.encode(self.numbered(value).array, key)
             return {"variable": [array, value.rank, value.requires_grad]}
+        if isinstance(value, numpy.dtype) and value.isbuiltin and not value.hasobject:
+            return {"dtype": value.str}
+        if isinstance(value, type) and issubclass(value, numpy.number) and value in walk.ATOMS:
+            return {"scalar_type": numpy.dtype(value).str}
         if walk.is_a(value, "chainer", "Device"):
             return {"device": value.name}
         if is_buffer(value):
@@ -269,6 +273,8 @@ class StateDecoder(columns.ColumnDecoder):
             return self.numbered(self._objects[content])
         if kind == "immutable":
             return {it.__name__: it for it in _IMMUTABLE}[content[0]](*self.decode(content[1]))
+        if kind in ("dtype", "scalar_type"):
+            return numpy.dtype(content) if kind == "dtype" else numpy.dtype(content).type
         if kind == "device":
             return sys.modules["chainer"].get_device(content)
         if kind == "named":

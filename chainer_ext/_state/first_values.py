@@ -18,6 +18,7 @@ from chainer_ext._state.holders import Holder, Kind, Role
 from chainer_ext._store import tree
 
 _COPIED_BYTES = 256 << 20  # Untracked data is copied for a rollback up to this much in all.
+_WATCHED_BYTES = 64 << 20  # Of the datasets' arrays, so much is copied, and hashed at each save.
 
 
 class Frozen(NamedTuple):
@@ -49,7 +50,7 @@ class FirstValues:
         self.frozen: dict[str, Frozen] = {}
         self.settings: dict[str, int] = {}
         self._helpers: dict[str, Any] = {}
-        self._noted = self._probed = self._copied_bytes = 0
+        self._noted = self._probed = self._copied_bytes = self._watched_bytes = 0
         self.saves_caches = False
 
     def note_new_holders(self) -> None:
@@ -57,7 +58,10 @@ class FirstValues:
         holders, paths = list(self.baseline.holders.values()), functools.lru_cache(self.paths)
         new, self._noted = holders[self._noted :], len(holders)
         for holder in new:
-            if holder.role is not Role.TRACKED and holder.is_data:
+            if holder.role is Role.DATA and holder.kind is Kind.ARRAY:
+                if self._watched_bytes < _WATCHED_BYTES:
+                    self.frozen[holder.path] = self._freeze_data(holder, keep=True)
+            elif holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
                 if holder.role is Role.OWN:
                     self.settings[holder.path] = int(frozen.digest[:4], 16)
@@ -122,8 +126,8 @@ class FirstValues:
         if holder.is_bulk:
             return Frozen(fingerprint.of_items(holder.items).hex(), None, None)
         size, arrays = holder.obj.nbytes, None
-        if keep and size <= min(caches.COPIED_BYTES, _COPIED_BYTES - self._copied_bytes):
-            self._copied_bytes += size
+        if keep and size <= caches.COPIED_BYTES:
+            self._watched_bytes += size
             arrays = {"first": numpy.array(to_host(holder.array()))}
         return Frozen(fingerprint.of_array(holder.obj).hex(), {"array": "first"}, arrays)
 

@@ -285,3 +285,13 @@ def test_a_datasets_fraction_and_its_array_of_zeros_beside_a_cache(assert_exact)
         return nudged(rig.trainer(out, data=data), read)
 
     assert_exact(build)
+
+
+def test_types_of_numbers(assert_exact):
+    def read(trainer, n):
+        model = rig.model_of(trainer)
+        before = getattr(model, "kinds", (numpy.dtype("f"), numpy.float32))
+        model.kinds = [(numpy.dtype("e"), numpy.float16), (numpy.dtype("i1"), numpy.int8)][n % 2]
+        return before[0].itemsize + float(before[1](1.3))
+
+    assert_exact(lambda out: nudged(rig.trainer(out), read))
