@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import types
 from typing import IO, Any, Callable
 
+import numpy
 from chainer.serializers import npz
 from chainer.training import Trainer, extensions
 
@@ -19,6 +21,18 @@ from chainer_ext._engine.result_files import note_saved, unlink_if_kept
 def watch_save_npz() -> None:
     """Give its module an ``open`` of its own, which works however the script has imported it."""
     npz.open = _open_anew
+    # It hands a `pathlib.Path` on to NumPy.
+    savers = {name: functools.partial(_save, name) for name in ("savez", "savez_compressed")}
+    npz.numpy = types.SimpleNamespace(**{**vars(numpy), **savers})
+
+
+def _save(name: str, file: Any, /, **arrays: Any) -> None:
+    if isinstance(file, os.PathLike):
+        path = os.fspath(file)
+        with _open_anew(path if path.endswith(".npz") else path + ".npz", "wb") as opened:
+            getattr(numpy, name)(opened, **arrays)
+    else:
+        getattr(numpy, name)(file, **arrays)
 
 
 def _open_anew(path: str, mode: str) -> IO[Any]:

@@ -72,10 +72,12 @@ class SavedPaths(Member):
         self._patches.close()
 
     def follow(self, source: str, target: str) -> None:
-        if source in self._recent or any(owner.has(source) for owner in self._owners):
-            self.note(target)
-            if source != target and os.path.isfile(source):
-                unlink_if_kept(target)
+        """Note where a saved file goes, or those in a folder."""
+        for path in self._recent.union(*(owner.paths() for owner in self._owners)):
+            if path == source or path.startswith(os.path.join(source, "")):
+                self.note(target + path[len(source) :])
+                if path == source != target and os.path.isfile(source):
+                    unlink_if_kept(target)
 
 
 class SavedFiles(Member):
@@ -86,8 +88,8 @@ class SavedFiles(Member):
         self._owner, self._directory = "trainer", self._folder
         self._names: set[str] = set()
 
-    def has(self, path: str) -> bool:
-        return os.path.relpath(path, self._directory) in self._names
+    def paths(self) -> list[str]:
+        return [os.path.join(self._directory, name) for name in self._names]
 
     def note(self, path: str, keeps_original: bool) -> None:
         """Add a file, if it is one of these. ``keeps_original`` if it has yet to be written."""

@@ -59,6 +59,7 @@ class Baseline:
         self._constants: dict[int, object] = {}
         self._parameters: dict[int, object] = {}  # Of tracked links, with their arrays.
         self._data: dict[int, object] = {}
+        self._also_data: set[str] = set()  # How the paths begin that a dataset leads to as well.
         self._orders: dict[int, object] = {}  # Of random splits. Another part restores them.
         self._packages: set[str] = set()  # Libraries whose classes are parts of the loop.
 
@@ -87,7 +88,8 @@ class Baseline:
         """
         if path in self.holders:
             return self.holders[path].obj
-        holder, key = walk.follow(self.roots, path.rstrip("~"))
+        # A hooked loop's tracked objects are the items of a root with no name.
+        holder, key = walk.follow({**self.roots.get("", {}), **self.roots}, path.rstrip("~"))
         found = walk.children(holder).get(key)
         if type(found) in walk.ATOMS:
             raise LookupError(path)
@@ -105,12 +107,18 @@ class Baseline:
         holders = self.holders.items()
         return {path: it.obj for path, it in holders if it.kind is kind and it.role in roles}
 
+    def is_in_data(self, holder: Holder) -> bool:
+        """Say whether a dataset leads to a holder, even if the loop has another way there."""
+        return holder.role is Role.DATA or f"{holder.path}.".startswith(tuple(self._also_data))
+
     def _note(self, found: _Found, role: Role, searched: dict[int, object]) -> None:
         path, obj, place = found
         if type(obj) in walk.ATOMS:
             return
         if id(obj) in self.by_id:
             self.by_id[id(obj)].place = None
+            if role is Role.DATA and not _is_part_of_a_loop(obj):
+                self._also_data.add(self.by_id[id(obj)].path + ".")
             return
         if role is Role.TRACKED and obj is self.roots.get("trainer") and is_connection(obj):
             return  # It is noted as one of the loop's own roots.
@@ -132,6 +140,7 @@ class Baseline:
             place[0].always.add(place[1] if place[1] in place[0].attributes else None)
             return  # It cannot be changed in place, so it is stored as a value.
         is_library = kind is Kind.SERIALIZABLE or place is None or _is_part_of_a_loop(obj)
+        is_library = is_library and not (role is Role.DATA and place is None)
         holder = Holder(obj, self._free(path), kind or Kind.CONSTANT, role, is_library)
         holder.place, holder.is_foreign = place, kind is None
         if role is not Role.TRACKED and place is not None and not _is_worth_noting(obj):
@@ -225,7 +234,8 @@ class Baseline:
             return kind
         if kind is Kind.ARRAY:
             is_read_only = isinstance(obj, numpy.ndarray) and not obj.flags.writeable
-            is_constant = is_read_only or isinstance(obj, numpy.memmap) or id(obj) in self._orders
+            is_file = isinstance(obj, numpy.memmap) and obj.mode != "c"
+            is_constant = is_read_only or is_file or id(obj) in self._orders
             return Kind.CONSTANT if is_constant else kind
         if role is Role.DATA:
             is_long = kind in CONTAINERS and len(obj) > _FEW

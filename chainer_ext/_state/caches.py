@@ -1,7 +1,7 @@
-"""Tells a dataset's cache, which no snapshot holds, from what the run changes in the dataset.
+"""Tells a dataset's cache from what the run changes in the dataset.
 
-A cache is what the code that loads an example fills in. That code is read, and not run. If it has
-no source, or fills its cache in some roundabout way, the cache is saved like any other change.
+A cache is what the code that loads an example fills in. That code is read, and not run. It may as
+well be building state, such as a vocabulary. So only a large cache is left out of the snapshots.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ import types
 import warnings
 from typing import Any, Iterable, Iterator, Sequence
 
+from chainer_ext._npz.arrays import is_array
 from chainer_ext._state import generators, walk
 from chainer_ext._state.holders import Change, Holder, Kind
 
 COPIED_BYTES = 8 << 20  # No copy is made of a larger array in a dataset.
+SAVED_BYTES = 8 << 20  # Caches are saved up to this size in all.
+_BYTES_PER_ITEM = 100
 _ENTRIES = ("get_example", "__getitem__", "__call__", "__len__", "__getattr__")
 _FILLING = ("setdefault", "append", "appendleft", "add", "update", "extend", "insert")
 _Function = (ast.FunctionDef, ast.Lambda)
@@ -44,6 +47,28 @@ def mark(holders: Sequence[Holder]) -> None:
         holder.cache_attributes = filled | lazy
         for name in filled.intersection(held):
             _mark_all_of(held[name], by_id)
+
+
+def if_small(holders: Iterable[Holder]) -> list[Any] | None:
+    """Return the contents of all caches, or ``None`` if they are too large to save."""
+    contents: list[Any] = []
+    for holder in holders:
+        if holder.is_cache:
+            contents.append(holder.obj if holder.kind is Kind.ARRAY else holder.read())
+        elif holder.cache_attributes and holder.has_attributes and not holder.is_bulk:
+            changed = holder.change().attributes.items()
+            contents += (value for name, value in changed if name in holder.cache_attributes)
+    objects, seen, size = list(contents), set(), 0
+    for obj in objects:
+        if is_array(obj) or type(obj) in (str, bytes):
+            size += obj.nbytes if is_array(obj) else len(obj)
+        elif type(obj) not in walk.ATOMS and id(obj) not in seen and not callable(obj):
+            seen.add(id(obj))
+            size += _BYTES_PER_ITEM * (len(obj) if isinstance(obj, (dict, list, tuple)) else 1)
+            objects += walk.children(obj).values() if size <= SAVED_BYTES else ()
+        if size > SAVED_BYTES:
+            return None
+    return contents
 
 
 def leave_out(holder: Holder, change: Change) -> Change:

@@ -75,7 +75,7 @@ class ChangeReader:
         )
         self._roots = {*roots, ""}
         self._stand_ins: dict[str, Holder] = {}
-        self._originals: Mapping[str, str] = saved.get("copies", {})
+        self._originals: Mapping[str, list[str]] = saved.get("copies", {})
         self.copies: dict[str, Any] = {}
 
     def read(self) -> tuple[list[Entry], list[str]]:
@@ -111,6 +111,8 @@ class ChangeReader:
                 fields = _fields(path, content, decoder)
             if holder is not None and _fits(holder, Kind(kind), name, fields.get("value")):
                 entries.append(Entry(holder, **fields, refers=decoder.references > references))
+            elif content and holder is None and ":" in path and "." not in path:
+                decoder.missing.append(path + "~")  # A hook or an extension may yet be added.
             elif "." in path and content:
                 decoder.missing.append(path)
         return entries, decoder.missing
@@ -168,12 +170,11 @@ class ChangeReader:
     def _copy_at(self, path: str) -> Any:
         """Return a link for another part to fill. A running loop may still have the saved one."""
         if path not in self.copies:
-            original, link = (
-                self._baseline.resolve(self._originals[path]),
-                self._baseline.find(path),
-            )
-            if type(link) is not type(original) or id(link) in self._baseline.by_id:
-                link = original.copy("copy")
+            origin, mode = self._originals[path]
+            original, link = self._baseline.resolve(origin), self._baseline.find(path)
+            is_usable = type(link) is type(original) and id(link) not in self._baseline.by_id
+            if mode == "share" or not is_usable:
+                link = original.copy(mode)
             self.copies[path] = link
         return self.copies[path]
 
@@ -235,21 +236,40 @@ def _fields(path: str, content: Mapping[str, Any], decoder: StateDecoder) -> dic
     """Decode a holder's entry, less the values that refer to something which this run lacks."""
 
     def decode(outlines: Mapping[str, Any], are_attributes: bool = False) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for name, outline in outlines.items():
             count, value = len(decoder.missing), decoder.decode(outline)
             if len(decoder.missing) == count:
                 values[name] = value
-            elif all(it.endswith("~") for it in decoder.missing[count:]):
+            elif not all(it.endswith("~") for it in decoder.missing[count:]):
+                continue
+            elif name == "items" and not are_attributes and isinstance(value, dict):
+                values["partial"], values[name] = (
+                    True,
+                    _salvage(path, value, decoder.missing, count),
+                )
+            else:
                 # An open file, say, takes with it all that is in the same container.
                 decoder.missing.append(f"{path}.{name}" if are_attributes else path)
         return values
 
     fields = decode({name: content[name] for name in ("value", "kept", "items") if name in content})
     items, attributes = fields.pop("items", None), decode(content.get("attributes", {}), True)
-    is_partial = bool(content.get("partial")) and items is not None
+    is_partial = bool(fields.pop("partial", content.get("partial"))) and items is not None
     change = Change(items, attributes, content.get("removed", []), is_partial)
     return {**fields, "change": change, "left": content.get("left", ())}
+
+
+def _salvage(path: str, items: dict[Any, Any], missing: list[str], start: int) -> dict[Any, Any]:
+    """Return a dict's items less the missing ones, and less any flag, which may stand for one."""
+    lost, kept = missing[start:], {}
+    for key, value in items.items():
+        at = tree.join(path, key)
+        if type(value) is bool or any(it.startswith((at + "~", at + "/")) for it in lost):
+            missing.append(at)
+        else:
+            kept[key] = value
+    return kept
 
 
 def _fields_of_format_1(kind: Kind, content: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy
 
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._state import caches, copies, helpers, own_methods, pytorch, walk
-from chainer_ext._state.baseline import is_connection
+from chainer_ext._state.baseline import Baseline, is_connection
 from chainer_ext._state.codec import VALUES, StateEncoder, unknown_in
 from chainer_ext._state.first_values import FirstValues, encode_data
 from chainer_ext._state.gaps import BY_FIRST_STEP, BY_START, NEVER
@@ -33,7 +33,7 @@ class ChangeWriter:
         unstored: Where the changes are that cannot be saved.
         gaps: Those of them that the training depends on, each with its deadline.
         made_by_run: By path, the objects that could only be referred to.
-        copies: For those that are copies of a link, the path of that link.
+        copies: For those that are copies of a link, what `copies.original_of` gives.
         written: The paths of the holders and the attributes that are saved.
     """
 
@@ -48,11 +48,14 @@ class ChangeWriter:
         self.unstored: list[str] = []
         self.gaps: dict[str, int] = {}
         self.made_by_run: dict[str, Any] = {}
-        self.copies: dict[str, str] = {}
+        self.copies: dict[str, list[str]] = {}
         self.written: set[str] = set()
         self.encoder = StateEncoder(arrays, first.paths, self._refer_to_unknown)
         self._first, self._baseline = first, first.baseline
         self._prefix, self._elsewhere, self._by_first_use = prefix, elsewhere, by_first_use
+        small = caches.if_small(first.baseline.holders.values())
+        is_cheap = small is not None and not unknown_in(small, first.paths)
+        self._saves_caches = first.saves_caches or is_cheap
         self._holder: Holder  # The one that is being written.
 
     def write(self) -> None:
@@ -67,7 +70,7 @@ class ChangeWriter:
         left_out = self._unsavable_helpers()
         for path, holder in holders.items():
             self._holder = holder
-            if holder.helper in left_out or (holder.is_cache and not self._first.saves_caches):
+            if holder.helper in left_out or (holder.is_cache and not self._saves_caches):
                 continue
             if path not in replaced and (self._is_tracked or not holder.is_untouched()):
                 is_saved = not self._is_tracked and id(holder.obj) in taken
@@ -96,7 +99,9 @@ class ChangeWriter:
             content["value"] = encoder.encode(own_methods.read(holder), path)
         elif self._first.has_changed(holder):
             owner = self._baseline.holders.get(path.rpartition(".")[0])
-            self._name(path, holder.obj, _deadline_in(owner) if is_needed(holder) else None)
+            self._name(
+                path, holder.obj, _deadline_in(owner) if is_needed(holder, self._baseline) else None
+            )
         if holder.kind is Kind.INSTANCE and self._is_tracked and None in holder.always:
             content["class"] = encoder.class_name(type(holder.obj))
         if change := self._change_of(holder):
@@ -109,9 +114,7 @@ class ChangeWriter:
         if not holder.has_attributes or holder.is_bulk:
             return NO_CHANGE
         change = holder.change()
-        return (
-            change if self._first.saves_caches or not change else caches.leave_out(holder, change)
-        )
+        return change if self._saves_caches or not change else caches.leave_out(holder, change)
 
     def _unsavable_helpers(self) -> set[str]:
         """A library's object is saved whole or not at all, as its parts depend on each other."""
@@ -164,14 +167,15 @@ class ChangeWriter:
         return holder.kind is Kind.STATE_DICT
 
     def _refer_to_unknown(self, value: Any, key: str) -> str | None:
-        if self._is_tracked and not is_connection(value):
+        original = copies.original_of(value, self._baseline)
+        if self._is_tracked and original is None and _may_be_pickled(value):
             return None
         self.made_by_run[key + "~"] = value
         there = self._baseline.holders.get(key)
         is_loadable = there and type(there.obj) is type(value) and hasattr(value, "serialize")
-        if is_connection(value) or is_loadable:
+        if is_connection(value) or (is_loadable and not self._is_tracked):
             return key + "~"
-        if (original := copies.original_of(value, self._baseline)) is not None:
+        if original is not None:
             self.copies[key + "~"] = original
         else:
             self._name(key, value, self._deadline_for(value, there))
@@ -189,10 +193,11 @@ class ChangeWriter:
             return _deadline_in(self._holder)
         if walk.is_a(value, "chainer", "FunctionNode", "Function"):
             return None  # Each forward pass makes its own.
-        if replaced is not None and (callable(value) or replaced.role is Role.DATA):
-            return self._by_first_use
         is_own_code = type(value) is types.FunctionType and walk.is_own(value.__module__)
-        return BY_FIRST_STEP if is_own_code else None
+        is_in_data = self._baseline.is_in_data(replaced or self._holder)
+        if is_own_code or (replaced is not None and (callable(value) or is_in_data)):
+            return self._by_first_use
+        return BY_FIRST_STEP if is_in_data else None
 
     def _name(self, path: str, value: Any, deadline: int | None) -> None:
         self.unstored.append(name_of(path, value))
@@ -204,10 +209,14 @@ def name_of(path: str, value: Any) -> str:
     return f"{path.rstrip('~')} ({type(value).__name__})"
 
 
-def is_needed(holder: Holder) -> bool:
+def is_needed(holder: Holder, baseline: Baseline) -> bool:
     """Say whether the training depends on an object that cannot be saved, if that has changed."""
-    is_examples = holder.role is Role.DATA and hasattr(type(holder.obj), "__len__")
-    return is_examples or helpers.is_position(holder.obj)
+    return baseline.is_in_data(holder) or helpers.is_position(holder.obj)
+
+
+def _may_be_pickled(value: Any) -> bool:
+    is_inner = type(value) is types.FunctionType and "<" in value.__qualname__
+    return not (is_inner or type(value) is types.GeneratorType or is_connection(value))
 
 
 def _deadline_in(owner: Holder | None) -> int:

@@ -216,10 +216,12 @@ class Changes(Stateful):
         """Name what has changed in place, and cannot be taken back."""
         constants = (it for it in self._baseline.holders.values() if it.kind is Kind.CONSTANT)
         changed = (it for it in constants if not it.is_cache and self.first_values.has_changed(it))
-        return [name_of(it.path, it.obj) for it in changed if is_needed(it)]
+        return [name_of(it.path, it.obj) for it in changed if is_needed(it, self._baseline)]
 
     def _revert(self, holder: Holder, left: Any) -> None:
-        if holder.has_attributes and not holder.is_bulk:
+        if type(holder.obj).__name__ == "_lru_cache_wrapper":
+            holder.obj.cache_clear()
+        elif holder.has_attributes and not holder.is_bulk:
             # If the run has opened another file, it has closed the first.
             files = [name for name, it in holder.attributes.items() if isinstance(it, io.IOBase)]
             files = [name for name in files if not is_buffer(holder.attributes[name])]

@@ -22,7 +22,7 @@ from typing import Any, Callable, Generic, Iterable, Mapping
 import numpy
 
 from chainer_ext._npz import cuda
-from chainer_ext._state import columns, generators, pytorch, walk
+from chainer_ext._state import closures, columns, generators, pytorch, walk
 from chainer_ext._store import tree
 from chainer_ext._store.record import PREFIX
 
@@ -124,6 +124,10 @@ class StateEncoder(columns.ColumnEncoder):
             return {"partial": self.encode([value.func, value.args, value.keywords], key)}
         if isinstance(value, (type, types.FunctionType)) and (name := _name_of(value)):
             return {"named": name}
+        if kind is types.FunctionType and (name := closures.name_of(value, self._paths)):
+            held = closures.variables_of(self.numbered(value))
+            state = [value.__defaults__, value.__kwdefaults__, held]
+            return {"function": [name, self.encode(state, key)]}
         if kind is collections.defaultdict:
             factory = self.encode(self.numbered(value).default_factory, key)
             return {"defaultdict": [factory, self.encode_pairs(value, key)]}
@@ -142,7 +146,7 @@ class StateEncoder(columns.ColumnEncoder):
 
     def class_name(self, kind: Any) -> Any:
         is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
-        if is_named_tuple and _lookup(kind.__module__, kind.__name__) is kind:
+        if is_named_tuple and walk.lookup(kind.__module__, kind.__name__) is kind:
             return [kind.__module__, kind.__name__]
         if is_named_tuple or issubclass(kind, enum.Enum):
             return _name_of(kind)
@@ -279,6 +283,8 @@ class StateDecoder(columns.ColumnDecoder):
             return sys.modules["chainer"].get_device(content)
         if kind == "named":
             return self._named(content)
+        if kind == "function":
+            return self._function(*content)
         if kind == "method":
             function, owner = self._named(content[0]), self.decode(content[1])
             return None if function is None or owner is None else types.MethodType(function, owner)
@@ -322,6 +328,16 @@ class StateDecoder(columns.ColumnDecoder):
             return variable
         return super().decode_other(kind, content)
 
+    def _function(self, name: Any, state: Any) -> Any:
+        function = self.numbered(closures.make(*name))
+        defaults, keyword_defaults, held = self.decode(state)
+        if function is None:
+            self.missing.append(f"{name[0]}.{name[1]}")
+        else:
+            function.__defaults__, function.__kwdefaults__ = defaults, keyword_defaults
+            closures.assign(function, held)
+        return function
+
     def _original(self, path: str) -> Any:
         self.references += 1
         try:
@@ -332,7 +348,7 @@ class StateDecoder(columns.ColumnDecoder):
 
     def _named(self, name: Any) -> Any:
         module, qualified = name
-        found = self._classes.get((module, qualified)) or _lookup(module, qualified)
+        found = self._classes.get((module, qualified)) or walk.lookup(module, qualified)
         if found is None and "<locals>" in qualified:
             found = self._classes[module, qualified] = _local_class(module, qualified)
         is_named_tuple = isinstance(found, type) and issubclass(found, tuple)
@@ -391,18 +407,10 @@ def _name_of(code: Any) -> list[str] | None:
     is_allowed = walk.is_own(module) or module.startswith(_HARMLESS_MODULES)
     is_local_class = isinstance(code, type) and "<locals>" in name
     if (is_allowed or code in _HARMLESS_CLASSES) and (
-        is_local_class or _lookup(module, name) is code
+        is_local_class or walk.lookup(module, name) is code
     ):
         return [module, name]
     return None
-
-
-def _lookup(module: str, name: str) -> Any:
-    """Find a name in a module that is imported already, which runs no code."""
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found
 
 
 def _local_class(module: str, name: str) -> Any:

@@ -12,16 +12,19 @@ from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.holders import Kind, Role, managed_attributes
 
 
-def original_of(link: Any, baseline: Baseline) -> str | None:
-    """Return the path of a link from which ``link`` differs only in what ``serialize`` saves."""
+def original_of(link: Any, baseline: Baseline) -> list[str] | None:
+    """Find a link from which ``link`` differs only in what ``serialize`` saves.
+
+    Returns:
+        Its path, and the mode for ``Link.copy``.
+    """
     if not walk.is_a(link, "chainer", "Link") or generators.held_by(link):
         return None
     form, arrays = _form(link), {id(param.raw_array) for param in link.params()}
     for path, other in baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED, Role.OWN).items():
         if type(other) is type(link) and _form(other) == form:
-            # A copy that shares its weights would not do so after a resume.
             is_shared = any(id(param.raw_array) in arrays for param in other.params())
-            return None if is_shared else path
+            return [path, "share" if is_shared else "copy"]
     return None
 
 

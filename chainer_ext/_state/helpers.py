@@ -11,7 +11,7 @@ import operator
 import queue
 import time
 import types
-from typing import Any
+from typing import Any, Iterator
 
 import numpy
 
@@ -59,6 +59,8 @@ def digests_of(obj: Any) -> list[Any]:
     """
     if isinstance(obj, (queue.Queue, queue.SimpleQueue)):
         return [obj.qsize(), *map(_identity, list(getattr(obj, "queue", ())))]
+    if walk.is_a(obj, "multiprocessing", "Synchronized"):
+        return [repr(obj.value)]
     if walk.is_a(obj, "pandas", "NDFrame"):
         return [obj.shape, repr(obj.iloc[:: len(obj) // 16 + 1].to_numpy().tolist())]
     public = [it for name, it in walk.attributes(obj).items() if not str(name).startswith("_")]
@@ -86,24 +88,33 @@ def is_a_time(value: Any) -> bool:
 
 def _has_no_memory(generator: Any) -> bool:
     """Say whether it goes on alike from any point, as one does that draws each batch anew."""
-    code = generator.gi_code
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    operations: collections.Counter[str] = collections.Counter()
-    assigned = list(arguments)
-    for it in dis.get_instructions(code):
-        operations[it.opname] += 1
+    code, instructions = generator.gi_code, list(dis.get_instructions(generator.gi_code))
+    operations = collections.Counter(it.opname for it in instructions)
+    if (
+        operations["YIELD_VALUE"] != 1
+        or operations["FOR_ITER"]
+        or operations["GET_YIELD_FROM_ITER"]
+    ):
+        return False
+    jumps = (it for it in instructions if it.opcode in (*dis.hasjrel, *dis.hasjabs))
+    loop = min((it.argval for it in jumps if it.argval < it.offset), default=None)
+    before = [it for it in instructions if loop is None or it.offset < loop]
+    if any("rand" in str(it.argval) for it in before):
+        return False
+    values, assigned = generator.gi_frame.f_locals, list(_assigned_by(instructions))
+    every = [*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *assigned]
+    return (
+        len(every) == len(set(every))
+        and all(type(values.get(name)) in walk.ATOMS for name in _assigned_by(before))
+        and all(type(values.get(name)) in (*walk.ATOMS, numpy.ndarray, tuple) for name in assigned)
+    )
+
+
+def _assigned_by(instructions: list[dis.Instruction]) -> Iterator[str]:
+    for it in instructions:
         if it.opname.startswith(("STORE_FAST", "STORE_DEREF")):
             names = it.argval if isinstance(it.argval, tuple) else (it.argval,)
-            assigned += names[: it.opname.count("STORE")]
-    made = [
-        it for name, it in generator.gi_frame.f_locals.items() if name in assigned[len(arguments) :]
-    ]
-    return (
-        operations["YIELD_VALUE"] == 1
-        and not operations["FOR_ITER"] + operations["GET_YIELD_FROM_ITER"]
-        and len(assigned) == len(set(assigned))
-        and walk.ATOMS.union([numpy.ndarray, tuple]).issuperset(map(type, made))
-    )
+            yield from names[: it.opname.count("STORE")]  # Python 3.13 joins two instructions.
 
 
 def _identity(value: Any) -> Any:

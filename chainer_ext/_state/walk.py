@@ -238,7 +238,7 @@ def _referred_to(function: types.FunctionType) -> dict[Any, Any]:
 
 def names_in(code: types.CodeType) -> Iterator[str]:
     """Yield the attributes and globals that some code names."""
-    for part in _with_inner(code):
+    for part in with_inner(code):
         yield from part.co_names
 
 
@@ -247,18 +247,27 @@ def assigned_in(code: types.CodeType, *operations: str) -> frozenset[str]:
     """Return the names that some code assigns with operations such as ``STORE_GLOBAL``."""
     return frozenset(
         instruction.argval
-        for part in _with_inner(code)
+        for part in with_inner(code)
         if any(dis.opmap[operation] in part.co_code[::2] for operation in operations)  # For speed.
         for instruction in dis.get_instructions(part)
         if instruction.opname in operations
     )
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield some code, and that of the functions and classes which it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
+
+
+def lookup(module: str, name: str) -> Any:
+    """Find a name in a module that is imported already, which runs no code."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
 
 
 def package_of(kind: Any) -> str:

@@ -659,3 +659,26 @@ def private_state_of_a_librarys_object(training):
         return len(helper._recent) + helper._part._total
 
     held_each_step(training, add)
+
+
+@kind
+def new_function_in_chainers_dataset(training):
+    training.use(data := chainer.datasets.TransformDataset(training.data, tuple))
+
+    def switch(step):
+        if step % 3 == 2:
+            data._transform = lambda it: (it[0] / numpy.float32(step),)
+
+    training.actions.append(switch)
+
+
+@kind
+def copy_of_the_model_that_the_run_makes(training):
+    model, kept = training.model, training.held.setdefault("kept", {})
+
+    def follow(step):
+        if step % 3 == 2:
+            kept["target"] = copy.deepcopy(model)
+        return kept["target"].w.array if kept else 0
+
+    each_step(training, follow)

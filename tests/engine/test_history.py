@@ -178,6 +178,19 @@ with chainer_ext.Run("result", trigger=(1, "iteration")) as run:
     assert [harness.read_npz(tmp_path / f"result/best{it}.npz")["n"] for it in "AB"] == [1, 1]
 
 
+def test_a_model_whose_folder_is_renamed_comes_back_from_the_mirror(tmp_path):
+    def save(path, model):
+        (tmp_path / "out/new").mkdir()
+        chainer.serializers.save_npz(tmp_path / "out/new/m.npz", model)
+        os.rename(tmp_path / "out/new", path)
+
+    for until in (5, None):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        trainer = saving_by_itself(tmp_path / "out", tmp_path / "out/best", save)
+        rig.launch(trainer, until, mirror=tmp_path / "mirror")
+    assert (tmp_path / "out/best/m.npz").is_file()
+
+
 def test_a_best_model_survives_being_overwritten_in_place_between_launches(tmp_path):
     best, versions = tmp_path / "best.npz", set()
     rig.launch(saving_by_itself(tmp_path, best, chainer.serializers.save_npz), until=5)

@@ -17,7 +17,9 @@ import harness
 import rig
 from chainer_ext import ChainedOrderSampler, SnapshotError, SnapshotHook, retrieve
 from chainer_ext._chainer import saving
+from chainer_ext._chainer.saving import collect
 from chainer_ext._chainer.state import chainer_parts
+from chainer_ext._chainer.state.tracked import restore_iterator
 from chainer_ext._state.generators import CudaSeeds
 
 DATA = chainer.datasets.TupleDataset(
@@ -246,3 +248,12 @@ def test_a_generator_that_can_only_be_seeded_resumes_bit_for_bit(tmp_path, monke
     for at in range(1, 7):
         noisy(str(at)).interrupt(at)
         harness.assert_identical(noisy(str(at)).go(), expected)
+
+
+def test_an_iterator_is_restored_although_its_dataset_has_grown():
+    data = list(range(4))
+    fresh, running = (chainer.iterators.SerialIterator(data, 2) for _ in range(2))
+    data += [4, 5]
+    running.reset()
+    restore_iterator(fresh, collect(running))
+    assert [next(fresh) for _ in range(2)] == [next(running) for _ in range(2)]

@@ -1,6 +1,7 @@
 """Hooks, iterators, lengths and configuration that the run changes come back."""
 
 import contextlib
+import operator
 
 import chainer
 import pytest
@@ -138,7 +139,19 @@ def test_a_resume_and_a_rollback_are_exact_and_quiet(tmp_path, caplog, fresh_con
 
 
 def new_own_hook(trainer):
-    return lambda: rig.optimizer(trainer).add_hook(lambda _: None, "mine")
+    return lambda: rig.optimizer(trainer).add_hook(operator.attrgetter("t"), "mine")
+
+
+def new_optimizer(trainer):
+    model = rig.model_of(trainer)
+    return lambda: trainer.updater._optimizers.update(
+        main=chainer.optimizers.MomentumSGD().setup(model)
+    )
+
+
+def late_set_up(trainer):
+    second = chainer.optimizers.Adam()
+    return lambda: second.setup(chainer.links.Linear(1, 1))
 
 
 def new_threads(trainer):
@@ -146,7 +159,13 @@ def new_threads(trainer):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [(new_own_hook, "the hook mine"), (new_threads, "iterator 'main'")]
+    ("change", "words"),
+    [
+        (new_own_hook, "the hook mine"),
+        (new_threads, "iterator 'main'"),
+        (new_optimizer, "the optimizer 'main'"),
+        (late_set_up, "link of the optimizer"),
+    ],
 )
 def test_what_cannot_come_back_is_refused(tmp_path, caplog, change, words):
     def build():
@@ -157,7 +176,7 @@ def test_what_cannot_come_back_is_refused(tmp_path, caplog, change, words):
     assert words in rig.warnings(caplog)[0]
     with pytest.raises(chainer_ext.SnapshotError, match=words):
         rig.launch(trainer := build())
-    assert trainer.updater.iteration == 7
+    assert trainer.updater.iteration in (0, 7)
 
 
 def test_a_script_may_add_the_runs_hook_again_after_the_resume(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import random
 
 import chainer
@@ -16,6 +17,11 @@ LOADERS = [
     chainer.iterators.SerialIterator,
     functools.partial(chainer.iterators.MultiprocessIterator, n_processes=1, shared_mem=1000),
 ]
+
+
+@pytest.fixture(autouse=True)
+def with_a_lower_limit(monkeypatch):
+    monkeypatch.setattr("chainer_ext._state.caches.SAVED_BYTES", 100_000)
 
 
 class Data(chainer.dataset.DatasetMixin):
@@ -195,6 +201,48 @@ def test_what_every_load_counts_is_state(assert_exact):
     assert_exact(lambda out: nudged(rig.trainer(out, data=Counting()), lambda *_: 0))
 
 
+class Remembering(chainer.dataset.DatasetMixin):
+    """What it fills in as it loads is no cache: a vocabulary, and the last few examples."""
+
+    def __init__(self):
+        self.base, self.words, self.recent, self.labels = rig.examples(), {}, [], None
+
+    def __len__(self):
+        return 20
+
+    def get_example(self, i):
+        if self.labels is None:
+            self.labels = numpy.array([label for _, label in self.base])
+        if i % 7 not in self.words:
+            self.words[i % 7] = len(self.words)
+        self.recent.append(self.base[i][0])
+        return sum(self.recent[-3:]) / (3 + self.words[i % 7]), self.labels[i]
+
+
+def test_a_small_cache_is_saved_as_it_may_be_state(assert_exact):
+    def build(out):
+        data = Remembering()
+        return nudged(rig.trainer(out, data=data), lambda _, n: data.labels.put(n, n % 3))
+
+    assert_exact(build)
+
+
+def test_a_rollback_empties_an_lru_cache(assert_exact):
+    def build(out):
+        data, scale = rig.examples(), [1]
+        load = functools.lru_cache(lambda i: (data[i][0] / scale[0], data[i][1]))
+
+        def resize(trainer, n):
+            if n == 9:
+                scale[0] = 2
+                load.cache_clear()
+
+        cached = chainer.datasets.TransformDataset(list(range(20)), load)
+        return nudged(rig.trainer(out, data=cached), resize)
+
+    assert_exact(build)
+
+
 def test_the_test_for_a_random_cache_leaves_no_trace(tmp_path):
     def build():
         random.seed(0)
@@ -224,6 +272,14 @@ def gets_a_new_librarys_transform(data, n):
     data.transform = rig.Helper(_offset=n)
 
 
+def gains_a_librarys_model(data, n):
+    data.teacher = rig.Helper()
+
+
+def sets_a_shared_number(data, n):
+    data.strength.value = n
+
+
 def reads_a_stream(data, n):
     next(data.stream)
 
@@ -232,15 +288,35 @@ def changes_a_table(data, n):
     data.frame["n"] += 1
 
 
-@pytest.mark.parametrize("change", [gets_a_new_librarys_transform, reads_a_stream, changes_a_table])
+@pytest.mark.parametrize(
+    "change",
+    [
+        gets_a_new_librarys_transform,
+        gains_a_librarys_model,
+        sets_a_shared_number,
+        reads_a_stream,
+        changes_a_table,
+    ],
+)
 def test_a_change_that_cannot_be_saved_is_refused(tmp_path, change):
     def build():
         data = Data()
-        data.stream = itertools.count()
+        data.stream, data.strength = itertools.count(), multiprocessing.Value("i")
         if change is changes_a_table:
             data.frame = pytest.importorskip("pandas").DataFrame({"n": range(5)})
         return rig.at(rig.trainer(tmp_path, data=data), 4, lambda: change(data, 4))
 
     rig.launch(build(), 6)
     with pytest.raises(chainer_ext.SnapshotError, match=r"cannot give back main\.dataset\."):
+        rig.launch(build())
+
+
+def test_a_table_that_an_extension_and_a_transform_share_is_refused(tmp_path):
+    def build():
+        table = pytest.importorskip("pandas").DataFrame({"n": range(5)})
+        data = chainer.datasets.TransformDataset(rig.examples(), lambda it: (it, table)[0])
+        return rig.at(rig.trainer(tmp_path, data=data), 4, lambda: table.__iadd__(1))
+
+    rig.launch(build(), 6)
+    with pytest.raises(chainer_ext.SnapshotError, match=r"cannot give back .*table"):
         rig.launch(build())

@@ -8,6 +8,7 @@ import numpy
 import pytest
 from contract.loops import LOOPS, Training
 
+import chainer_ext
 import harness
 import rig
 from chainer_ext import SnapshotError
@@ -32,7 +33,15 @@ def with_its_own_generator():
         yield generator.rand()
 
 
-def drawn_anew(scale=2):
+def shuffling():
+    order = numpy.arange(9)
+    while True:
+        numpy.random.shuffle(order)
+        yield order[0]
+
+
+def drawn_anew(half=1):
+    scale = 2 * half
     while True:
         number = numpy.random.randint(9)
         yield number * scale
@@ -50,7 +59,7 @@ def files(folder):
 @pytest.mark.parametrize(
     "make",
     [
-        *(in_order, counting, with_its_own_generator, itertools.count),
+        *(in_order, counting, shuffling, with_its_own_generator, itertools.count),
         *(lambda: itertools.cycle(b"\0\1"), lambda: iter(range(99))),
     ],
 )
@@ -115,7 +124,13 @@ def test_an_accepted_gap_allows_a_rollback(tmp_path):
 
 
 def loss_with(gain):
-    return lambda y, t: chainer.functions.softmax_cross_entropy(y * gain, t)
+    """The two functions share ``gain``, so neither can be saved."""
+
+    def loss(y, t):
+        return chainer.functions.softmax_cross_entropy(y * gain, t)
+
+    loss.read = lambda: gain
+    return loss
 
 
 class Switching(chainer.training.Extension):
@@ -140,6 +155,50 @@ def test_a_new_function_is_refused_unless_it_is_made_again_before_its_use(tmp_pa
     rig.launch(build(tmp_path, False), 6)
     with pytest.raises(SnapshotError, match=r"lossfun \(function\)"):
         rig.launch(build(tmp_path, False))
+
+
+def test_functions_that_the_run_makes_are_saved_with_their_variables(assert_exact):
+    def build(out):
+        state = {}
+
+        def read(trainer, n):
+            calls = n
+
+            def count(step=n):
+                nonlocal calls
+                calls += step
+                return calls
+
+            if n % 4 == 0:
+                state["count"] = count
+            return state.get("count", int)()
+
+        return nudged(rig.trainer(out), read)
+
+    assert_exact(build)
+
+
+def test_a_value_that_is_lost_leaves_the_others_in_its_dict(tmp_path):
+    def build(out):
+        state = {}
+
+        def read(trainer, n):
+            state.update(figure=rig.Helper(), count=state.get("count", 0) + 1)
+            return state["count"]
+
+        return nudged(rig.trainer(out), read)
+
+    rig.assert_exact(tmp_path, build)
+
+
+def test_a_tracked_generator_that_the_run_makes_does_not_keep_it_from_saving(tmp_path):
+    for steps in (2, 4):
+        with chainer_ext.Run(tmp_path) as run:
+            run.track(state=(state := {}))
+            assert run.resume() == (steps == 4)
+            state["numbers"] = drawn_anew()
+            while run.iteration < steps:
+                run.step(number=next(state["numbers"]))
 
 
 def test_a_serialize_method_closes_the_gap(tmp_path):

@@ -237,7 +237,7 @@ def test_a_table_that_gains_rows_is_named(tmp_path, caplog):
     assert "table (DataFrame)" in warning
 
 
-@pytest.mark.parametrize("place", ["attribute", "list"])
+@pytest.mark.parametrize("place", ["copy", "share", "list"])
 def test_a_copy_that_the_run_makes_of_its_model(assert_exact, place):
     def build(out):
         kept = types.SimpleNamespace(best=None, all=[])
@@ -246,7 +246,7 @@ def test_a_copy_that_the_run_makes_of_its_model(assert_exact, place):
             if n % 5 == 4 and place == "list":
                 kept.all.append(copy.deepcopy(rig.model_of(trainer)))
             elif n % 5 == 4:
-                kept.best = rig.model_of(trainer).copy("copy")
+                kept.best = rig.model_of(trainer).copy(place)
             models = filter(None, [kept.best, *kept.all])
             return sum(param.array.sum() for model in models for param in model.params())
 

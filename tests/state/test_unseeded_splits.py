@@ -145,6 +145,10 @@ def spread_in_an_extension(trainer, inputs):
     trainer.extend(lambda _: chainer.report({"spread": spread[0]}))
 
 
+def vocabulary(trainer, inputs):
+    trainer.updater.words = {str(word): n for n, word in enumerate(inputs[:, 0])}
+
+
 def edited_and_changed_numbers(trainer, inputs):
     """None of these is both computed and the script's."""
     state = {"gamma": round(float(inputs.std()), 3), "job": id(inputs), "best": float(inputs.sum())}
@@ -157,6 +161,7 @@ def edited_and_changed_numbers(trainer, inputs):
         (weighted_loss, "gain"),
         (count_in_the_updater, "count"),
         (spread_in_an_extension, "spread"),
+        (vocabulary, "words"),
         (edited_and_changed_numbers, None),
     ],
 )

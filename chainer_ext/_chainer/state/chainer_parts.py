@@ -16,6 +16,7 @@ from chainer_ext._chainer.state.held import HeldObjects
 from chainer_ext._chainer.state.hooks import HookState
 from chainer_ext._chainer.state.inputs import Inputs
 from chainer_ext._chainer.state.recipe import Recipe
+from chainer_ext._chainer.state.replaced_optimizers import ReplacedOptimizers, optimizers_in
 from chainer_ext._chainer.state.tracked import TrackedObjects
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.changes import Changes
@@ -59,14 +60,23 @@ class ChainerParts:
         self._is_noted = self._has_begun = self._is_first_step = False
         saved_files.watch_save_npz()
 
-    def note(self, prefix: str, needs_all: bool, iterators: Mapping[str, Any]) -> None:
-        """Call this whenever the baseline has grown, with the loop's own iterators."""
+    def note(
+        self,
+        prefix: str,
+        needs_all: bool,
+        iterators: Mapping[str, Any],
+        own_optimizers: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """Call this whenever the baseline has grown, with what the loop itself holds."""
         if not self._is_noted:
             self._is_noted = True
             objects = self._baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED)
             self.tracked = TrackedObjects(objects, prefix, self._saved_by_loop(), needs_all)
             self._changes.elsewhere = objects
             self._recipe = Recipe(self._baseline, self._optimizers())
+            self._replaced = ReplacedOptimizers(
+                lambda: {**own_optimizers(), **optimizers_in(self._baseline)}, self._changes.gaps
+            )
         hooks = {
             f"hook:{number}:{name}": hook
             for number, optimizer in enumerate(self._optimizers())
@@ -88,6 +98,7 @@ class ChainerParts:
             "inputs": self.inputs,
             "graphs": self._graphs,
             "recipe": self._recipe,
+            "replaced_optimizers": self._replaced,
             "run/cuda_seed": Value.attribute(self.seeds, "base"),
             "run/cuda_devices": Value.attribute(self.seeds, "devices"),
         }

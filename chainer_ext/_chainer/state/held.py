@@ -103,9 +103,9 @@ class HeldObjects(Stateful):
             if state["class"] == "_HookArrays":  # As release 0828f19 stored a hook's arrays.
                 getattr(obj, "__dict__", {}).update(copy.deepcopy(state["values"]["arrays"]))
                 continue
-            parts = self._found[path][1] if path in self._found else _more_parts(path, obj)
             try:
                 _require_fit(obj, state)
+                parts = self._found[path][1] if path in self._found else _more_parts(path, obj)
                 with safe_to_serialize(obj):
                     obj.serialize(providing(state["values"]))
                 for name, part in parts.items():
@@ -140,7 +140,7 @@ def _as_stored(value: Any) -> Any:
 def _require_fit(obj: Any, state: Mapping[str, Any]) -> None:
     if "error" in state:
         raise SnapshotError(f"its serialize method raised {state['error']}")
-    if obj is None:
+    if obj is None or getattr(obj, "target", obj) is None:
         raise SnapshotError(
             "the script has not made it by the first iteration. Make it in __init__ or initialize"
         )

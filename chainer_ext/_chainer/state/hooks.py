@@ -13,9 +13,10 @@ import numpy
 
 from chainer_ext._chainer import layout
 from chainer_ext._chainer.state.from_start import SavedWithChanges
-from chainer_ext._state import codec
+from chainer_ext._chainer.state.replaced_optimizers import optimizers_in
+from chainer_ext._state import closures, codec
 from chainer_ext._state.changes import Changes
-from chainer_ext._state.holders import SCALARS, Kind, Role, is_same
+from chainer_ext._state.holders import SCALARS, is_same
 from chainer_ext._state.stateful import Notes
 
 _ADVICE = "Make the hook before the resume, and have the run only add it."
@@ -129,12 +130,12 @@ class HookState(SavedWithChanges):
         if not self._is_plain_loop or updates != self._owners[owner].t:
             return False
         if id(hook) not in self._baseline.by_id:
-            getattr(hook, "__dict__", {}).update(_copy_of(first))
+            closures.assign(hook, _copy_of(first))
         return True
 
     def _add(self, hookable: Any, hook: Any, name: str, add: Callable[[], None]) -> None:
         key, updates = (id(hookable), name), self._owners[id(hookable)].t
-        addition = _Addition(updates, _copy_of(getattr(hook, "__dict__", {})))
+        addition = _Addition(updates, _copy_of(closures.variables_of(hook)))
         tables = hookable._pre_update_hooks, hookable._post_update_hooks
         table = next((it for it in tables if name in it), None)
         earlier = self._additions.get(key, addition) if key in self._restored else addition
@@ -148,11 +149,9 @@ class HookState(SavedWithChanges):
 
     def _tables(self) -> Iterator[tuple[str, dict[str, Any], int]]:
         """Yield each live table with its name and owner. A new optimizer's are the script's."""
-        objects = self._baseline.of_kind(Kind.SERIALIZABLE, Role.TRACKED, Role.OWN).items()
-        optimizers = {
-            id(it): (at, it) for at, obj in objects if _is_set_up(it := layout.unwrap(obj))
-        }
-        for name, optimizer in optimizers.values():
+        for name, optimizer in optimizers_in(self._baseline).items():
+            if optimizer.target is None:
+                continue
             is_new = name not in self._noted
             self._noted.add(name)
             rules = {f"{name}/{at[:-1]}": rule for at, _, rule in layout.update_rules(optimizer)}
@@ -200,19 +199,18 @@ def _gap(name: str) -> str:
     return f"the hook {name}"
 
 
-def _is_set_up(obj: Any) -> bool:
-    return isinstance(obj, chainer.Optimizer) and obj._hookable is not None
-
-
 def _take_changes(hook: Any, restored: Any, first: _Addition) -> None:
     """Give a hook that the script adds again what the run had changed in the first one."""
-    for name, value in vars(restored).items() if _are_alike(hook, restored) else ():
+    for name, value in (
+        closures.variables_of(restored).items() if _are_alike(hook, restored) else ()
+    ):
         if name not in first.attributes or not is_same(first.attributes[name], value):
-            vars(hook)[name] = value
+            closures.assign(hook, {name: value})
 
 
 def _are_alike(one: Any, other: Any) -> bool:
-    return one is not other and type(one) is type(other) and bool(getattr(one, "__dict__", None))
+    one_kind, other_kind = (getattr(it, "__code__", type(it)) for it in (one, other))
+    return one is not other and one_kind is other_kind and hasattr(one, "__dict__")
 
 
 def _copy_of(attributes: Mapping[str, Any]) -> dict[str, Any]:

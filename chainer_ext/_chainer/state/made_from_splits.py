@@ -6,7 +6,9 @@ training data. The other folds of a cross-validation have copies of the order it
 
 from __future__ import annotations
 
+import collections
 import gc
+import itertools
 import math
 import sys
 import traceback
@@ -49,7 +51,24 @@ def computed_values(first: FirstValues) -> dict[str, int]:
         for name, value in _held_by(holder).items()
         if _looks_computed(value, holder.path)
     }
-    return {path: short_hash(it) for path, it in {**arrays, **numbers}.items()}
+    tables = {
+        path: table for path, holder in first.baseline.holders.items() if (table := _table(holder))
+    }
+    return {path: short_hash(it) for path, it in {**arrays, **numbers, **tables}.items()}
+
+
+def _table(holder: Holder) -> Any:
+    """Return the contents of a pandas object or of counts, or the first words of a vocabulary."""
+    if walk.is_a(holder.obj, "pandas", "NDFrame"):
+        return helpers.digests_of(holder.obj)
+    if holder.kind is not Kind.MAPPING:
+        return None
+    pairs = list(itertools.islice(holder.items.items(), _MOST))
+    is_plain = all(type(key) in walk.ATOMS and type(it) is int for key, it in pairs)
+    is_numbering = (
+        is_plain and len(pairs) >= _FEWEST and pairs[-1][1] - pairs[0][1] == len(pairs) - 1
+    )
+    return pairs if is_numbering or (is_plain and type(holder.obj) is collections.Counter) else None
 
 
 def _held_by(holder: Holder) -> dict[Any, Any]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class RunState(LoopState):
     """The tracked objects, all else that the loop can reach, and the random generators.
 
-    A loop with objects of its own, as a trainer has, overrides `roots` and the two after it.
+    A loop with objects of its own, as a trainer has, overrides `roots` and the three after it.
 
     Args:
         prefix: The start of the keys of tracked arrays.
@@ -70,6 +70,10 @@ class RunState(LoopState):
         """Return the loop's own iterators, by name."""
         return {}
 
+    def own_optimizers(self) -> Mapping[str, Any]:
+        """Return the loop's own optimizers as they are now, by name."""
+        return {}
+
     def saved_by_loop(self) -> list[Any]:
         """Return the objects whose ``serialize`` one of the loop's own parts calls."""
         return []
@@ -106,7 +110,7 @@ class RunState(LoopState):
         roots = {Role.TRACKED: self.tracked if is_first else {}, **self.roots()}
         self.baseline.add(roots, self.chainer.parameter_objects() if self.chainer else ())
         if self.chainer is not None:
-            self.chainer.note(self.prefix, self.needs_all, self.iterators())
+            self.chainer.note(self.prefix, self.needs_all, self.iterators(), self.own_optimizers)
         self.changes.first_values.note_new_holders()
         self.data.note_script()
         if is_first:

@@ -119,5 +119,9 @@ class _StrictLinks(LinkState):
 
 def restore_iterator(iterator: Any, values: Mapping[str, Any]) -> None:
     """Put an iterator where it was when ``saving.collect`` gave ``values``."""
+    state: Any = getattr(iterator, "_state", None)
+    if getattr(state, "order", None) is not None and "order" in values:
+        # Chainer loads the order in place, and the run may have resized the dataset.
+        iterator._state = state._replace(order=values["order"].copy())
     with safe_to_serialize(iterator):
         iterator.serialize(providing(values))

@@ -76,6 +76,9 @@ class TrainerState(RunState):
     def iterators(self) -> dict[str, Any]:
         return {**layout.iterators(self._trainer), **self.scripted_iterators}
 
+    def own_optimizers(self) -> Mapping[str, Any]:
+        return dict(self._trainer.updater.get_all_optimizers())
+
     def saved_by_loop(self) -> list[Any]:
         optimizers = list(self._optimizers.values())
         iterators = layout.iterators(self._trainer.updater).values()
