@@ -74,7 +74,7 @@ def rolled_back(loop, kind, out):
 
 
 def cells():
-    """Every run tries all events in a trainer, and one in each other loop. The rest are long."""
+    """Every run tries one event in each loop, and so all of them for a kind. The rest are long."""
     events = signalled, killed, rolled_back
     for row, kind in enumerate(KINDS):
         training = build(kind)
@@ -82,7 +82,7 @@ def cells():
             lacks_track = training.tracked and not loop.can_track
             lacks_trainer = training.extensions and not loop.has_trainer
             for event in () if lacks_track or lacks_trainer else events:
-                is_quick = name == "manager" or event is events[(row + column) % len(events)]
+                is_quick = event is events[(row + column) % len(events)]
                 marks = () if is_quick else pytest.mark.long
                 yield pytest.param(
                     name, kind, event, id=f"{name}-{kind}-{event.__name__}", marks=marks

@@ -77,8 +77,18 @@ def changing(out, change, loader=LOADERS[0]):
     return nudged(with_loader(out, data, loader), lambda _, n: change(data, n) if n % 5 == 4 else 0)
 
 
-@pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize(
+    ("name", "loader"),
+    [
+        *((name, LOADERS[0]) for name in CHANGES),
+        ("large array", LOADERS[1]),
+        *(
+            pytest.param(n, LOADERS[1], marks=pytest.mark.long)
+            for n in CHANGES
+            if n != "large array"
+        ),
+    ],
+)
 def test_a_change_beside_a_cache_comes_back_without_the_cache(tmp_path, assert_exact, name, loader):
     assert_exact(lambda out: changing(out, CHANGES[name], loader))
     untouched = rig.launch(changing(tmp_path / "untouched", lambda *_: None, loader))
