@@ -13,6 +13,7 @@ import chainer_ext
 import rig
 from rig import nudged
 
+long = pytest.mark.long
 LOADERS = [
     chainer.iterators.SerialIterator,
     functools.partial(chainer.iterators.MultiprocessIterator, n_processes=1, shared_mem=1000),
@@ -78,17 +79,10 @@ def changing(out, change, loader=LOADERS[0]):
 
 
 @pytest.mark.parametrize(
-    ("name", "loader"),
-    [
-        *((name, LOADERS[0]) for name in CHANGES),
-        ("large array", LOADERS[1]),
-        *(
-            pytest.param(n, LOADERS[1], marks=pytest.mark.long)
-            for n in CHANGES
-            if n != "large array"
-        ),
-    ],
+    "name",
+    [pytest.param(it, marks=() if it in ("long list", "large array") else long) for it in CHANGES],
 )
+@pytest.mark.parametrize("loader", [LOADERS[0], pytest.param(LOADERS[1], marks=long)])
 def test_a_change_beside_a_cache_comes_back_without_the_cache(tmp_path, assert_exact, name, loader):
     assert_exact(lambda out: changing(out, CHANGES[name], loader))
     untouched = rig.launch(changing(tmp_path / "untouched", lambda *_: None, loader))
@@ -98,6 +92,7 @@ def test_a_change_beside_a_cache_comes_back_without_the_cache(tmp_path, assert_e
     assert (tmp_path / "plain/trainer_snapshot.npz").stat().st_size < 500_000
 
 
+@long
 def test_examples_that_cannot_be_saved_are_stored_by_their_positions(assert_exact):
     def shuffle(data, n):
         random.Random(n).shuffle(data.rows)
@@ -118,6 +113,7 @@ def test_a_transform_that_changes_the_examples_in_place_resumes_exactly(tmp_path
     rig.assert_exact(tmp_path, build, stops=[7, 32])
 
 
+@long
 def test_an_array_too_large_to_copy_resumes_but_cannot_go_back_to_before_its_change(tmp_path):
     def build(out):
         data = Data()
@@ -207,6 +203,7 @@ class Counting(Data):
         return x / self.calls, label
 
 
+@long
 def test_what_every_load_counts_is_state(assert_exact):
     assert_exact(lambda out: nudged(rig.trainer(out, data=Counting()), lambda *_: 0))
 
@@ -270,6 +267,7 @@ class RandomCache(Data):
         return self.cache[i], self.labels[i]
 
 
+@long
 def test_threads_keep_a_cache_of_random_results_but_processes_refuse_it(tmp_path):
     threads = chainer.iterators.MultithreadIterator
     rig.assert_exact(tmp_path, lambda out: with_loader(out, RandomCache(), threads))
