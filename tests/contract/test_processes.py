@@ -109,7 +109,7 @@ def cost(loop, promise, ranks):
         return [pytest.mark.slow] if ranks else []
     if promise is killed:  # The matrix kills each loop, and so do the other promises.
         return [pytest.mark.long]
-    if ranks and (loop, promise) != ("manager", steered_then_killed):
+    if loop != "manager" or (ranks and promise is not steered_then_killed):
         return [pytest.mark.long]
     return [pytest.mark.slow]
 
