@@ -54,7 +54,7 @@ class ChangeWriter:
         self._first, self._baseline = first, first.baseline
         self._prefix, self._elsewhere, self._by_first_use = prefix, elsewhere, by_first_use
         small = caches.if_small(first.baseline.holders.values())
-        is_cheap = small is not None and not unknown_in(small, first.paths)
+        is_cheap = small is not None and not (small and unknown_in(small, first.paths))
         self._saves_caches = first.saves_caches or is_cheap
         self._holder: Holder  # The one that is being written.
 

@@ -35,12 +35,12 @@ class ConfigState(SavedWithChanges):
     def changes(self) -> dict[str, Any]:
         now = _read()
         values = {name: now[name] for name in self._changed(now) if name in now}
-        return {"values": values, "set_up": self._set_up}
+        return {"values": values, "set_up": self._set_up} if values or self._set_up != {} else {}
 
     def apply(self, changes: Mapping[str, Any], notes: Notes) -> None:
         values = self._set_up or {}
-        if changes.get("set_up") is not None:
-            values, self._set_up = changes["values"], changes["set_up"]
+        if changes.get("set_up", {}) is not None:
+            values, self._set_up = changes.get("values", {}), changes.get("set_up", {})
         self._is_assigned.update(dict.fromkeys(values, True))
         wanted = {**self._scripted, **values}
         for name in {*self._changed(_read()), *values}:

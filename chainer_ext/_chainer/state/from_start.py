@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any
 
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store import tree
@@ -53,10 +53,11 @@ class FromStart(Stateful):
 class SavedWithChanges(FromStart):
     """Make it a root of the baseline. Its changes may then hold and share the script's objects."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"changes": self.capture({})}
+    def state_dict(self) -> Any:
+        # Any container would have each save look up the paths of all parameters.
+        return self.capture({}) or "unchanged"
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._waiting = state["changes"]
+    def load_state_dict(self, state: Any) -> None:
+        self._waiting = {} if state == "unchanged" else state
         if self.has_started:
-            self.apply(self._waiting or {}, Notes())
+            self.apply(self._waiting, Notes())

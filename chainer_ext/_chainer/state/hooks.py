@@ -58,7 +58,7 @@ class HookState(SavedWithChanges):
 
     def changes(self) -> dict[str, Any]:
         changes = {}
-        for at, table, owner in self._tables():
+        for at, table, owner in self._tables(skips_unused=True):
             scripted, kept = self._scripted.get(at, {}), []
             if not (table or scripted):
                 continue
@@ -147,14 +147,23 @@ class HookState(SavedWithChanges):
         self._restored.discard(key)
         self._additions[key] = addition._replace(updates=earlier.updates)
 
-    def _tables(self) -> Iterator[tuple[str, dict[str, Any], int]]:
+    def _has_hooks_on_rules(self, name: str, optimizer: Any) -> bool:
+        """Few models have, and naming all their tables would lengthen each save."""
+        owners = (it.update_rule._hookable for it in optimizer.target.params() if it.update_rule)
+        return any(at.startswith(name + "/") for at in self._scripted) or any(
+            it._pre_update_hooks or it._post_update_hooks for it in owners
+        )
+
+    def _tables(self, skips_unused: bool = False) -> Iterator[tuple[str, dict[str, Any], int]]:
         """Yield each live table with its name and owner. A new optimizer's are the script's."""
         for name, optimizer in optimizers_in(self._baseline).items():
             if optimizer.target is None:
                 continue
             is_new = name not in self._noted
             self._noted.add(name)
-            rules = {f"{name}/{at[:-1]}": rule for at, _, rule in layout.update_rules(optimizer)}
+            has_rules = is_new or not skips_unused or self._has_hooks_on_rules(name, optimizer)
+            named = layout.update_rules(optimizer) if has_rules else ()
+            rules = {f"{name}/{at[:-1]}": rule for at, _, rule in named}
             for at, rule in {name: optimizer, **rules}.items():
                 owner = rule._hookable
                 self._owners[id(owner)] = optimizer

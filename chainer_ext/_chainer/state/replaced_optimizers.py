@@ -48,15 +48,23 @@ class ReplacedOptimizers(Stateful):
     def _replaced(self) -> list[str]:
         """Return the first only, as a new optimizer brings new rules."""
         now = self._read()
-        return [name for name, it in self._scripted.items() if now.get(name, it) is not it][:1]
+        return [name for name, it in self._scripted.items() if not _is_kept(it, now.get(name, it))][
+            :1
+        ]
 
     def _read(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for name, optimizer in self._optimizers().items():
+            is_new = all(optimizer is not it for it in found.values())
             found[f"the optimizer {name!r}"] = optimizer
-            found[f"the link of the optimizer {name!r}"] = optimizer.target
-            for at, _, rule in (
-                layout.update_rules(optimizer) if optimizer.target is not None else ()
-            ):
-                found[f"the update rule of {name}/{at[:-1]}"] = type(rule)
+            if is_new:
+                params = () if optimizer.target is None else optimizer.target.params()
+                found[f"the link of the optimizer {name!r}"] = optimizer.target
+                rules = {type(it.update_rule).__name__ for it in params if it.update_rule}
+                found[f"an update rule of {name!r}"] = rules
         return found
+
+
+def _is_kept(scripted: Any, now: Any) -> bool:
+    """A model that had no parameters at first has gained its rules, and replaced none."""
+    return now is scripted or (isinstance(scripted, set) and (now <= scripted or not scripted))
