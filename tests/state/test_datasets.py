@@ -276,6 +276,25 @@ def test_threads_keep_a_cache_of_random_results_but_processes_refuse_it(tmp_path
     assert trainer.updater.iteration == 0
 
 
+@pytest.mark.parametrize("ramps_up", [True, False])
+def test_processes_refuse_a_transform_whose_count_changes_the_examples(tmp_path, ramps_up):
+    class Noise:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, example):
+            self.calls += 1
+            return example[0] + random.random() * (self.calls if ramps_up else 1), example[1]
+
+    data = chainer.datasets.TransformDataset(rig.examples(), Noise())
+    trainer = with_loader(tmp_path, data, LOADERS[1])
+    if ramps_up:
+        with pytest.raises(ValueError, match=r"changes Noise\.calls"):
+            rig.launch(trainer)
+    else:
+        assert rig.launch(trainer, 2).updater.iteration == 2
+
+
 def gets_a_new_librarys_transform(data, n):
     data.transform = rig.Helper(_offset=n)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 from typing import Any, Callable, Iterator, Sequence, Tuple
 
-from chainer_ext._state import generators
+from chainer_ext._chainer.loaders.watch import Watch
+from chainer_ext._state import fingerprint, generators
 
 # An example to load: the seed for its random numbers, and its index in the dataset.
 Task = Tuple[bytes, Any]
@@ -76,16 +77,24 @@ class Examples:
             generators.seed(generator, key_of(b"%s %d" % (seed, place)))
 
     def _load_checked(self, index: Any) -> Any:
-        """If an example draws numbers, load it again. It draws others if a result has been kept."""
+        """If an example draws numbers, load it again, to see whether the dataset has a memory."""
         with generators.kept(self._generators) as read:
             start, example = read(), self._dataset[index]
             end = read()
-        if end != start:
-            self._dataset[index]
-            if read() != end:
-                raise ValueError(
-                    "The dataset caches a random result. Each worker would keep another, and no "
-                    "snapshot could hold them. Cache the example before it is augmented, or load "
-                    "it with SerialIterator."
-                )
+        if end == start:
+            return example
+        watch, first = Watch(self._dataset), fingerprint.of_example(example)
+        differs = fingerprint.of_example(self._dataset[index]) != first
+        if read() != end:
+            raise ValueError(
+                "The dataset caches a random result. Each worker would keep another, and no "
+                "snapshot could hold them. Cache the example before it is augmented, or load it "
+                "with SerialIterator."
+            )
+        if differs and (names := watch.changed()):
+            raise ValueError(
+                f"Loading an example changes {names[0]}, and with it the next example. Each worker "
+                "would have its own, and no snapshot could hold them. Have an extension set it, "
+                "or load the dataset with SerialIterator."
+            )
         return example
