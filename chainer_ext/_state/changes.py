@@ -15,7 +15,7 @@ from typing import Any, Callable, Container, Mapping
 import numpy
 
 from chainer_ext._log import logger
-from chainer_ext._state import generators, own_methods, pytorch
+from chainer_ext._state import generators, helpers, own_methods, pytorch
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.change_reader import ChangeReader, Entry
 from chainer_ext._state.change_writer import FORMAT, ChangeWriter, is_needed, name_of
@@ -219,7 +219,7 @@ class Changes(Stateful):
         return [name_of(it.path, it.obj) for it in changed if is_needed(it, self._baseline)]
 
     def _revert(self, holder: Holder, left: Any) -> None:
-        if type(holder.obj).__name__ == "_lru_cache_wrapper":
+        if helpers.is_lru_cache(holder.obj):
             holder.obj.cache_clear()
         elif holder.has_attributes and not holder.is_bulk:
             # If the run has opened another file, it has closed the first.

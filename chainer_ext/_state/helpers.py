@@ -22,10 +22,14 @@ _HASHED_ITEMS = 1 << 12
 _IMPORTED_AT = time.monotonic()
 
 
+def is_lru_cache(obj: object) -> bool:
+    return type(obj).__name__ == "_lru_cache_wrapper"
+
+
 def is_position(obj: Any) -> bool:
     """Say whether it is an iterator that cannot be moved, or a cache of random numbers."""
     kind = type(obj)
-    if kind.__name__ == "_lru_cache_wrapper":
+    if is_lru_cache(obj):
         return generators.may_draw(obj.__wrapped__)
     is_opaque = kind.__module__ in ("builtins", "itertools") or pytorch.is_loader(obj)
     return is_opaque and hasattr(kind, "__next__")
@@ -47,7 +51,7 @@ def position_of(obj: Any) -> Any:
         return state
     if type(obj) is itertools.count:
         return repr(obj)
-    if hasattr(obj, "cache_info"):
+    if is_lru_cache(obj):
         return obj.cache_info().misses
     return operator.length_hint(obj) if hasattr(obj, "__length_hint__") else object()
 

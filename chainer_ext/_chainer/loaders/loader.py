@@ -154,7 +154,7 @@ class Loader:
         return bool(names)
 
     def give_up_threads(self) -> None:
-        """Threads share their generators with each other and with the training."""
+        """Load in the training's thread from now on, as threads share their random generators."""
         self._is_too_random_for_threads = True
         pool, self._pool, self._watch = self._pool, None, None
         if pool is not None:

@@ -77,11 +77,12 @@ class ChainerParts:
             self._replaced = ReplacedOptimizers(
                 lambda: {**own_optimizers(), **optimizers_in(self._baseline)}, self._changes.gaps
             )
+        # A hook that is first seen after the start is the run's, and no part of the baseline.
+        optimizers = [] if self._has_begun else self._optimizers()
         hooks = {
             f"hook:{number}:{name}": hook
-            for number, optimizer in enumerate(self._optimizers())
+            for number, optimizer in enumerate(optimizers)
             for name, hook in layout.hooks(optimizer).items()
-            if not self._has_begun
         }
         ours = {"chainer:hooks": self._hooks, "chainer:config": self._config}
         self._baseline.add({Role.OWN: {**hooks, **ours}})
@@ -135,8 +136,8 @@ class ChainerParts:
     def begin(self, notes: Notes) -> None:
         """Start to watch, at the first safe point."""
         self._has_begun = self._is_first_step = True
-        for iterator in self.inputs.iterators.values():
-            if self._changes.first_values.saves_caches:
+        if self._changes.first_values.saves_caches:
+            for iterator in self.inputs.iterators.values():
                 loaders.load_without_threads(iterator)
         links = [*self._saved(), *self._held.find().values()]
         params = (p for link in links if isinstance(link, chainer.Link) for p in link.params())
