@@ -13,6 +13,7 @@ from chainer_ext._check.plan import REACHED, UNMANAGED, Plan
 from chainer_ext._engine import member
 from chainer_ext._engine.checkpointer import Save
 from chainer_ext._engine.engine import Engine
+from chainer_ext._engine.resuming import GapError
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 
 
@@ -100,5 +101,9 @@ class Probe(member.Member):
         candidates = self._kept.newest_first()
         if self._engine.ranks.broadcast(not candidates):
             raise FileNotFoundError(f"{self._kept.directory} has no snapshot to go back to.")
-        self._engine.restore_live(candidates)
+        try:
+            self._engine.restore_live(candidates)
+        except GapError as error:
+            trace.write(obstacle=f"it is refused, as no snapshot holds {error.places}")
+            trace.finish(REACHED)
         self._engine.after_rollback()

@@ -80,6 +80,8 @@ class Procedure:
             elif verdict := _compare(baseline, run):
                 return verdict
             previous = plan.stop
+        if run.obstacle is not None and not run.replayed:
+            baseline.run.obstacle, rollback = run.obstacle, None
         return Verdict(EXACT, "\n".join(_coverage(baseline, stops, rollback)))
 
     def _launch(self, output: str, title: str, plan: Plan) -> Launch:

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import ast
 import collections
 import contextlib
-import functools
-import linecache
 import os
-import sys
-from types import FrameType
 from typing import Any, Iterator
 
 import numpy
 
 from chainer_ext._check import digests
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import walk
+from chainer_ext._state import source, walk
 
 # The variables only give a hint at the cause, so the look at them is a short one.
 _MOST_VARIABLES, _LONGEST_CONTAINER, _LARGEST_ARRAY = 5000, 64, 1 << 20
 _CONTAINERS = (dict, list, tuple)
-_RANGES = ("range", "trange", "xrange")
 
 
 def hashes() -> Iterator[tuple[str, str]]:
     """Yield the numbers and arrays that the script reaches by its own names, nearest first."""
     queue: collections.deque[tuple[str, Any]] = collections.deque()
-    for frame in _frames():
-        names = {**frame.f_globals, **frame.f_locals}
+    for frame in source.own_frames():
+        names = source.variables_of(frame)
         queue.extend(item for item in names.items() if not item[0].startswith("__"))
     seen: dict[int, object] = {}
     while queue and len(seen) < _MOST_VARIABLES:
@@ -59,67 +53,25 @@ class ForLoops:
 
     def rounds_left(self) -> Iterator[tuple[str, str]]:
         """Yield each loop's place and first line, and how far its variable is from the end."""
-        for frame in _frames():
-            file, names = frame.f_code.co_filename, {**frame.f_globals, **frame.f_locals}
-            for loop, variable, end in _counting_loops(file, frame.f_lineno):
-                header = linecache.getline(file, loop.lineno).strip().rstrip(":")
-                place = f"`{header}` in {os.path.basename(file)}, line {loop.lineno}"
+        for frame in source.own_frames():
+            file, names = frame.f_code.co_filename, source.variables_of(frame)
+            for loop in source.place_of(file, frame.f_lineno)[1]:
+                if (counting := source.range_of(loop)) is None or source.ends_by_count(loop):
+                    continue
+                variable, end, _ = counting
+                place = (
+                    f"{source.quote(file, loop)} in {os.path.basename(file)}, line {loop.lineno}"
+                )
                 with contextlib.suppress(Exception):  # The loop's body may have rebound a name.
                     value = int(names[variable])
                     before, bound = self._last.get(place, (value + 1, 0))
                     if value < before:  # The loop was entered anew.
-                        bound = int(eval(compile(ast.Expression(end), file, "eval"), names))
+                        bound = int(source.evaluate(end, names))
                     self._last[place] = value, bound
                     yield place, str(bound - value)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if walk.is_own(frame.f_globals.get("__name__")):
-            yield frame
-        frame = frame.f_back
 
 
 def _is_scripts_own(value: object) -> bool:
     """Say whether all its attributes are the script's, and none is a library's."""
     modules = [kind.__module__ for kind in type(value).__mro__[:-1]]
     return hasattr(value, "__dict__") and bool(modules) and all(map(walk.is_own, modules))
-
-
-@functools.lru_cache(maxsize=None)
-def _counting_loops(file: str, line: int) -> list[tuple[ast.For, str, ast.expr]]:
-    """Return the loops around a line that only their range ends, each with its variable and end."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except SyntaxError:
-        return []
-    found = []
-    for loop in nodes:
-        if not (isinstance(loop, ast.For) and loop.lineno <= line <= (loop.end_lineno or 0)):
-            continue
-        call = loop.iter
-        while _name_of_call(call) == "tqdm" and isinstance(call, ast.Call) and call.args:
-            call = call.args[0]
-        if isinstance(call, ast.Call) and call.args and _name_of_call(call) in _RANGES:
-            end = call.args[:2][-1]
-            is_harmless = {*map(_name_of_call, ast.walk(end))} <= {None, "len", "int", "min", "max"}
-            if isinstance(loop.target, ast.Name) and is_harmless and not _ends_by_count(loop):
-                found.append((loop, loop.target.id, end))
-    return found
-
-
-def _ends_by_count(loop: ast.For) -> bool:
-    """Say whether it has a test such as ``if run.iteration >= 100: break``."""
-    return any(
-        any(isinstance(statement, (ast.Break, ast.Return)) for statement in node.body)
-        and any(getattr(part, "attr", "") in ("iteration", "epoch") for part in ast.walk(node.test))
-        for node in ast.walk(loop)
-        if isinstance(node, ast.If)
-    )
-
-
-def _name_of_call(node: ast.AST) -> str | None:
-    if not isinstance(node, ast.Call):
-        return None
-    return str(getattr(node.func, "id", None) or getattr(node.func, "attr", ""))

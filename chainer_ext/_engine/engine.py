@@ -166,6 +166,7 @@ class Engine:
         self.ranks.require_same(["a resume"])
         self.ranks.run_on_all(lambda: state.note_script(request.allow_pickle))
         restored = self._restore(find, request, state)
+        state.set_up.start()
         if restored is None:
             return None
         if request.names(restored.path):
@@ -205,6 +206,7 @@ class Engine:
             notes = Notes()
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
+        ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request))
         if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):
             self.join(resuming.GapCheck(self, self.restored, self.request.method))
         self.seeds_cuda = any(state.seeds_cuda for state in self._states)

@@ -8,6 +8,7 @@ from chainer_ext._mpi import snapshots
 from chainer_ext._mpi.ranks import Ranks
 from chainer_ext._mpi.shards import ArraySource
 from chainer_ext._state.gaps import Gaps
+from chainer_ext._state.set_up import SetUp
 from chainer_ext._state.stateful import Loading, Notes, Stateful
 from chainer_ext._store.record import Record
 
@@ -54,10 +55,12 @@ class LoopState(Protocol):
         observe: Called before each safe point but the first. Says whether a graph of Chainer's
             spans it, and may soon be cut.
         seeds_cuda: Whether `reseed` has anything to do.
+        set_up: What the script sets between its resume and the first step.
     """
 
     observe: Callable[[], bool]
     seeds_cuda: bool
+    set_up: SetUp
 
     def note_script(self, allow_pickle: bool | None = None) -> None:
         """Note what the script has set up, before a restore or a step changes it."""

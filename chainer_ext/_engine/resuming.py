@@ -28,6 +28,12 @@ class OtherSplitError(OtherDataError):
     """It has made something from one of Chainer's random splits, which has come out otherwise."""
 
 
+class GapError(SnapshotError):
+    """A running loop cannot go back, as the snapshot lacks ``places``."""
+
+    places = ""
+
+
 class Request(NamedTuple):
     """The arguments of the script's ``resume``.
 
@@ -86,10 +92,12 @@ def restore(
             if loading.gaps and not loading.is_strict:
                 loading.warnings.append(lacks(path, loading.gaps))
             elif loading.gaps and is_live:
-                raise SnapshotError(
+                error = GapError(
                     f"{lacks(path, loading.gaps)} To go back all the same, launch with "
                     f"{request.method}(accept_changes=True)."
                 )
+                error.places = summary(loading.gaps)
+                raise error
             objections = [] if is_live else _objections(path, record, loop, loading)
             if objections and is_strict:
                 kind = OtherDataError if loading.other_data else SnapshotError
@@ -141,6 +149,18 @@ class GapCheck(Member):
         overdue = [gap for gap, deadline in loop.state.gaps.close(now).items() if deadline <= now]
         if overdue and (now == gaps.BY_FIRST_STEP or not _has_ended(record, loop)):
             raise refusal([lacks(path, overdue)], self._method)
+
+
+def end_set_up(state: LoopState, request: Request | None) -> list[str]:
+    """Refuse the script's lines after its resume if they undo the run. Returns what they set."""
+    edited, undoing = state.set_up.finish()
+    if undoing and request:
+        objection = (
+            f"After {request.method}(), the script sets {summary(undoing)} as it did in an earlier "
+            f"launch, and so undoes what the run has done since. Do that before {request.method}()."
+        )
+        raise refusal([objection], request.method)
+    return edited
 
 
 def refusal(

@@ -1,52 +1,61 @@
 """Tells a dataset's cache from what the run changes in the dataset.
 
 A cache is what the code that loads an example fills in. That code is read, and not run. It may as
-well be building state, such as a vocabulary. So only a large cache is left out of the snapshots.
+well be building state, such as a vocabulary. So a cache is left out of the snapshots only if it is
+large, and if nothing suggests that it would come out otherwise when it is filled again.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import functools
-import linecache
-import types
-import warnings
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import generators, walk
-from chainer_ext._state.holders import Change, Holder, Kind
+from chainer_ext._state import fingerprint, generators, pytorch, walk, writes
+from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role
 
 COPIED_BYTES = 8 << 20  # No copy is made of a larger array in a dataset.
 SAVED_BYTES = 8 << 20  # Caches are saved up to this size in all.
 _BYTES_PER_ITEM = 100
-_ENTRIES = ("get_example", "__getitem__", "__call__", "__len__", "__getattr__")
-_FILLING = ("setdefault", "append", "appendleft", "add", "update", "extend", "insert")
-_Function = (ast.FunctionDef, ast.Lambda)
+_FEW = 100
 
 
-def mark(holders: Sequence[Holder]) -> None:
-    """Set ``is_cache`` and ``cache_attributes`` in the holders of some datasets."""
-    filled: set[str] = set()
-    assigned: set[str] = set()
-    for function in _loading_code(holders):
-        if type(function) is not types.FunctionType:  # It is a cached property.
-            assigned.add(function.func.__name__)
-            continue
-        for node in _definitions(function):
-            for name, is_item in _writes(node, function.__code__):
-                (filled if is_item else assigned).update(filter(None, [name]))
-    if not (filled or assigned):
-        return
-    by_id = {id(holder.obj): holder for holder in holders}
-    for holder in holders:
-        held = walk.children(holder.obj) if holder.kind is Kind.FUNCTION else holder.attributes
+class Survey(NamedTuple):
+    """What the source says of the datasets.
+
+    Attributes:
+        written: The paths of their arrays and lists that the run's own code may write into.
+        caches_are_state: Whether that code writes into a cache, or the loading code uses the model.
+    """
+
+    written: set[str]
+    caches_are_state: bool
+
+
+def mark(holders: Sequence[Holder]) -> Survey:
+    """Set ``is_cache`` and ``cache_attributes`` in those of a baseline's holders that are data."""
+    data = {id(it.obj): it for it in holders if it.role is Role.DATA}
+    code = writes.loading_code(list(data.values()))
+    (filled, assigned), changed = writes.of_loading(code), writes.of_the_run(holders, code)
+    written: set[str] = set()
+    for holder in data.values():
+        held = _held_by(holder)
         # What had contents before the loading code replaced it, such as an order, is no cache.
-        lazy = {name for name in assigned if _is_empty(held.get(name))}
-        holder.cache_attributes = filled | lazy
+        holder.cache_attributes = filled | {name for name in assigned if _is_empty(held.get(name))}
         for name in filled.intersection(held):
-            _mark_all_of(held[name], by_id)
+            for part in _parts_of(held[name], data):
+                part.is_cache = True
+    for holder in holders if changed else ():
+        held = _held_by(holder)
+        written.update(
+            it.path for n in changed.intersection(held) for it in _parts_of(held[n], data)
+        )
+    is_changed = any(changed & it.cache_attributes for it in data.values())
+    is_changed = is_changed or any(it.is_cache and it.path in written for it in data.values())
+    others = {id(it.obj) for it in holders if it.role is not Role.DATA}
+    used = [*map(walk.children, code), *(it.attributes for it in data.values())]
+    uses_model = any(id(it) in others and _learns(it) for held in used for it in held.values())
+    return Survey(written, is_changed or (uses_model and bool(filled or assigned)))
 
 
 def if_small(holders: Iterable[Holder]) -> list[Any] | None:
@@ -85,8 +94,8 @@ def leave_out(holder: Holder, change: Change) -> Change:
     return change._replace(attributes=attributes)
 
 
-def are_random(datasets: Iterable[Any], holders: Sequence[Holder]) -> bool:
-    """Say whether a dataset keeps random results in its cache, which then has to be saved.
+def have_memory(datasets: Iterable[Any], holders: Sequence[Holder]) -> bool:
+    """Say whether a random dataset's cache depends on the loads so far, and so has to be saved.
 
     If one may, an example is loaded twice, and what that does to the holders is taken back.
     """
@@ -101,119 +110,53 @@ def are_random(datasets: Iterable[Any], holders: Sequence[Holder]) -> bool:
             elif it.kind is Kind.ARRAY and it.is_cache and it.obj.nbytes <= COPIED_BYTES:
                 undo.callback(it.fill, it.array().copy())
         with contextlib.suppress(Exception):  # The training will meet that error itself.
-            return any(map(_draws_to_fill, datasets))
+            return any(_differs_on_second_load(dataset, holders) for dataset in datasets)
     return False
 
 
-def _draws_to_fill(dataset: Any) -> bool:
+def _differs_on_second_load(dataset: Any, holders: Sequence[Holder]) -> bool:
+    """Say whether the first load alone draws numbers, or the second changes a cache again."""
+    filled = [it.obj for it in holders if it.is_cache and it.kind in CONTAINERS and not it.is_bulk]
     for index in (0, len(dataset) - 1):
         own, ends = generators.held_by(dataset), set()
         for _ in range(2):
             with generators.kept(own) as read:
                 dataset[index]
-                ends.add(read())
+                ends.add((read(), *map(_contents, filled)))
         if len(generators.held_by(dataset)) == len(own):  # Else it drew a new generator's seed.
             break
     return len(ends) > 1
-
-
-def _loading_code(holders: Iterable[Holder]) -> Iterator[Any]:
-    """Yield the methods that load an example, the transforms, and all that those call."""
-    members: dict[str, list[Any]] = {}
-    found: list[Any] = []
-    objects = [
-        it for it in holders if it.kind not in (Kind.FUNCTION, Kind.CLASS) and not it.is_bulk
-    ]
-    for base in {base for it in objects for base in type(it.obj).__mro__}:
-        for name, member in vars(base).items() if not walk.is_known(base.__module__) else ():
-            members.setdefault(name, []).append(member)
-    for holder in objects:
-        items = holder.items.values() if holder.kind is Kind.MAPPING else holder.items or ()
-        found += filter(callable, [*holder.attributes.values(), *items])
-    found += (member for name in _ENTRIES for member in members.pop(name, ()))
-    seen: dict[int, object] = {}
-    for obj in found:
-        if id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
-        if type(obj) is types.FunctionType and not walk.is_known(obj.__globals__.get("__name__")):
-            yield obj
-            found += (it for name in walk.names_in(obj.__code__) for it in members.pop(name, ()))
-        elif type(obj).__name__ == "cached_property" and hasattr(obj, "func"):
-            yield obj
-        elif not isinstance(obj, walk.CALLABLES):
-            continue
-        found += walk.children(obj).values()
-
-
-def _definitions(function: types.FunctionType) -> list[Any]:
-    code = function.__code__
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    return _definitions_by_line(source).get(code.co_firstlineno, [])
-
-
-@functools.lru_cache(maxsize=64)
-def _definitions_by_line(source: str) -> dict[int, list[Any]]:
-    found: dict[int, list[Any]] = {}
-    # The file may have been edited since it was imported.
-    with contextlib.suppress(SyntaxError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, _Function):
-                first = next(iter(getattr(node, "decorator_list", ())), node)
-                found.setdefault(first.lineno, []).append(node)
-    return found
-
-
-def _writes(function: Any, code: types.CodeType) -> Iterator[tuple[str | None, bool]]:
-    """Yield the attributes and variables that a function may fill, and whether it adds an item."""
-    nodes = list(ast.walk(function))
-    aliases = {
-        node.targets[0].id: node.value.attr
-        for node in nodes
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Attribute)
-        if isinstance(node.targets[0], ast.Name)
-    }
-
-    def name_of(node: Any) -> str | None:
-        while isinstance(node, ast.Subscript):
-            node = node.value
-        if isinstance(node, ast.Name):
-            is_local = node.id in (*code.co_varnames, *code.co_cellvars)
-            return aliases.get(node.id) if is_local else node.id
-        return node.attr if isinstance(node, ast.Attribute) else None
-
-    updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
-    each_time = list(_assigned_each_time(function))
-    for node in nodes:
-        is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
-        if isinstance(node, ast.Attribute) and node.attr in _FILLING:
-            yield name_of(node.value), True
-        elif is_stored and isinstance(node, ast.Subscript):
-            yield None if node in updated else name_of(node), True
-        elif is_stored and node not in each_time and getattr(node, "id", None) not in aliases:
-            yield name_of(node), False
-
-
-def _assigned_each_time(function: Any) -> Iterator[Any]:
-    """Yield the targets that are assigned whether or not the example is in the cache."""
-    for statement in function.body if getattr(function, "name", None) in _ENTRIES else ():
-        if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
-            return
-        if isinstance(statement, (ast.Assign, ast.AugAssign)):
-            yield from ast.walk(statement)
 
 
 def _is_empty(value: Any) -> bool:
     return type(value) in walk.ATOMS or (isinstance(value, (list, dict, set)) and not value)
 
 
-def _mark_all_of(cache: Any, by_id: dict[int, Holder]) -> None:
-    objects = [cache]
+def _contents(cache: Any) -> tuple[Any, ...]:
+    """A dict of numbers may only count hits, and is left out."""
+    values = list(cache.values() if isinstance(cache, dict) else cache)
+    return len(values), fingerprint.of_example([it for it in values if type(it) not in walk.ATOMS])
+
+
+def _held_by(holder: Holder) -> dict[Any, Any]:
+    return walk.children(holder.obj) if holder.kind is Kind.FUNCTION else holder.attributes
+
+
+def _learns(obj: Any) -> bool:
+    if pytorch.is_a(obj, "nn.Module"):
+        return any(param.requires_grad for param in obj.parameters())
+    return walk.is_a(obj, "chainer", "Link") and obj.update_enabled
+
+
+def _parts_of(value: Any, data: dict[int, Holder]) -> Iterator[Holder]:
+    """Yield the holders of a container and of what is in it, short of any dataset or code."""
+    objects, seen = [value], set()
     for obj in objects:
-        holder = by_id.get(id(obj))
-        if holder is None or holder.is_cache or walk.is_dataset(obj) or callable(obj):
-            continue
-        holder.is_cache = True
-        if holder.has_attributes and not holder.is_bulk:
-            objects += walk.children(obj).values()
+        holder = data.get(id(obj))
+        if type(obj) is tuple and len(obj) <= _FEW:
+            objects += obj
+        elif not (holder is None or id(obj) in seen or walk.is_dataset(obj) or callable(obj)):
+            seen.add(id(obj))
+            yield holder
+            if holder.has_attributes and not holder.is_bulk:
+                objects += walk.children(obj).values()

@@ -55,7 +55,7 @@ class ChangeWriter:
         self._prefix, self._elsewhere, self._by_first_use = prefix, elsewhere, by_first_use
         small = caches.if_small(first.baseline.holders.values())
         is_cheap = small is not None and not (small and unknown_in(small, first.paths))
-        self._saves_caches = first.saves_caches or is_cheap
+        self._saves_caches = first.caches_are_state or is_cheap
         self._holder: Holder  # The one that is being written.
 
     def write(self) -> None:
@@ -126,7 +126,9 @@ class ChangeWriter:
                 found.setdefault(holder.helper, []).extend(unknown)
         for path, unknown in found.items():
             if not any(map(is_connection, unknown)):
-                self._name(path, self._baseline.holders[path].obj, None)
+                helper = self._baseline.holders[path]
+                is_used = helpers.is_estimator(helper.obj) and is_needed(helper, self._baseline)
+                self._name(path, helper.obj, NEVER if is_used else None)
         return set(found)
 
     def _encode_data(self, holder: Holder) -> dict[str, Any]:
@@ -211,7 +213,9 @@ def name_of(path: str, value: Any) -> str:
 
 def is_needed(holder: Holder, baseline: Baseline) -> bool:
     """Say whether the training depends on an object that cannot be saved, if that has changed."""
-    return baseline.is_in_data(holder) or helpers.is_position(holder.obj)
+    # An extension may fit an estimator only to report its score.
+    is_used = helpers.is_estimator(holder.obj) and not holder.path.startswith(("extension", "hook"))
+    return is_used or baseline.is_in_data(holder) or helpers.is_position(holder.obj)
 
 
 def _may_be_pickled(value: Any) -> bool:

@@ -26,7 +26,6 @@ from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role, i
 from chainer_ext._state.stateful import Loading, Notes, Stateful, missing_object
 from chainer_ext._store import tree
 
-_MOST_GAPS = 5
 _GAP_ADVICE = (
     "Keep a number in its place, and make it from that. Or give the object that holds it a "
     "state_dict and a load_state_dict method."
@@ -79,7 +78,7 @@ class Changes(Stateful):
         )
         writer.write()
         self.made_by_run, self.written = writer.made_by_run, writer.written
-        for gap, deadline in list(writer.gaps.items())[:_MOST_GAPS]:
+        for gap, deadline in writer.gaps.items():
             self.gaps.add(gap, _GAP_ADVICE, deadline)
         self.gaps.note_present(writer.unstored)
         self._named.update(writer.gaps)
@@ -89,7 +88,7 @@ class Changes(Stateful):
             "pickled": summary(writer.encoder.pickled),
             "unstored": list(dict.fromkeys(writer.unstored)),
             "copies": writer.copies,
-            "has_caches": self.first_values.saves_caches,
+            "has_caches": self.first_values.caches_are_state,
             "tracked": self._tracked_roots(),
             "roots": list(self._baseline.roots),
             "settings": json.dumps(self.first_values.settings),
@@ -119,7 +118,7 @@ class Changes(Stateful):
         entries, self._entries = self._entries, []
         if saved is None:
             return
-        self.first_values.saves_caches |= saved.get("has_caches", False)
+        self.first_values.caches_are_state |= saved.get("has_caches", False)
         # The user's own methods may still refuse, so they come first and can be undone.
         by_methods = [it for it in entries if it.holder.kind in _BY_METHODS and it.value]
         for it in by_methods:

@@ -77,13 +77,13 @@ def of_array(array: Any) -> bytes:
     return b"".join(digest(pytorch.to_array(it) if pytorch.is_tensor(it) else it) for it in parts)
 
 
-def of_items(items: Any) -> bytes:
-    """Hash what is inside a few items of a long list or dict."""
-    step = len(items) // _SAMPLE + 1
+def of_items(items: Any, is_whole: bool = False) -> bytes:
+    """Hash what is inside a few items of a long list or dict, or inside all."""
+    step = 1 if is_whole else len(items) // _SAMPLE + 1
     sample = (
         itertools.islice(items.values(), 0, None, step) if type(items) is dict else items[::step]
     )
-    return b"".join(map(of_example, sample))
+    return xxhash.xxh3_64_digest(b";".join(map(of_example, sample)))
 
 
 def _columns(

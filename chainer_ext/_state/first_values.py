@@ -42,7 +42,7 @@ class FirstValues:
     Attributes:
         frozen: By path, the untracked arrays and long containers.
         settings: By path, short hashes of the script's own numbers and arrays.
-        saves_caches: Whether the datasets' caches hold random results, and so are state.
+        caches_are_state: Whether the datasets' caches are saved at any size.
     """
 
     def __init__(self, baseline: Baseline, parameters: Callable[[], Mapping[str, Any]]) -> None:
@@ -50,16 +50,23 @@ class FirstValues:
         self.frozen: dict[str, Frozen] = {}
         self.settings: dict[str, int] = {}
         self._helpers: dict[str, Any] = {}
+        self._hashed_whole: set[str] = set()
         self._noted = self._probed = self._copied_bytes = self._watched_bytes = 0
-        self.saves_caches = False
+        self.caches_are_state = False
 
     def note_new_holders(self) -> None:
         """Call this after the baseline has grown."""
         holders, paths = list(self.baseline.holders.values()), functools.lru_cache(self.paths)
         new, self._noted = holders[self._noted :], len(holders)
+        datasets = self.baseline.loaded_here[self._probed :]
+        self._probed += len(datasets)
+        if (new or datasets) and (data := [it for it in holders if it.role is Role.DATA]):
+            survey = caches.mark(holders)
+            self._hashed_whole.update(it.path for it in new if it.path in survey.written)
+            self.caches_are_state |= survey.caches_are_state or caches.have_memory(datasets, data)
         for holder in new:
             if holder.role is Role.DATA and holder.kind is Kind.ARRAY:
-                if self._watched_bytes < _WATCHED_BYTES:
+                if self._watched_bytes < _WATCHED_BYTES or holder.path in self._hashed_whole:
                     self.frozen[holder.path] = self._freeze_data(holder, keep=True)
             elif holder.role is not Role.TRACKED and holder.is_data:
                 self.frozen[holder.path] = frozen = self._freeze(holder, paths, keep=True)
@@ -71,12 +78,6 @@ class FirstValues:
                 self._helpers[holder.path] = helpers.digests_of(holder.obj)
             elif holder.role is not Role.DATA and not holder.is_bulk:
                 self.settings.update(_settings_of(holder))
-        datasets = self.baseline.loaded_here[self._probed :]
-        self._probed += len(datasets)
-        data = [holder for holder in holders if holder.role is Role.DATA]
-        if datasets or any(holder.role is Role.DATA for holder in new):
-            caches.mark(data)
-            self.saves_caches = self.saves_caches or caches.are_random(datasets, data)
 
     def has_changed(self, holder: Holder) -> bool:
         """Say whether an untracked array or long container, or what cannot be saved, differs."""
@@ -122,14 +123,16 @@ class FirstValues:
         return Frozen(hashed.hexdigest(), outline, arrays)
 
     def _freeze_data(self, holder: Holder, keep: bool) -> Frozen:
-        """Each save looks at all of a dataset's arrays and lists, so large ones are sampled."""
+        """Of a large array or list, hash only a sample, unless the run's code writes to it."""
+        is_whole = holder.path in self._hashed_whole
         if holder.is_bulk:
-            return Frozen(fingerprint.of_items(holder.items).hex(), None, None)
+            return Frozen(fingerprint.of_items(holder.items, is_whole).hex(), None, None)
         size, arrays = holder.obj.nbytes, None
         if keep and size <= caches.COPIED_BYTES:
             self._watched_bytes += size
             arrays = {"first": numpy.array(to_host(holder.array()))}
-        return Frozen(fingerprint.of_array(holder.obj).hex(), {"array": "first"}, arrays)
+        hashed = digest(holder.array()) if is_whole else fingerprint.of_array(holder.obj)
+        return Frozen(hashed.hex(), {"array": "first"}, arrays)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -14,6 +14,7 @@ from chainer_ext._store import tree
 
 # By when a gap must be closed. The values are stored in snapshots.
 NEVER, BY_START, BY_FIRST_STEP = 0, 1, 2
+_MOST_WARNINGS = 5
 
 
 class Gaps(Stateful):
@@ -41,7 +42,7 @@ class Gaps(Stateful):
         """Name a gap in the snapshot that is being taken."""
         self._found[what] = deadline
         self._present.add(what)
-        if what not in self._named:
+        if what not in self._named and len(self._named) < _MOST_WARNINGS:
             self._named.add(what)
             logger.warning(
                 "The run changes %s, which cannot be saved, so a resume may be refused. %s",

@@ -26,6 +26,11 @@ def is_lru_cache(obj: object) -> bool:
     return type(obj).__name__ == "_lru_cache_wrapper"
 
 
+def is_estimator(obj: object) -> bool:
+    """Say whether it has scikit-learn's interface."""
+    return hasattr(type(obj), "fit") and hasattr(type(obj), "get_params")
+
+
 def is_position(obj: Any) -> bool:
     """Say whether it is an iterator that cannot be moved, or a cache of random numbers."""
     kind = type(obj)
@@ -67,6 +72,10 @@ def digests_of(obj: Any) -> list[Any]:
         return [repr(obj.value)]
     if walk.is_a(obj, "pandas", "NDFrame"):
         return [obj.shape, repr(obj.iloc[:: len(obj) // 16 + 1].to_numpy().tolist())]
+    if is_estimator(obj):  # By that interface, a fit sets the attributes that end in "_".
+        parts = [obj, *(it for _, it in walk.find(obj, "", is_estimator, {}))]
+        fitted = (item for it in parts for item in walk.attributes(it).items())
+        return [_identity(it) for name, it in fitted if name.endswith("_")]
     public = [it for name, it in walk.attributes(obj).items() if not str(name).startswith("_")]
     digests: list[Any] = [repr(it) for it in public if is_number(it) and not is_a_time(it)]
     for value in (obj, *public):

@@ -184,6 +184,11 @@ class Holder:
             attributes["array"] = obj.array
         return items, attributes
 
+    def named_values(self) -> dict[Any, Any]:
+        """Return the present attributes, and a dict's items."""
+        items, attributes = self.read()
+        return {**items, **attributes} if self.kind is Kind.MAPPING else attributes
+
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:
         """Compare with what `read` once returned, by default for the baseline."""
         if since is None and self.is_untouched():

@@ -80,11 +80,15 @@ class Run:
     @property
     def iteration(self) -> int:
         """How often ``step`` has been called, in this launch and those before it."""
+        if self._loop.is_setting_up:
+            self._loop.end_set_up()
         return self._loop.iteration
 
     @property
     def stopped(self) -> bool:
         """Whether a ``stop`` or ``until`` command has ended the run. The loop must test it."""
+        if self._loop.is_setting_up:
+            self._loop.end_set_up()
         return self._loop.stopped_at is not None
 
     def track(self, **objects: object) -> None:
@@ -123,6 +127,7 @@ class Run:
         )
         self._begin()
         self._pass_safe_point()
+        self._loop.start_set_up()
         return restored is not None
 
     def step(self, **metrics: object) -> None:
@@ -142,7 +147,7 @@ class Run:
             raise self._interruption
         if not self._engine.is_running:
             self._begin()
-        if self._loop.stopped_at == self.iteration:
+        if self._loop.stopped_at == self._loop.iteration:
             self._engine.warn("The run was told to stop, but its loop does not test run.stopped.")
         self._loop.advance(metrics)
         self._pass_safe_point()
@@ -152,6 +157,7 @@ class Run:
             raise RuntimeError("This Run has been entered already. Make a new one.")
         self._was_entered = True
         self._engine.open(self._watch, self._directory)
+        self._loop.variables.note_frames()
         return self
 
     def __exit__(
@@ -160,7 +166,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        is_over = self._interruption is not None or self._loop.stopped_at == self.iteration
+        is_over = self._interruption is not None or self._loop.stopped_at == self._loop.iteration
         try:
             if error is None and self._engine.is_running and not is_over:
                 self._engine.ranks.run_on_all(self._refuse_old_result)
@@ -168,6 +174,8 @@ class Run:
         except BaseException as failure:
             self._engine.close(failure)
             raise
+        finally:
+            self._loop.variables.forget_frames()
         self._engine.close(error, self._exit_code)
 
     def _require_block(self, method: str) -> None:
@@ -200,7 +208,7 @@ class Run:
             self._interruption = engine.interrupted()
             raise self._interruption
         if outcome is not None:
-            self._loop.stopped_at = self.iteration
+            self._loop.stopped_at = self._loop.iteration
         engine.reseed()
 
     def _refuse_old_result(self) -> None:
@@ -208,5 +216,5 @@ class Run:
         restored = self._engine.restored
         if restored is not None and restored.changes:
             record = restored.record
-            if record.reason == FINISHED and record.iteration == self.iteration:
+            if record.reason == FINISHED and record.iteration == self._loop.iteration:
                 raise resuming.refusal([resuming.nothing_to_train(restored.path, restored.changes)])

@@ -347,3 +347,130 @@ def test_a_table_that_an_extension_and_a_transform_share_is_refused(tmp_path):
     rig.launch(build(), 6)
     with pytest.raises(chainer_ext.SnapshotError, match=r"cannot give back .*table"):
         rig.launch(build())
+
+
+class Cached(chainer.dataset.DatasetMixin):
+    """Its cache is too large to be saved for its size alone."""
+
+    def __init__(self):
+        self.x, self.labels = rig.examples()._datasets
+        self.cache = {}
+
+    def __len__(self):
+        return 20
+
+    def get_example(self, i):
+        if i not in self.cache:
+            self.cache[i] = numpy.resize(self.load(i), 10_000)
+        return self.cache[i][:3].copy(), self.labels[i]
+
+    def load(self, i):
+        return self.x[i]
+
+    def blank(self, i):
+        self.cache[i] = numpy.zeros(10_000, "f")
+
+
+class Taught(Cached):
+    def load(self, i):
+        return self.model.predictor(self.x[i : i + 1]).array[0]
+
+
+class Mixed(Cached):
+    def get_example(self, i):
+        self.cache[len(self.cache)] = numpy.resize(self.x[i], 10_000)
+        return self.x[i] + self.cache[numpy.random.randint(len(self.cache))][:3], self.labels[i]
+
+
+class Worn(Cached):
+    def get_example(self, i):
+        super().get_example(i)
+        image = self.cache[i]
+        image += numpy.random.rand()
+        return image[:3].copy(), self.labels[i]
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        (Cached, lambda data, n: data.blank(n)),
+        (Taught, lambda data, n: None),
+        (Mixed, lambda data, n: None),
+        (Worn, lambda data, n: None),
+    ],
+)
+def test_a_large_cache_that_would_be_filled_otherwise_is_saved(assert_exact, kind, change):
+    def build(out):
+        trainer = rig.trainer(out, data=(data := kind()))
+        if kind is Taught:
+            data.model = rig.model_of(trainer)
+        return nudged(trainer, lambda _, n: change(data, n))
+
+    assert_exact(build)
+
+
+class Large(Cached):
+    def __init__(self):
+        super().__init__()
+        self.table = numpy.zeros((200_000, 3), "f")
+        self.records = [{"shift": 0} for _ in range(1000)]
+
+    def get_example(self, i):
+        return self.x[i] + self.table[12_347] + self.records[777]["shift"], self.labels[i]
+
+
+def write_one_row(data, n):
+    data.table[12_347] = n / 8
+
+
+def write_one_record(data, n):
+    data.records[777]["shift"] = n // 2
+
+
+@pytest.mark.parametrize("write", [write_one_row, write_one_record])
+def test_one_item_of_a_large_array_or_list_comes_back(tmp_path, write):
+    def build(out):
+        return nudged(rig.trainer(out, data=(data := Large())), lambda _, n: write(data, n))
+
+    rig.assert_exact(tmp_path, build)
+
+
+def test_one_item_that_a_plain_loop_writes_comes_back(tmp_path):
+    for end in 3, 4:
+        data = Large()
+        with chainer_ext.Run(tmp_path) as run:
+            run.track(batches=chainer.iterators.SerialIterator(data, 4))
+            run.resume()
+            while run.iteration < end:
+                data.table[12_347] += 1
+                run.step()
+    assert data.table[12_347, 0] == 4
+
+
+class Streamed(Cached):
+    def __init__(self, path, read):
+        super().__init__()
+        path.write_text("".join(f"{n}\n" for n in range(7)))
+        self.file, self.read = path.open(), read
+
+    def get_example(self, i):
+        if not (line := self.read(self.file)):
+            self.file.seek(0)
+        return self.x[i] + int(line or 0), self.labels[i]
+
+
+def test_a_dataset_reads_on_in_its_file(tmp_path, assert_exact):
+    def build(out):
+        data = Streamed(tmp_path / "lines.txt", lambda file: file.readline())
+        return nudged(rig.trainer(out, data=data), lambda *_: 0)
+
+    assert_exact(build)
+
+
+def test_a_file_that_cannot_tell_its_position_is_refused(tmp_path):
+    def build():
+        return rig.trainer(tmp_path, data=Streamed(tmp_path / "lines", lambda it: next(it, "")))
+
+    rig.launch(build(), 7)
+    with pytest.raises(chainer_ext.SnapshotError, match="position in the file"):
+        rig.launch(build())

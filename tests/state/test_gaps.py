@@ -305,3 +305,43 @@ except chainer_ext.SnapshotError as error:
     process = harness.start_script(tmp_path, source, 2)
     process.wait(0)
     assert process.output.count("Refused: True") == 2
+
+
+def test_every_gap_is_recorded_though_few_are_warned_of(tmp_path, caplog):
+    def build():
+        streams = [counting() for _ in range(8)]
+        return nudged(rig.trainer(tmp_path), lambda *_: sum(map(next, streams)))
+
+    rig.launch(build(), 7)
+    assert len(rig.warnings(caplog)) == 5
+    with pytest.raises(SnapshotError, match="and 3 more"):
+        rig.launch(build())
+
+
+class Estimator(rig.Helper):
+    """Like a decision tree, it keeps what it has learnt in an object that is written in C."""
+
+    __module__ = "pytest"
+    get_params = dict
+
+    def fit(self, n):
+        self.tree_ = itertools.repeat(n)
+        return self
+
+
+@pytest.mark.parametrize("make", [Estimator, lambda: Estimator().fit(0)])
+@pytest.mark.parametrize("owner", ["updater", "extension"])
+def test_a_refitted_estimator_is_a_gap_unless_it_only_reports(tmp_path, caplog, make, owner):
+    def build():
+        trainer = rig.trainer(tmp_path)
+        holder = trainer.updater if owner == "updater" else types.SimpleNamespace()
+        holder.teacher = make()
+        return rig.at(trainer, 5, lambda: holder.teacher.fit(5))
+
+    rig.launch(build(), 7)
+    assert "teacher (Estimator)" in rig.warnings(caplog)[0]
+    if owner == "updater":
+        with pytest.raises(SnapshotError, match="teacher"):
+            rig.launch(build())
+    else:
+        assert rig.launch(build()).updater.iteration == 16

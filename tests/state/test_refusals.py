@@ -260,3 +260,28 @@ def test_the_stump_of_a_graph_that_is_cut_in_each_step_delays_no_signal(tmp_path
     assert rig.launch(build(tmp_path / "first"), 7).updater.iteration == 7
     rig.assert_exact(tmp_path, build)
     assert rig.warnings(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("predictor/0/W", lambda trainer: rig.model_of(trainer).predictor[0].W.array.fill(0.5)),
+        ("main's lr", lambda trainer: setattr(rig.optimizer(trainer), "lr", 0.5)),
+        ("updater.level", lambda trainer: setattr(trainer.updater, "level", 1)),
+    ],
+)
+def test_a_line_after_the_resume_may_not_undo_the_run_again(tmp_path, name, line):
+    def launch(until=None, **options):
+        def change(trainer):
+            rig.optimizer(trainer).lr *= 0.9
+            trainer.updater.level += 1
+
+        trainer = rig.trainer(tmp_path)
+        trainer.updater.level = 0
+        trainer.extend(change)
+        return rig.launch(trainer, until, lambda it: (it.resume(**options), line(trainer)))
+
+    launch(7)
+    with pytest.raises(chainer_ext.SnapshotError, match=f"{name} as it did in an earlier launch"):
+        launch()
+    assert launch(accept_changes=True).updater.iteration == 16

@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, loaders, saved_files
 from chainer_ext._chainer.cuda_random import CudaRandom
-from chainer_ext._chainer.state.config import ConfigState
+from chainer_ext._chainer.state.config import ConfigState, read_config
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.graphs import Graphs
@@ -128,6 +128,9 @@ class ChainerParts:
                 roots.update((f"hook:{path}:{at}", it) for at, it in layout.hooks(obj).items())
         return roots
 
+    def config(self) -> dict[str, Any]:
+        return read_config()
+
     def start(self) -> None:
         """Take the hooks and the configuration as they are now for the script's."""
         self._hooks.start()
@@ -136,7 +139,7 @@ class ChainerParts:
     def begin(self, notes: Notes) -> None:
         """Start to watch, at the first safe point."""
         self._has_begun = self._is_first_step = True
-        if self._changes.first_values.saves_caches:
+        if self._changes.first_values.caches_are_state:
             for iterator in self.inputs.iterators.values():
                 loaders.load_without_threads(iterator)
         links = [*self._saved(), *self._held.find().values()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Container, Mapping
 
@@ -16,7 +17,9 @@ from chainer_ext._state.baseline import Baseline, kind_of
 from chainer_ext._state.changes import Changes
 from chainer_ext._state.gaps import Gaps
 from chainer_ext._state.holders import Holder, Kind, Role
+from chainer_ext._state.set_up import Groups, SetUp
 from chainer_ext._state.stateful import Notes, Stateful
+from chainer_ext._state.streams import Streams
 
 if TYPE_CHECKING:
     from chainer_ext._chainer.state.chainer_parts import ChainerParts
@@ -36,6 +39,7 @@ class RunState(LoopState):
         tracked: What the script has passed to ``track``, by name.
         first_parts: The loop's own parts that are restored first, by path.
         more_parts: Those that are restored last.
+        set_up: The part for what the script sets after its resume.
         chainer: The parts for Chainer's objects, once the script has imported it.
     """
 
@@ -59,6 +63,7 @@ class RunState(LoopState):
             self.baseline, self.prefix, self._parameters, self.needs_all, Gaps(self._is_plain_loop)
         )
         self.data = DataState(self.changes, self.old_roots)
+        self.set_up = SetUp(self._settable)
         self._plain_weights: list[Holder] = []
         self._is_noted = False
 
@@ -131,8 +136,10 @@ class RunState(LoopState):
             **self.middle_parts(),
             **(chainer.parts() if chainer else {}),
             "data": self.data,
+            "streams": Streams(self.baseline, self.gaps),
             "arguments": self._arguments,
             "origin": self._origin,
+            "set_up": self.set_up,
             **self.more_parts,
             "gaps": self.gaps,
         }
@@ -224,6 +231,21 @@ class RunState(LoopState):
 
     def has_finite_weights(self) -> bool:
         return all(map(conversion.is_finite_on_device, self.weights().values()))
+
+    def _settable(self) -> Groups:
+        groups: dict[str, Callable[[], Mapping[Any, Any]]] = {"": self.weights}
+        for name, optimizer in {**self.own_optimizers(), **self.optimizers()}.items():
+            groups[f"{name}'s "] = functools.partial(self._settings_of, optimizer)
+        for path, holder in self.baseline.holders.items():
+            has_names = holder.kind in (Kind.MAPPING, Kind.INSTANCE, Kind.SERIALIZABLE)
+            if has_names and not (holder.is_bulk or holder.role is Role.DATA):
+                groups[f"{path}."] = holder.named_values
+        return {**groups, "chainer.": self.chainer.config} if self.chainer else groups
+
+    def _settings_of(self, optimizer: Any) -> Mapping[str, Any]:
+        values = getattr(optimizer, "hyperparam", {})
+        values = values if isinstance(values, dict) else values.get_dict()
+        return {**values, **{f"hook {name}": True for name in self.hooks(optimizer)}}
 
     def _parameters(self) -> Mapping[str, Any]:
         return self.chainer.parameters() if self.chainer else {}

@@ -1,0 +1,160 @@
+"""Which variables a piece of the script's source computes from which, and which it carries over.
+
+A variable is a name, or an attribute of ``self``. What it holds counts as part of it.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import AbstractSet, Iterable, Iterator, NamedTuple
+
+from chainer_ext._state import source
+
+STEERING = "<steering>"  # The target of what ends a loop, cuts a round short, or is differentiated.
+_CONSUMERS = ("next", "shuffle")  # These change their argument.
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)
+
+
+class Flow(NamedTuple):
+    """An assignment or a call, which may change its targets.
+
+    Attributes:
+        conditions: The variables that decide whether it runs.
+        sources: Those, and the ones that it reads.
+        arguments: The variables that a call is given as they are.
+        operands: Those that its other arguments are computed from.
+    """
+
+    line: int
+    conditions: AbstractSet[str]
+    sources: AbstractSet[str]
+    targets: AbstractSet[str]
+    arguments: AbstractSet[str] = frozenset()
+    operands: AbstractSet[str] = frozenset()
+
+
+class Uses(NamedTuple):
+    """What a loop does with its variables.
+
+    Attributes:
+        carried: A round may read these before it has assigned them.
+        assigned: These get other values, and not only on their first use.
+        changed: These may change in place, and not as a buffer or a cache does, by ``x[i] = ...``.
+    """
+
+    carried: set[str]
+    assigned: set[str]
+    changed: set[str]
+
+
+@functools.lru_cache(maxsize=256)
+def of(node: ast.AST) -> list[Flow]:
+    """Return the flows in a function, a module or a statement, but not in the functions within."""
+    return list(_flows(node, frozenset()))
+
+
+@functools.lru_cache(maxsize=256)
+def uses_in(loop: source.Loop) -> Uses:
+    carried = names(source.header(loop))
+    _follow(loop.body, names(loop.target) if isinstance(loop, ast.For) else set(), carried)
+    plain = (it for node in ast.walk(loop) if isinstance(node, ast.Assign) for it in node.targets)
+    filled = _roots(it for it in plain if isinstance(it, ast.Subscript) and not _has_text(it.slice))
+    targets = {name for flow in of(loop) for name in flow.targets}
+    return Uses(carried, _assigned(loop), targets - filled - set(map(_variable, _stored(loop))))
+
+
+def spread(known: AbstractSet[str], steps: Iterable[tuple[AbstractSet[str], ...]]) -> set[str]:
+    """Return ``known`` and all that it leads to. A step leads from any of its first to its last."""
+    found, steps = set(known), list(steps)
+    while more := {name for at, to in steps if not found.isdisjoint(at) for name in to} - found:
+        found |= more
+    return found
+
+
+def names(node: ast.AST) -> set[str]:
+    """Return the variables in an expression or a statement."""
+    if name := _variable(node):
+        return {name}
+    found = {name for child in ast.iter_child_nodes(node) for name in names(child)}
+    for part in getattr(node, "generators", ()):  # A comprehension has variables of its own.
+        found -= names(part.target)
+    return found - {it.arg for it in node.args.args} if isinstance(node, ast.Lambda) else found
+
+
+def _flows(node: ast.AST, conditions: AbstractSet[str]) -> Iterator[Flow]:
+    line = getattr(node, "lineno", 0)
+    if isinstance(node, (ast.If, ast.While)):
+        conditions = conditions | names(node.test)
+    elif isinstance(node, ast.For):
+        conditions = conditions | names(node.iter)
+        yield Flow(line, conditions, conditions, names(node.target))
+    elif isinstance(node, (ast.Break, ast.Continue, ast.Return)):
+        yield Flow(line, conditions, conditions, {STEERING})
+    elif isinstance(node, _ASSIGNMENTS) and node.value is not None:
+        yield Flow(line, conditions, conditions | names(node), _roots(_stored(node)))
+    elif isinstance(node, ast.Call):
+        called, given = source.name_of_call(node), [*node.args, *(k.value for k in node.keywords)]
+        changed = _roots([node.func, *(node.args[:1] if called in _CONSUMERS else ())])
+        changed |= {STEERING} if called == "backward" else set()
+        arguments = set(filter(None, map(_variable, given)))
+        operands = {name for it in given if not _variable(it) for name in names(it)}
+        yield Flow(line, conditions, conditions | names(node), changed, arguments, operands)
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, source.SCOPES):
+            yield from _flows(child, conditions)
+
+
+def _assigned(node: ast.AST) -> set[str]:
+    if name := _variable(node):
+        return {name} if isinstance(getattr(node, "ctx", None), ast.Store) else set()
+    if isinstance(node, (*source.SCOPES, ast.comprehension)):
+        return set()
+    found = {name for child in ast.iter_child_nodes(node) for name in _assigned(child)}
+    if isinstance(node, ast.If) and _tests_for_none(node.test):
+        return found - names(node.test) | {name for it in node.orelse for name in _assigned(it)}
+    return found
+
+
+def _tests_for_none(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is)
+
+
+def _follow(statements: list[ast.stmt], known: set[str], read: set[str]) -> set[str]:
+    """Add to ``read`` what they may read that is not ``known``. Returns what is known then."""
+    for node in statements:
+        if isinstance(node, source.SCOPES):
+            continue
+        blocks = [getattr(node, field, []) for field in ("body", "orelse", "finalbody")]
+        own = [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt)]
+        written = set() if isinstance(node, ast.AugAssign) else set().union(*map(_assigned, own))
+        used = (it for it in own if not _assigned(it) or isinstance(node, ast.AugAssign))
+        read |= set().union(*map(names, used)) - known
+        known = known | written
+        first, second, last = (_follow(block, known, read) for block in blocks)
+        known = first & second if isinstance(node, ast.If) else first | second | last
+    return known
+
+
+def _variable(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+        return f"self.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _stored(node: ast.AST) -> Iterator[ast.AST]:
+    return (it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store))
+
+
+def _roots(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the variables that expressions such as ``a.b[0].c()`` begin with."""
+    found = set()
+    for node in nodes:
+        while not _variable(node) and isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+            node = node.func if isinstance(node, ast.Call) else node.value
+        found.add(_variable(node) or "")
+    return found - {""}
+
+
+def _has_text(node: ast.AST) -> bool:
+    return any(isinstance(it, ast.Constant) and isinstance(it.value, str) for it in ast.walk(node))

@@ -1,0 +1,137 @@
+"""One of the script's running functions, between the resume and a plain loop's safe point."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import types
+from typing import AbstractSet, Any, Iterator, Mapping
+
+from chainer_ext._state import flows, pytorch, source, walk
+from chainer_ext._state.holders import Holder, Role
+
+CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+
+
+class Scope:
+    """Joins its source to its present values. Do not keep it, as it holds them all.
+
+    Args:
+        line: The line that it is on.
+        start: The line that it was on at the resume, or 0 if it was called later.
+        holders: The baseline's, by id.
+        is_given_counts: What its caller's `passes_counts` says.
+
+    Attributes:
+        loops: Those around the line that begin after the resume, the outermost first.
+        values: Its variables, by the names that `flows` gives them.
+        tracked: The names of those that a snapshot holds.
+    """
+
+    def __init__(
+        self,
+        frame: types.FrameType,
+        line: int,
+        start: int,
+        run: object,
+        holders: Mapping[int, Holder],
+        is_given_counts: bool,
+    ) -> None:
+        self.code, self.line, self.start = frame.f_code, line, start
+        self._node, loops = source.place_of(self.code.co_filename, line)
+        self.loops = [loop for loop in loops if loop.lineno > start]
+        values = self.values = source.variables_of(frame)
+        values.update((f"self.{k}", it) for k, it in walk.attributes(values.get("self")).items())
+        held = {name: holders[id(it)] for name, it in values.items() if id(it) in holders}
+        self.tracked = {n for n, it in held.items() if it.role is Role.TRACKED and it.has_state}
+        self._run = {name for name, value in values.items() if value is run}
+        self._parameters = set(self.code.co_varnames[: self.code.co_argcount])
+        self._given = self._parameters if is_given_counts else set()
+
+    def set_before(self, loop: source.Loop, since: int = 0) -> set[str]:
+        """Return the variables that the lines from ``since`` to a loop set."""
+        earlier = (it for it in flows.of(self._node) if since < it.line < loop.lineno)
+        return {name for it in earlier for name in it.targets}.union(self._parameters)
+
+    def worked_out(self, line: int, from_models: bool) -> set[str]:
+        """Return the variables that the script computes again from restored state, up to a line.
+
+        Args:
+            from_models: Whether a model or an optimizer counts. A number may be read from one, but
+                an object that is made from one, such as a scheduler, starts afresh.
+        """
+        sources = {it for it in self.tracked if from_models or not is_trained(self.values[it])}
+        steps = [(it.sources, self._holding(it.targets)) for it in self._flows_before(line)]
+        return flows.spread(sources | self._run | self._given, steps)
+
+    def passes_counts(self) -> bool:
+        """Say whether the call on its line is given what is worked out, as ``run.iteration`` is."""
+        known = self.worked_out(self.line, from_models=True)
+        calls = (it for it in flows.of(self._node) if it.line == self.line)
+        return any(
+            (it.operands | (it.arguments - self.tracked - self._run)) & known for it in calls
+        )
+
+    def feeding(self, with_headers: bool) -> set[str]:
+        """Return the variables that can reach a model or a tracked object, or steer the loop."""
+        trained = {name for name, value in self.values.items() if is_trained(value)}
+        steps: list[tuple[AbstractSet[str], AbstractSet[str]]] = []
+        for flow in flows.of(self.loops[0]):
+            steps.append((self._holding(flow.targets), flow.sources))
+            # What goes into a call with an optimizer trains. With a model, it may be a report.
+            used = (
+                it for name in flow.arguments | flow.targets for it in self.used_by(name).values()
+            )
+            is_step = any(map(_is_optimizer, used))
+            if is_step or flow.arguments & trained:
+                steps.append(({flows.STEERING}, flow.sources if is_step else flow.conditions))
+        headers = {name for loop in self.loops for name in flows.names(source.header(loop))}
+        found = flows.spread({flows.STEERING, *trained, *self.tracked}, steps)
+        return flows.spread(found | headers, steps) if with_headers else found - headers
+
+    def used_by(self, name: str) -> dict[str, Any]:
+        """Return a variable, or for a function of the script's the variables that it uses."""
+        value = self.values.get(name)
+        is_own_code = type(value) is types.FunctionType and walk.is_own(value.__module__)
+        return walk.children(value) if is_own_code else {name: value}
+
+    def is_in_last_round(self, loop: source.Loop) -> bool:
+        with contextlib.suppress(Exception):  # The loop's body may have rebound a name.
+            if isinstance(loop, ast.While) and source.is_harmless(loop.test):
+                return not source.evaluate(loop.test, self.values)
+            if counting := source.range_of(loop):
+                end, stride = (source.evaluate(it, self.values) for it in counting[1:])
+                return len(range(self.values[counting[0]], end, stride)) <= 1
+        return False
+
+    def _flows_before(self, line: int) -> Iterator[flows.Flow]:
+        """Yield those since the resume, without the conditions of the loops around the line."""
+        first = self.loops[0].lineno if self.loops else line
+        yield from (it for it in flows.of(self._node) if self.start <= it.line < first)
+        for loop in self.loops:
+            own = [it for it in flows.of(loop) if it.line == loop.lineno]
+            inside = [it for statement in loop.body for it in flows.of(statement)]
+            yield from (it for it in own + inside if it.line < line and self._is_outside(it, loop))
+
+    def _is_outside(self, flow: flows.Flow, loop: source.Loop) -> bool:
+        """Say whether a flow in one of the loops comes before the next."""
+        return all(flow.line < it.lineno for it in self.loops if it.lineno > loop.lineno)
+
+    def _holding(self, names: AbstractSet[str]) -> set[str]:
+        """Leave out code and the run, which keep nothing of what they are called with."""
+        values = {name: self.values.get(name, getattr(builtins, name, None)) for name in names}
+        return {name for name, value in values.items() if not isinstance(value, CODE)} - self._run
+
+
+def is_trained(value: Any) -> bool:
+    """Say whether it is a model or an optimizer."""
+    is_model = walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module")
+    return is_model or _is_optimizer(value)
+
+
+def _is_optimizer(value: Any) -> bool:
+    is_chainers = walk.is_a(value, "chainer", "Optimizer") or "actual_optimizer" in walk.attributes(
+        value
+    )
+    return is_chainers or pytorch.is_a(value, "optim.Optimizer")

@@ -1,0 +1,274 @@
+"""A plain loop resumes exactly, or is refused for a variable that it has not tracked."""
+
+import contextlib
+import runpy
+import textwrap
+
+import pytest
+
+import rig
+from chainer_ext import SnapshotError
+
+SCRIPT = """
+import collections, itertools, time
+import chainer, numpy
+import chainer_ext, rig
+numpy.random.seed(0)
+model = rig.model()
+optimizer = chainer.optimizers.MomentumSGD(0.1).setup(model)
+data = rig.examples()
+batches = chainer.iterators.SerialIterator(data, 4)
+state = {{"n": 0}}
+
+def train(scale=1, batch=None, optimizer=optimizer):
+    x, t = chainer.dataset.concat_examples(batch or next(batches))
+    optimizer.update(model, x * numpy.float32(scale) + numpy.float32(numpy.random.rand()), t)
+    if STEPS() == STOP:
+        rig.interrupt()
+    return float(model.loss.array)
+
+class Pool:
+    def __init__(self):
+        self.seen = 0
+    def query(self):
+        self.seen += 1
+        return self.seen
+
+def in_order():
+    while True:
+        for at in range(0, 20, 4):
+            yield data[at : at + 4]
+
+{start}
+{before}
+{indent}with chainer_ext.Run(OUT, trigger=(2, "iteration")) as run:
+{indent}    global_run.append(run)
+{indent}    run.track(model=model, optimizer=optimizer, batches=batches, state=state)
+{indent}    resumed = run.resume(accept_changes=ACCEPT)
+{after}
+{end}
+"""
+WHILE = "while run.iteration < 12:"
+
+
+def loop(*lines, header=WHILE):
+    return "\n    ".join([header, *lines, "run.step()"])
+
+
+@pytest.fixture(params=["in a function", pytest.param("in a module", marks=pytest.mark.long)])
+def launch(request, tmp_path):
+    """Return a function that runs a script to its end, or to a signal after a step."""
+
+    def call(before, after, out="out", stop=None, accept=False):
+        indent = "    " * (request.param == "in a function")
+        script = tmp_path / "script.py"
+        script.write_text(
+            SCRIPT.format(
+                start="def main():" if indent else "",
+                before=textwrap.indent(before, indent),
+                after=textwrap.indent(after, indent + "    "),
+                end="main()" if indent else "",
+                indent=indent,
+            )
+        )
+        runs = []
+        given = {"OUT": tmp_path / out, "STOP": stop, "ACCEPT": accept, "global_run": runs}
+        given["STEPS"] = lambda: runs[0].iteration + 1
+        with contextlib.suppress(InterruptedError):
+            variables = runpy.run_path(str(script), given)
+            return rig.weights(variables["model"]), runs[0].iteration
+
+    return call
+
+
+LOST = {
+    "scale": ("scale = 1.0", loop("train(scale)", "scale *= 0.9")),
+    "set later": ("", "scale = 1\n" + loop("train(scale)", "if run.iteration == 2: scale = 2")),
+    "best": (
+        "best = 9",
+        loop("loss = train()", "if loss < best: best = loss", "else: optimizer.lr /= 2"),
+    ),
+    "n": ("n = 0", loop("train()", "n += 1", header="while n < 12:")),
+    "losses": (
+        "losses = []",
+        loop("losses.append(train())", "optimizer.lr = 1 / (9 + sum(losses))"),
+    ),
+    "counts": ("counts = {'n': 0}", loop("counts['n'] += 1", "train(counts['n'])")),
+    "order": ("order = numpy.arange(9)", loop("numpy.random.shuffle(order)", "train(order[0])")),
+    "pool": ("pool = Pool()", loop("scale = pool.query()", "train(scale)")),
+    "own": ("own = lambda r=numpy.random.RandomState(0): r.rand()", loop("train(own())")),
+    "stream": ("", "stream = in_order()\n" + loop("train(1, next(stream))")),
+    "other": ("other = chainer.iterators.SerialIterator(data, 3)", loop("train(1, next(other))")),
+    "adam": (
+        "adam = chainer.optimizers.Adam().setup(rig.model())",
+        loop("adam.update(adam.target, *data._datasets)", "train(adam.target.loss.array)"),
+    ),
+    "for i": ("", loop("train()", header="for i in range(12):")),
+    "for batch": (
+        "parts = [data[:4], data[4:8], data[8:12], data[12:]]",
+        f"{WHILE}\n    for batch in parts:\n        train(1, batch)\n        run.step()",
+    ),
+    "in a callee": (
+        "def epoch(run):\n    for k in range(4):\n        train(k)\n        run.step()",
+        f"{WHILE}\n    epoch(run)",
+    ),
+    "done": (
+        "",
+        f"{WHILE}\n    t, done = 0, False\n    while not done:\n        t += 1\n"
+        "        train(t)\n        done = t == 4\n        run.step()",
+    ),
+}
+NAMES = {"set later": "scale", "own": "0", "in a callee": "for k", "done": "(done|t)"}
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_what_the_training_depends_on_is_refused(launch, caplog, name):
+    expected = launch(*LOST[name], "unbroken")
+    assert "track" in caplog.text or "run.iteration" in caplog.text
+    launch(*LOST[name], stop=7)
+    with pytest.raises(SnapshotError, match=f"(variable |position in `){NAMES.get(name, name)}"):
+        launch(*LOST[name])
+    assert launch(*LOST[name], accept=True) != expected
+
+
+HARMLESS = {
+    "temporaries": ("scale = 0", loop("scale = run.iteration", "loss = train(scale)")),
+    "a sum for a report": ("total = 0", loop("total += train()", "print(total / 2, optimizer.lr)")),
+    "a list for a report": (
+        "seen = []\nshow = lambda *_: None",
+        loop("seen.append(train())", "show(model, seen)", "print(numpy.mean(seen))"),
+    ),
+    "a timer": (
+        "last = time.time()",
+        loop("train()", "state['lap'] = time.time() - last", "last = time.time()"),
+    ),
+    "a buffer": ("x = numpy.zeros(1)", loop("x[:] = run.iteration", "train(x[0])")),
+    "a cache": (
+        "cache = {}",
+        loop("i = run.iteration % 9", "if i not in cache: cache[i] = i", "train(cache[i])"),
+    ),
+    "first use": ("table = None", loop("if table is None: table = [2]", "train(table[0])")),
+    "not yet changed": ("scale = 1", loop("train(scale)", "if run.iteration > 99: scale = 2")),
+    "plain SGD": ("sgd = chainer.optimizers.SGD().setup(model)", loop("train(optimizer=sgd)")),
+    "a test iterator": (
+        "test = chainer.iterators.SerialIterator(data, 10, False, False)",
+        loop("train()", "test.reset()", "for batch in test: state['n'] += len(batch)"),
+    ),
+    "drawn anew": (
+        "def draw():\n    while True:\n        yield numpy.random.rand()\nnoise = draw()",
+        loop("train(next(noise))"),
+    ),
+    "a seed after the resume": ("", "numpy.random.seed(1)\n" + loop("train()")),
+    "numbers drawn after the resume": ("", "numpy.random.rand()\n" + loop("train()")),
+    "weights only for a new run": (
+        "",
+        "if not resumed: model.predictor[0].W.array[...] = 0.5\n" + loop("train()"),
+    ),
+    "ended by the count": (
+        "",
+        loop("if run.iteration == 12: break", "train()", header="for _ in range(99):"),
+    ),
+    "a tracked iterator": (
+        "",
+        loop("train(1, batch)", "if run.iteration == 12: break", header="for batch in batches:"),
+    ),
+    "whole rounds": (
+        "",
+        "while run.iteration < 14:\n    for k in range(7):\n        train(k)\n        run.step()",
+    ),
+}
+WORKED_OUT = {
+    "a count": ("", "n = run.iteration\n" + loop("train(n)", "n += 1", header="while n < 12:")),
+    "a range": ("", loop("train(i)", header="for i in range(run.iteration, 12):")),
+    "what is left": (
+        "",
+        "left = 12 - run.iteration\n" + loop("train()", header="for _ in range(left):"),
+    ),
+    "skipped": (
+        "",
+        loop("if i < run.iteration: continue", "train(i)", header="for i in range(12):"),
+    ),
+    "a copy": ("", "n = state['n']\n" + loop("n += 1", "train(n)", "state['n'] = n")),
+    "caught up": (
+        "stream = in_order()",
+        "for _ in range(run.iteration): next(stream)\n" + loop("train(1, next(stream))"),
+    ),
+    "an argument": (
+        "def fit(run, at):\n    for i in range(at, 12):\n        train(i)\n        run.step()",
+        "fit(run, run.iteration)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*HARMLESS, *WORKED_OUT])
+def test_any_other_resumes_exactly(launch, caplog, name):
+    script = {**HARMLESS, **WORKED_OUT}[name]
+    launch(*script, stop=7)
+    assert launch(*script) == launch(*script, "unbroken")
+    assert rig.warnings(caplog) == [] or name == "whole rounds"
+
+
+@pytest.mark.parametrize("name", ["a range", "a count", "caught up", "a sum for a report"])
+def test_a_rollback_is_refused_unless_no_variable_would_have_to_go_back(tmp_path, launch, name):
+    script = {**HARMLESS, **WORKED_OUT}[name]
+    rig.send(tmp_path / "out", "snapshot at iteration 3", "rollback to iteration 3 at iteration 8")
+    assert launch(*script) == launch(*script, "unbroken")
+    status = rig.responses(tmp_path / "out")[1]["status"]
+    assert status == ("SUCCESS" if name in HARMLESS else "FAILURE")
+
+
+def test_a_rollback_before_the_launch_needs_no_variable_to_go_back(tmp_path, launch):
+    script = WORKED_OUT["a range"]
+    rig.send(tmp_path / "out", "snapshot at iteration 3")
+    launch(*script, stop=7)
+    rig.send(tmp_path / "out", "rollback to iteration 3")
+    assert launch(*script) == launch(*script, "unbroken")
+    assert rig.responses(tmp_path / "out")[1]["status"] == "SUCCESS"
+
+
+def test_a_finished_run_is_not_made_longer_without_its_variable(launch):
+    before, after = LOST["scale"]
+    expected = launch(before, after)
+    assert launch(before, after) == expected
+    with pytest.raises(SnapshotError, match="variable scale"):
+        launch(before, after.replace("12", "14"))
+
+
+SET_AGAIN = {
+    "model/predictor/0/W": ("model.predictor[0].W.array[...] = 0.5", "pass"),
+    "optimizer's lr": ("optimizer.lr = 0.5", "optimizer.lr *= 0.9"),
+    "state.n": ("state['n'] = 1", "state['n'] += 1"),
+    "hook WeightDecay": (
+        "optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))",
+        "if run.iteration == 3: optimizer.remove_hook('WeightDecay')",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SET_AGAIN)
+def test_a_line_after_the_resume_may_not_undo_the_run(launch, name):
+    line, change = SET_AGAIN[name]
+    body = loop("train(state['n'] + 1)", change)
+    launch("", f"{line}\n{body}", stop=7)
+    with pytest.raises(SnapshotError, match=f"{name} as it did in an earlier launch"):
+        launch("", f"{line}\n{body}")
+    # A hook that is moved there counts as a new one.
+    assert "hook" in name or launch(line, body) == launch(line, body, "unbroken")
+
+
+def test_a_new_line_after_the_resume_wins_once(launch):
+    body = loop("train()", "optimizer.lr *= 0.9", "state['n'] = optimizer.lr")
+    launch("", body, stop=3)
+    launch("", f"optimizer.lr = 0.5\n{body}", stop=5)
+    with pytest.raises(SnapshotError, match="lr as it did"):
+        launch("", f"optimizer.lr = 0.5\n{body}")
+    same = body.replace("train()", "if run.iteration == 3: optimizer.lr = 0.5\n    train()")
+    assert launch("", body) == launch("", same, "unbroken")
+
+
+@pytest.mark.parametrize("line", ["model.predictor[0].W.array[...] = 0.5", "numpy.random.seed(1)"])
+def test_a_rollback_to_before_such_a_line_is_refused(tmp_path, launch, line):
+    script = "", f"{line}\n{loop('train()')}"
+    rig.send(tmp_path / "out", "rollback to iteration 0 at iteration 5")
+    assert launch(*script) == launch(*script, "unbroken")
+    assert "as set after resume()" in str(rig.responses(tmp_path / "out"))
