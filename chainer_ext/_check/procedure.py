@@ -67,6 +67,10 @@ class Procedure:
         for plan in [*plans, common._replace(roll_back_at=rollback)]:
             title = "Interrupted run" if previous is None else f"Resumed after {unit} {previous}"
             run = self._launch("interrupted", title, plan)
+            _, is_refused, why = run.output.rpartition("SnapshotError: ")
+            if run.outcome is None and is_refused and previous is not None and not run.states:
+                text = f"Not exact: the resume after {unit} {previous} is refused."
+                return Verdict(NOT_EXACT, f"{text} {why.splitlines()[0]}")
             if run.outcome is None:
                 status = COULD_NOT_RUN if previous is None else NOT_EXACT
                 when = "" if run.replayed is None else " after a rollback"

@@ -206,7 +206,8 @@ class Engine:
             notes = Notes()
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
-        ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request))
+        if not loop.goes_on_setting_up:
+            ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request))
         if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):
             self.join(resuming.GapCheck(self, self.restored, self.request.method))
         self.seeds_cuda = any(state.seeds_cuda for state in self._states)

@@ -111,12 +111,14 @@ class Loop(Protocol):
         unit: What messages call a step: ``iteration`` or ``step``.
         tag: The Manager's name for the training, if there is one.
         subject: The first argument of a command's receiver.
+        goes_on_setting_up: Whether lines of the script may come between `begin` and the first step.
     """
 
     kind: str
     unit: str = "iteration"
     tag: str | None = None
     subject: Any
+    goes_on_setting_up: bool = False
 
     @property
     def state(self) -> LoopState:

@@ -39,6 +39,10 @@ class SetUp(Stateful):
         self._groups = self._find_groups()
         self._before = {group: self._read(group) for group in self._groups}
 
+    def skip(self) -> None:
+        """Call this in place of `finish` if the first step has come unannounced."""
+        self._before = {}
+
     def finish(self) -> tuple[list[str], list[str]]:
         """Call this before the first step. Returns what has been set, and what of it undoes."""
         before, self._before, edited, undoing = self._before, {}, [], []
@@ -52,7 +56,7 @@ class SetUp(Stateful):
         return edited, undoing
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
-        for group, edits in self._edits.items():
+        for group, edits in () if self._before else self._edits.items():
             now = self._read(group)
             self._edits[group] = {name: (it[0], now.get(name, -1)) for name, it in edits.items()}
         saved = {"edits": dict(self._edits), "not_in_start": self.not_in_start}

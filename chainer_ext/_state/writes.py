@@ -6,8 +6,9 @@ Things are told apart by their names alone, as attributes or as variables that a
 from __future__ import annotations
 
 import ast
+import functools
 import types
-from typing import Any, Container, Iterable, Iterator, Sequence
+from typing import Any, Container, Iterable, Iterator, NamedTuple, Sequence
 
 from chainer_ext._state import flows, source, walk
 from chainer_ext._state.holders import Holder, Kind, Role
@@ -63,18 +64,14 @@ def of_the_run(holders: Sequence[Holder], loading: Container[Any]) -> set[str]:
     members.pop("__init__", None)
     found: set[str] = set()
     for frame in source.own_frames():  # A plain loop is in one of these, or in what they call.
-        scope = source.place_of(frame.f_code.co_filename, frame.f_lineno)[0]
-        nodes = [
-            it for it in _without_functions(scope) if getattr(it, "lineno", 0) > frame.f_lineno
-        ]
-        variables = source.variables_of(frame)
-        starts += (variables.get(it.id) for it in nodes if isinstance(it, ast.Name))
-        starts += (it for node in nodes for it in members.pop(getattr(node, "attr", ""), ()))
-        found.update(_changed_in(nodes, (), False))
+        ahead = _ahead(source.place_of(frame.f_code.co_filename, frame.f_lineno)[0], frame.f_lineno)
+        starts += map(source.variables_of(frame).get, ahead.variables)
+        starts += (it for name in ahead.attributes for it in members.pop(name, ()))
+        found |= ahead.changed
     for function in _called_by(starts, members):
         if type(function) is types.FunctionType and function not in loading:
-            nodes = [it for tree in source.definitions(function) for it in ast.walk(tree)]
-            found.update(_changed_in(nodes, _locals_of(function.__code__), id(function) in methods))
+            for tree in source.definitions(function):
+                found |= _changed_by(tree, _locals_of(function.__code__), id(function) in methods)
     return found - {""}
 
 
@@ -106,6 +103,27 @@ class _Names:
 
     def is_alias(self, node: Any) -> bool:
         return getattr(node, "id", None) in self._aliases
+
+
+class _Ahead(NamedTuple):
+    """What the rest of a running function names, and what it changes."""
+
+    variables: set[str]
+    attributes: set[str]
+    changed: set[str]
+
+
+@functools.lru_cache(maxsize=256)
+def _ahead(scope: ast.AST, line: int) -> _Ahead:
+    nodes = [it for it in _without_functions(scope) if getattr(it, "lineno", 0) > line]
+    variables = {it.id for it in nodes if isinstance(it, ast.Name)}
+    attributes = {it.attr for it in nodes if isinstance(it, ast.Attribute)}
+    return _Ahead(variables, attributes, set(_changed_in(nodes, (), False)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _changed_by(function: ast.AST, local: tuple[str, ...], is_datasets: bool) -> set[str]:
+    return set(_changed_in(list(ast.walk(function)), local, is_datasets))
 
 
 def _changed_in(nodes: list[Any], local: Container[str], is_datasets: bool) -> Iterator[str]:

@@ -31,7 +31,7 @@ class PlainLoop(Loop, Member):
         is_setting_up: Whether the script is between its resume and its loop.
     """
 
-    kind = "run"
+    kind, goes_on_setting_up = "run", True
 
     def __init__(self, run: object, directory: str, comm: CommArgument) -> None:
         self.subject = run
@@ -105,6 +105,7 @@ class PlainLoop(Loop, Member):
         self.iteration += 1
         if not self._has_stepped:
             self._has_stepped, self.is_setting_up = True, False
+            self._state.set_up.skip()
             self.variables.find()
         self._count_epochs()
         self._latest = scalars(metrics)

@@ -18,8 +18,8 @@ def plain(run):
     if flaw == "random pickle":
         state["w"] = fractions.Fraction(0)
     run.track(state=state)
-    run.resume(allow_pickle=True)
-    if flaw == "for from 0":
+    run.resume(allow_pickle=True, accept_changes="accepted" in flaw or "lost" in flaw)
+    if flaw.startswith("for from 0"):
         for _ in range(100):
             state["w"] += 1
             run.step()

@@ -107,8 +107,9 @@ def test_a_flawed_script_gets_its_diagnosis(tmp_path, flaw, status, phrases):
 @pytest.mark.parametrize(
     ("flaw", "status", "phrases"),
     [
-        case("for from 0", 1, "resumed at iteration 3", "`for _ in range(100)` in loops.py"),
-        case("for from the iteration", 1, "the resumes matched, but after a rollback", marks=long),
+        case("for from 0", 1, "after iteration 3 is refused", "`for _ in range(100)`"),
+        case("for from 0, accepted", 1, "`for _ in range(100)` in loops.py", marks=long),
+        case("for from the iteration", 0, "Not covered: a rollback: it is refused", marks=long),
         case("random pickle", 1, "Not repeatable", "  state/w\n"),
         case("timer beside a pickle", 0, "look like timers: state/lap.", marks=long),
         case("lost beside a timer", 1, "  state/share\n", "holds untracked.", marks=long),

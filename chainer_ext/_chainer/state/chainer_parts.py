@@ -8,7 +8,7 @@ import chainer
 
 from chainer_ext._chainer import layout, loaders, saved_files
 from chainer_ext._chainer.cuda_random import CudaRandom
-from chainer_ext._chainer.state.config import ConfigState, read_config
+from chainer_ext._chainer.state.config import ConfigState
 from chainer_ext._chainer.state.data import DataState
 from chainer_ext._chainer.state.gradients import Gradients
 from chainer_ext._chainer.state.graphs import Graphs
@@ -128,8 +128,9 @@ class ChainerParts:
                 roots.update((f"hook:{path}:{at}", it) for at, it in layout.hooks(obj).items())
         return roots
 
-    def config(self) -> dict[str, Any]:
-        return read_config()
+    def config(self) -> Mapping[str, Any]:
+        """Return the values of the configuration that have changed since the start."""
+        return self._config.changes().get("values", {}) if self._config.has_started else {}
 
     def start(self) -> None:
         """Take the hooks and the configuration as they are now for the script's."""

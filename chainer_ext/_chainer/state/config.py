@@ -26,14 +26,14 @@ class ConfigState(SavedWithChanges):
         self._set_up: dict[str, Any] | None = None if is_plain_loop else {}
 
     def note_script(self) -> None:
-        self._scripted = read_config()
+        self._scripted = _read()
 
     def after_first_step(self) -> None:
         if self._set_up is None:
             self._set_up = self.changes()["values"]
 
     def changes(self) -> dict[str, Any]:
-        now = read_config()
+        now = _read()
         values = {name: now[name] for name in self._changed(now) if name in now}
         return {"values": values, "set_up": self._set_up} if values or self._set_up != {} else {}
 
@@ -43,7 +43,7 @@ class ConfigState(SavedWithChanges):
             values, self._set_up = changes.get("values", {}), changes.get("set_up", {})
         self._is_assigned.update(dict.fromkeys(values, True))
         wanted = {**self._scripted, **values}
-        for name in {*self._changed(read_config()), *values}:
+        for name in {*self._changed(_read()), *values}:
             scope, _, key = name.partition(".")
             if name in wanted:
                 _scopes()[scope][key] = wanted[name]
@@ -65,5 +65,5 @@ def _scopes() -> dict[str, dict[str, Any]]:
     return {"global_config": vars(chainer.global_config), "config": vars(chainer.config._local)}
 
 
-def read_config() -> dict[str, Any]:
+def _read() -> dict[str, Any]:
     return {f"{scope}.{k}": v for scope, held in _scopes().items() for k, v in held.items()}
