@@ -46,16 +46,19 @@ def as_a_new_script():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-case", action="store_true", help="run only the first case of each test")
+    parser.addoption(
+        "--sample", type=int, metavar="N", help="run N tests of each file, a case each"
+    )
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--one-case"):
-        first = {}
+    if size := config.getoption("--sample"):
+        files = {}
         for item in items:
-            first.setdefault(item.nodeid.partition("[")[0], item)
-        items[:] = first.values()
+            files.setdefault(item.path, {}).setdefault(item.originalname, item)
+        tests = (list(first_cases.values()) for first_cases in files.values())
+        items[:] = [item for some in tests for item in some[:: -(-len(some) // size)]]
 
 
 def pytest_runtest_setup(item):

@@ -94,10 +94,13 @@ def leave_out(holder: Holder, change: Change) -> Change:
     return change._replace(attributes=attributes)
 
 
-def have_memory(datasets: Iterable[Any], holders: Sequence[Holder]) -> bool:
+def have_memory(datasets: Iterable[Any], holders: Sequence[Holder], known: Sequence[Any]) -> bool:
     """Say whether a random dataset's cache depends on the loads so far, and so has to be saved.
 
     If one may, an example is loaded twice, and what that does to the holders is taken back.
+
+    Args:
+        known: The baseline's generators.
     """
     has_cache = any(it.is_cache or it.attributes.keys() & it.cache_attributes for it in holders)
     # Reading from a stream, such as an open file, could not be taken back.
@@ -110,21 +113,23 @@ def have_memory(datasets: Iterable[Any], holders: Sequence[Holder]) -> bool:
             elif it.kind is Kind.ARRAY and it.is_cache and it.obj.nbytes <= COPIED_BYTES:
                 undo.callback(it.fill, it.array().copy())
         with contextlib.suppress(Exception):  # The training will meet that error itself.
-            return any(_differs_on_second_load(dataset, holders) for dataset in datasets)
+            return any(_differs_on_second_load(dataset, holders, known) for dataset in datasets)
     return False
 
 
-def _differs_on_second_load(dataset: Any, holders: Sequence[Holder]) -> bool:
+def _differs_on_second_load(dataset: Any, holders: Sequence[Holder], known: Sequence[Any]) -> bool:
     """Say whether the first load alone draws numbers, or the second changes a cache again."""
     filled = [it.obj for it in holders if it.is_cache and it.kind in CONTAINERS and not it.is_bulk]
+    made: list[Any] = []
     for index in (0, len(dataset) - 1):
-        own, ends = generators.held_by(dataset), set()
+        ends = set()
         for _ in range(2):
-            with generators.kept(own) as read:
+            with generators.kept([*known, *made]) as read:
                 dataset[index]
                 ends.add((read(), *map(_contents, filled)))
-        if len(generators.held_by(dataset)) == len(own):  # Else it drew a new generator's seed.
-            break
+        changed = (it.change() for it in holders if it.has_attributes and not it.is_bulk)
+        if not (made := generators.held_by([it[:2] for it in changed])):
+            break  # Else it may have drawn only that generator's seed.
     return len(ends) > 1
 
 

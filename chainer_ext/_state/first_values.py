@@ -63,7 +63,9 @@ class FirstValues:
         if (new or datasets) and (data := [it for it in holders if it.role is Role.DATA]):
             survey = caches.mark(holders)
             self._hashed_whole.update(it.path for it in new if it.path in survey.written)
-            self.caches_are_state |= survey.caches_are_state or caches.have_memory(datasets, data)
+            known = list(self.baseline.of_kind(Kind.GENERATOR, *Role).values())
+            self.caches_are_state |= survey.caches_are_state
+            self.caches_are_state |= caches.have_memory(datasets, data, known)
         for holder in new:
             if holder.role is Role.DATA and holder.kind is Kind.ARRAY:
                 if self._watched_bytes < _WATCHED_BYTES or holder.path in self._hashed_whole:

@@ -17,14 +17,10 @@ QUICK = [
     ("kill_in_commit.5", None),
     ("periodic_save_fails.full", None),
     ("newest_is_damaged.flip_weight", None),
-    ("ctrl_c_with_workers", None),
-    ("long_evaluation_is_cut_off.SIGKILL", None),
     ("kill_one_rank", 2),
     ("rank_hangs.sleep", 2),
-    ("final_save_fails.failing_fsync", 2),
     ("sigterm_to_every_process", 2),
     ("restart_with_state_in_memory.kill", None),
-    ("sigterm_within_a_long_iteration", 2),
 ]
 # These depend most on the moment, or the bit, that is drawn.
 REPEATS = {

@@ -27,7 +27,7 @@ from chainer_ext import cli
 
 LONG = os.environ.get("CHAINER_EXT_HISTORIES") == "long"
 FIRST = int(os.environ.get("CHAINER_EXT_HISTORY_SEED", 0))
-ALONE, ON_TWO_RANKS = (280, 20) if LONG else (4, 1)
+ALONE, ON_TWO_RANKS = (280, 20) if LONG else (3, 1)
 
 # Each launch is forked from a process that has imported these, which saves most of its time.
 MODULES = [

@@ -109,10 +109,15 @@ def with_dropout(y, t):
 @pytest.mark.parametrize(
     "change",
     [
-        *(remove_hook, add_hook, replace_hook, add_own_hook_to_a_parameter),
-        *(add_hook_and_keep_changing_it, add_new_hook_of_its_own),
-        *(new_iterator, new_iterator_of_other_data, prepared_iterator),
-        *(lengthen, shorten_to_a_period_that_has_passed, global_config, local_config),
+        *(replace_hook, add_hook_and_keep_changing_it, new_iterator, lengthen, global_config),
+        *(
+            pytest.param(change, marks=pytest.mark.long)
+            for change in (
+                *(remove_hook, add_hook, add_own_hook_to_a_parameter, add_new_hook_of_its_own),
+                *(new_iterator_of_other_data, prepared_iterator),
+                *(shorten_to_a_period_that_has_passed, local_config),
+            )
+        ),
     ],
 )
 def test_a_resume_and_a_rollback_are_exact_and_quiet(tmp_path, caplog, fresh_config, change):

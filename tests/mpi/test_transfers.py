@@ -206,7 +206,7 @@ assert_resumes(state)
         pytest.param(
             COSTS,
             id="shared arrays are read once and no rank holds a second copy",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
         pytest.param(LAYOUTS, id="any mix of shared and own arrays comes back"),
         pytest.param(
