@@ -235,34 +235,38 @@ def _fits(holder: Holder, kind: Kind, name: str, value: Any) -> bool:
 def _fields(path: str, content: Mapping[str, Any], decoder: StateDecoder) -> dict[str, Any]:
     """Decode a holder's entry, less the values that refer to something which this run lacks."""
 
-    def decode(outlines: Mapping[str, Any], are_attributes: bool = False) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for name, outline in outlines.items():
-            count, value = len(decoder.missing), decoder.decode(outline)
-            if len(decoder.missing) == count:
-                values[name] = value
-            elif not all(it.endswith("~") for it in decoder.missing[count:]):
-                continue
-            elif name == "items" and not are_attributes and isinstance(value, dict):
-                values["partial"], values[name] = (
-                    True,
-                    _salvage(path, value, decoder.missing, count),
-                )
-            else:
-                # An open file, say, takes with it all that is in the same container.
-                decoder.missing.append(f"{path}.{name}" if are_attributes else path)
-        return values
+    def decode(outline: Any) -> tuple[Any, list[str]]:
+        count = len(decoder.missing)
+        return decoder.decode(outline), decoder.missing[count:]
 
-    fields = decode({name: content[name] for name in ("value", "kept", "items") if name in content})
-    items, attributes = fields.pop("items", None), decode(content.get("attributes", {}), True)
-    is_partial = bool(fields.pop("partial", content.get("partial"))) and items is not None
+    def whole(at: str, value: Any, lost: list[str]) -> bool:
+        if _are_unsaved(lost):  # An open file, say, takes with it all in the same container.
+            decoder.missing.append(at)
+        return not lost
+
+    fields = {name: decode(content[name]) for name in ("value", "kept") if name in content}
+    fields = {name: it[0] for name, it in fields.items() if whole(path, *it)}
+    (items, lost), is_partial = decode(content.get("items")), bool(content.get("partial"))
+    if isinstance(items, dict) and _are_unsaved(lost):
+        items, is_partial = _salvage(path, items, lost, decoder.missing), True
+    elif not whole(path, items, lost):
+        items, is_partial = None, False
+    held = {name: decode(outline) for name, outline in content.get("attributes", {}).items()}
+    attributes = {name: it[0] for name, it in held.items() if whole(f"{path}.{name}", *it)}
     change = Change(items, attributes, content.get("removed", []), is_partial)
     return {**fields, "change": change, "left": content.get("left", ())}
 
 
-def _salvage(path: str, items: dict[Any, Any], missing: list[str], start: int) -> dict[Any, Any]:
+def _are_unsaved(lost: list[str]) -> bool:
+    """Say whether there are missing paths, and all are of values that the save could not store."""
+    return bool(lost) and all(path.endswith("~") for path in lost)
+
+
+def _salvage(
+    path: str, items: dict[Any, Any], lost: list[str], missing: list[str]
+) -> dict[Any, Any]:
     """Return a dict's items less the missing ones, and less any flag, which may stand for one."""
-    lost, kept = missing[start:], {}
+    kept = {}
     for key, value in items.items():
         at = tree.join(path, key)
         if type(value) is bool or any(it.startswith((at + "~", at + "/")) for it in lost):

@@ -22,7 +22,8 @@ class Flow(NamedTuple):
     Attributes:
         conditions: The variables that decide whether it runs.
         sources: Those, and the ones that it reads.
-        arguments: The variables that a call is given as they are.
+        called: The name of the function or the method, if it is a call.
+        arguments: The variables that it is given as they are.
         operands: Those that its other arguments are computed from.
     """
 
@@ -30,6 +31,7 @@ class Flow(NamedTuple):
     conditions: AbstractSet[str]
     sources: AbstractSet[str]
     targets: AbstractSet[str]
+    called: str = ""
     arguments: AbstractSet[str] = frozenset()
     operands: AbstractSet[str] = frozenset()
 
@@ -99,7 +101,9 @@ def _flows(node: ast.AST, conditions: AbstractSet[str]) -> Iterator[Flow]:
         changed |= {STEERING} if called == "backward" else set()
         arguments = set(filter(None, map(_variable, given)))
         operands = {name for it in given if not _variable(it) for name in names(it)}
-        yield Flow(line, conditions, conditions | names(node), changed, arguments, operands)
+        yield Flow(
+            line, conditions, conditions | names(node), changed, called or "", arguments, operands
+        )
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, source.SCOPES):
             yield from _flows(child, conditions)

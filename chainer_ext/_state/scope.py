@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import inspect
 import types
 from typing import AbstractSet, Any, Iterator, Mapping
 
@@ -12,6 +13,8 @@ from chainer_ext._state import flows, pytorch, source, walk
 from chainer_ext._state.holders import Holder, Role
 
 CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_STEPS = {"update", "step", "backward", "param_groups"}
+_RATES = {"lr", "alpha"}
 
 
 class Scope:
@@ -40,7 +43,8 @@ class Scope:
     ) -> None:
         self.code, self.line, self.start = frame.f_code, line, start
         self._node, loops = source.place_of(self.code.co_filename, line)
-        self.loops = [loop for loop in loops if loop.lineno > start]
+        is_lambda = self.code.co_name != getattr(self._node, "name", "<module>")
+        self.loops = [loop for loop in loops if loop.lineno > start and not is_lambda]
         values = self.values = source.variables_of(frame)
         values.update((f"self.{k}", it) for k, it in walk.attributes(values.get("self")).items())
         held = {name: holders[id(it)] for name, it in values.items() if id(it) in holders}
@@ -79,11 +83,8 @@ class Scope:
         steps: list[tuple[AbstractSet[str], AbstractSet[str]]] = []
         for flow in flows.of(self.loops[0]):
             steps.append((self._holding(flow.targets), flow.sources))
-            # What goes into a call with an optimizer trains. With a model, it may be a report.
-            used = (
-                it for name in flow.arguments | flow.targets for it in self.used_by(name).values()
-            )
-            is_step = any(map(_is_optimizer, used))
+            # What else goes into a call with a model may be for a report.
+            is_step = self._trains(flow)
             if is_step or flow.arguments & trained:
                 steps.append(({flows.STEERING}, flow.sources if is_step else flow.conditions))
         headers = {name for loop in self.loops for name in flows.names(source.header(loop))}
@@ -103,6 +104,19 @@ class Scope:
             if counting := source.range_of(loop):
                 end, stride = (source.evaluate(it, self.values) for it in counting[1:])
                 return len(range(self.values[counting[0]], end, stride)) <= 1
+        return False
+
+    def _trains(self, flow: flows.Flow) -> bool:
+        """Say whether it calls code of the script's that has an optimizer, and steps or sets it."""
+        for name in flow.targets:
+            owner = self.values.get(name.partition(".")[0] if name not in self.values else name)
+            function = inspect.getattr_static(owner, flow.called, owner)
+            if type(function) is types.FunctionType and walk.is_own(function.__module__):
+                code, given = function.__code__, map(self.values.get, flow.arguments)
+                used = [*given, *walk.children(function).values(), *walk.attributes(owner).values()]
+                is_active = not _STEPS.isdisjoint(walk.names_in(code))
+                is_active = is_active or bool(walk.assigned_in(code, "STORE_ATTR") & _RATES)
+                return is_active and any(map(_is_optimizer, used))
         return False
 
     def _flows_before(self, line: int) -> Iterator[flows.Flow]:

@@ -103,6 +103,12 @@ LOST = {
         "adam = chainer.optimizers.Adam().setup(rig.model())",
         loop("adam.update(adam.target, *data._datasets)", "train(adam.target.loss.array)"),
     ),
+    "noise": (
+        "class Agent:\n    def learn(self, noise):\n"
+        "        self.optimizer.update(model, data._datasets[0] * noise, data._datasets[1])\n"
+        "        train()\nagent, noise = Agent(), 1.0\nagent.optimizer = optimizer",
+        loop("agent.learn(noise)", "noise *= 0.9"),
+    ),
     "for i": ("", loop("train()", header="for i in range(12):")),
     "for batch": (
         "parts = [data[:4], data[4:8], data[8:12], data[12:]]",
@@ -138,6 +144,10 @@ HARMLESS = {
         "seen = []\nshow = lambda *_: None",
         loop("seen.append(train())", "show(model, seen)", "print(numpy.mean(seen))"),
     ),
+    "a report of the rate": (
+        "total = 0\ndef report(total, of): print(total, optimizer.lr, of.t)",
+        loop("total += train()", "report(total, optimizer)"),
+    ),
     "a timer": (
         "last = time.time()",
         loop("train()", "state['lap'] = time.time() - last", "last = time.time()"),
@@ -171,6 +181,10 @@ HARMLESS = {
     "a tracked iterator": (
         "",
         loop("train(1, batch)", "if run.iteration == 12: break", header="for batch in batches:"),
+    ),
+    "a step in a lambda": (
+        "for _ in range(1): step = lambda: run.step()",
+        f"{WHILE}\n    train()\n    step()",
     ),
     "whole rounds": (
         "",
