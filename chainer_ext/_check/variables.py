@@ -59,9 +59,8 @@ class ForLoops:
                 if (counting := source.range_of(loop)) is None or source.ends_by_count(loop):
                     continue
                 variable, end, _ = counting
-                place = (
-                    f"{source.quote(file, loop)} in {os.path.basename(file)}, line {loop.lineno}"
-                )
+                header = source.quote(file, loop.lineno)
+                place = f"{header} in {os.path.basename(file)}, line {loop.lineno}"
                 with contextlib.suppress(Exception):  # The loop's body may have rebound a name.
                     value = int(names[variable])
                     before, bound = self._last.get(place, (value + 1, 0))

@@ -165,6 +165,7 @@ class Engine:
         self.request, state = request, checkpointer.state
         self.ranks.require_same(["a resume"])
         self.ranks.run_on_all(lambda: state.note_script(request.allow_pickle))
+        state.set_up.note_script()
         restored = self._restore(find, request, state)
         state.set_up.start()
         if restored is None:
@@ -207,7 +208,7 @@ class Engine:
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
         if not loop.goes_on_setting_up:
-            ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request))
+            ranks.run_on_all(lambda: resuming.end_set_up(loop, self.request))
         if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):
             self.join(resuming.GapCheck(self, self.restored, self.request.method))
         self.seeds_cuda = any(state.seeds_cuda for state in self._states)

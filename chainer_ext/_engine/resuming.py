@@ -151,13 +151,13 @@ class GapCheck(Member):
             raise refusal([lacks(path, overdue)], self._method)
 
 
-def end_set_up(state: LoopState, request: Request | None) -> list[str]:
+def end_set_up(loop: Loop, request: Request | None) -> list[str]:
     """Refuse the script's lines after its resume if they undo the run. Returns what they set."""
-    edited, undoing = state.set_up.finish()
+    edited, undoing = loop.state.set_up.finish(loop.progress().iteration > 0)
     if undoing and request:
         objection = (
-            f"After {request.method}(), the script sets {summary(undoing)} as it did in an earlier "
-            f"launch, and so undoes what the run has done since. Do that before {request.method}()."
+            f"After {request.method}(), the script sets {summary(undoing)}, and so undoes what the "
+            f"run has done. Do that before {request.method}(), or only if that returns False."
         )
         raise refusal([objection], request.method)
     return edited

@@ -11,7 +11,7 @@ import contextlib
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import fingerprint, generators, pytorch, walk, writes
+from chainer_ext._state import fingerprint, generators, helpers, walk, writes
 from chainer_ext._state.holders import CONTAINERS, Change, Holder, Kind, Role
 
 COPIED_BYTES = 8 << 20  # No copy is made of a larger array in a dataset.
@@ -26,10 +26,12 @@ class Survey(NamedTuple):
     Attributes:
         written: The paths of their arrays and lists that the run's own code may write into.
         caches_are_state: Whether that code writes into a cache, or the loading code uses the model.
+        works_in_place: Whether the loading code may change an example that it has been given.
     """
 
     written: set[str]
     caches_are_state: bool
+    works_in_place: bool
 
 
 def mark(holders: Sequence[Holder]) -> Survey:
@@ -52,10 +54,10 @@ def mark(holders: Sequence[Holder]) -> Survey:
         )
     is_changed = any(changed & it.cache_attributes for it in data.values())
     is_changed = is_changed or any(it.is_cache and it.path in written for it in data.values())
-    others = {id(it.obj) for it in holders if it.role is not Role.DATA}
     used = [*map(walk.children, code), *(it.attributes for it in data.values())]
-    uses_model = any(id(it) in others and _learns(it) for held in used for it in held.values())
-    return Survey(written, is_changed or (uses_model and bool(filled or assigned)))
+    uses_model = any(helpers.learns(it) for held in used for it in held.values())
+    are_state = is_changed or (uses_model and bool(filled or assigned))
+    return Survey(written, are_state, any(map(writes.works_in_place, code)))
 
 
 def if_small(holders: Iterable[Holder]) -> list[Any] | None:
@@ -95,9 +97,9 @@ def leave_out(holder: Holder, change: Change) -> Change:
 
 
 def have_memory(datasets: Iterable[Any], holders: Sequence[Holder], known: Sequence[Any]) -> bool:
-    """Say whether a random dataset's cache depends on the loads so far, and so has to be saved.
+    """Say whether a dataset's cache depends on the loads so far, and so has to be saved.
 
-    If one may, an example is loaded twice, and what that does to the holders is taken back.
+    An example is loaded twice, and what that does to the holders is taken back.
 
     Args:
         known: The baseline's generators.
@@ -107,7 +109,7 @@ def have_memory(datasets: Iterable[Any], holders: Sequence[Holder], known: Seque
     if not has_cache or any(hasattr(type(it.obj), "__next__") for it in holders):
         return False
     with contextlib.ExitStack() as undo:
-        for it in holders if (datasets := list(filter(generators.may_draw, datasets))) else ():
+        for it in holders if (datasets := list(datasets)) else ():
             if it.has_attributes and (it.is_cache or not it.is_bulk):
                 undo.callback(it.revert, to=it.read())
             elif it.kind is Kind.ARRAY and it.is_cache and it.obj.nbytes <= COPIED_BYTES:
@@ -145,12 +147,6 @@ def _contents(cache: Any) -> tuple[Any, ...]:
 
 def _held_by(holder: Holder) -> dict[Any, Any]:
     return walk.children(holder.obj) if holder.kind is Kind.FUNCTION else holder.attributes
-
-
-def _learns(obj: Any) -> bool:
-    if pytorch.is_a(obj, "nn.Module"):
-        return any(param.requires_grad for param in obj.parameters())
-    return walk.is_a(obj, "chainer", "Link") and obj.update_enabled
 
 
 def _parts_of(value: Any, data: dict[int, Holder]) -> Iterator[Holder]:

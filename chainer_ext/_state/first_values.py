@@ -11,7 +11,7 @@ import numpy
 import xxhash
 
 from chainer_ext._npz.arrays import digest, to_host
-from chainer_ext._state import caches, fingerprint, helpers, walk
+from chainer_ext._state import caches, fingerprint, generators, helpers, walk
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.codec import StateEncoder
 from chainer_ext._state.holders import Holder, Kind, Role
@@ -65,7 +65,8 @@ class FirstValues:
             self._hashed_whole.update(it.path for it in new if it.path in survey.written)
             known = list(self.baseline.of_kind(Kind.GENERATOR, *Role).values())
             self.caches_are_state |= survey.caches_are_state
-            self.caches_are_state |= caches.have_memory(datasets, data, known)
+            suspects = (it for it in datasets if survey.works_in_place or generators.may_draw(it))
+            self.caches_are_state |= caches.have_memory(suspects, data, known)
         for holder in new:
             if holder.role is Role.DATA and holder.kind is Kind.ARRAY:
                 if self._watched_bytes < _WATCHED_BYTES or holder.path in self._hashed_whole:

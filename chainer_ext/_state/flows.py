@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import AbstractSet, Iterable, Iterator, NamedTuple
+from typing import AbstractSet, Any, Iterable, Iterator, NamedTuple
 
 from chainer_ext._state import source
 
 STEERING = "<steering>"  # The target of what ends a loop, cuts a round short, or is differentiated.
+COPIES = ("copyparams", "load_state_dict", "load_npz")
+_OVERWRITING = (*COPIES[:2], "fit", "fit_transform")  # These leave nothing of their object's state.
 _CONSUMERS = ("next", "shuffle")  # These change their argument.
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)
 
@@ -27,13 +29,17 @@ class Flow(NamedTuple):
         operands: Those that its other arguments are computed from.
     """
 
-    line: int
+    node: Any
     conditions: AbstractSet[str]
     sources: AbstractSet[str]
     targets: AbstractSet[str]
     called: str = ""
     arguments: AbstractSet[str] = frozenset()
     operands: AbstractSet[str] = frozenset()
+
+    @property
+    def line(self) -> int:
+        return int(self.node.lineno)
 
 
 class Uses(NamedTuple):
@@ -43,11 +49,13 @@ class Uses(NamedTuple):
         carried: A round may read these before it has assigned them.
         assigned: These get other values, and not only on their first use.
         changed: These may change in place, and not as a buffer or a cache does, by ``x[i] = ...``.
+        renewed: Every round assigns these.
     """
 
     carried: set[str]
     assigned: set[str]
     changed: set[str]
+    renewed: set[str]
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,11 +67,13 @@ def of(node: ast.AST) -> list[Flow]:
 @functools.lru_cache(maxsize=256)
 def uses_in(loop: source.Loop) -> Uses:
     carried = names(source.header(loop))
-    _follow(loop.body, names(loop.target) if isinstance(loop, ast.For) else set(), carried)
+    own = names(loop.target) if isinstance(loop, ast.For) else set()
+    renewed = _follow(loop.body, own, carried)
     plain = (it for node in ast.walk(loop) if isinstance(node, ast.Assign) for it in node.targets)
     filled = _roots(it for it in plain if isinstance(it, ast.Subscript) and not _has_text(it.slice))
     targets = {name for flow in of(loop) for name in flow.targets}
-    return Uses(carried, _assigned(loop), targets - filled - set(map(_variable, _stored(loop))))
+    changed = targets - filled - set(map(variable, _stored(loop)))
+    return Uses(carried, _assigned(loop), changed, renewed)
 
 
 def spread(known: AbstractSet[str], steps: Iterable[tuple[AbstractSet[str], ...]]) -> set[str]:
@@ -74,9 +84,16 @@ def spread(known: AbstractSet[str], steps: Iterable[tuple[AbstractSet[str], ...]
     return found
 
 
+def variable(node: ast.AST) -> str | None:
+    """Return the name of a variable, and ``None`` for any other expression."""
+    if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+        return f"self.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
+
+
 def names(node: ast.AST) -> set[str]:
     """Return the variables in an expression or a statement."""
-    if name := _variable(node):
+    if name := variable(node):
         return {name}
     found = {name for child in ast.iter_child_nodes(node) for name in names(child)}
     for part in getattr(node, "generators", ()):  # A comprehension has variables of its own.
@@ -85,24 +102,23 @@ def names(node: ast.AST) -> set[str]:
 
 
 def _flows(node: ast.AST, conditions: AbstractSet[str]) -> Iterator[Flow]:
-    line = getattr(node, "lineno", 0)
     if isinstance(node, (ast.If, ast.While)):
         conditions = conditions | names(node.test)
     elif isinstance(node, ast.For):
         conditions = conditions | names(node.iter)
-        yield Flow(line, conditions, conditions, names(node.target))
+        yield Flow(node, conditions, conditions, names(node.target))
     elif isinstance(node, (ast.Break, ast.Continue, ast.Return)):
-        yield Flow(line, conditions, conditions, {STEERING})
+        yield Flow(node, conditions, conditions, {STEERING})
     elif isinstance(node, _ASSIGNMENTS) and node.value is not None:
-        yield Flow(line, conditions, conditions | names(node), _roots(_stored(node)))
+        yield Flow(node, conditions, conditions | names(node), _roots(_stored(node)))
     elif isinstance(node, ast.Call):
         called, given = source.name_of_call(node), [*node.args, *(k.value for k in node.keywords)]
         changed = _roots([node.func, *(node.args[:1] if called in _CONSUMERS else ())])
         changed |= {STEERING} if called == "backward" else set()
-        arguments = set(filter(None, map(_variable, given)))
-        operands = {name for it in given if not _variable(it) for name in names(it)}
+        arguments = set(filter(None, map(variable, given)))
+        operands = {name for it in given if not variable(it) for name in names(it)}
         yield Flow(
-            line, conditions, conditions | names(node), changed, called or "", arguments, operands
+            node, conditions, conditions | names(node), changed, called or "", arguments, operands
         )
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, source.SCOPES):
@@ -110,7 +126,7 @@ def _flows(node: ast.AST, conditions: AbstractSet[str]) -> Iterator[Flow]:
 
 
 def _assigned(node: ast.AST) -> set[str]:
-    if name := _variable(node):
+    if name := variable(node):
         return {name} if isinstance(getattr(node, "ctx", None), ast.Store) else set()
     if isinstance(node, (*source.SCOPES, ast.comprehension)):
         return set()
@@ -132,18 +148,14 @@ def _follow(statements: list[ast.stmt], known: set[str], read: set[str]) -> set[
         blocks = [getattr(node, field, []) for field in ("body", "orelse", "finalbody")]
         own = [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt)]
         written = set() if isinstance(node, ast.AugAssign) else set().union(*map(_assigned, own))
+        calls = (it for part in own for it in ast.walk(part) if isinstance(it, ast.Call))
+        known = known | _roots(it.func for it in calls if source.name_of_call(it) in _OVERWRITING)
         used = (it for it in own if not _assigned(it) or isinstance(node, ast.AugAssign))
         read |= set().union(*map(names, used)) - known
         known = known | written
         first, second, last = (_follow(block, known, read) for block in blocks)
         known = first & second if isinstance(node, ast.If) else first | second | last
     return known
-
-
-def _variable(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
-        return f"self.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
 
 
 def _stored(node: ast.AST) -> Iterator[ast.AST]:
@@ -154,9 +166,9 @@ def _roots(nodes: Iterable[ast.AST]) -> set[str]:
     """Return the variables that expressions such as ``a.b[0].c()`` begin with."""
     found = set()
     for node in nodes:
-        while not _variable(node) and isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        while not variable(node) and isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
             node = node.func if isinstance(node, ast.Call) else node.value
-        found.add(_variable(node) or "")
+        found.add(variable(node) or "")
     return found - {""}
 
 

@@ -31,11 +31,21 @@ def is_estimator(obj: object) -> bool:
     return hasattr(type(obj), "fit") and hasattr(type(obj), "get_params")
 
 
+def learns(obj: Any) -> bool:
+    """Say whether it is a model that is being trained, or one of its methods."""
+    obj = obj.__self__ if type(obj) is types.MethodType else obj
+    if pytorch.is_a(obj, "nn.Module"):
+        return obj.training and any(param.requires_grad for param in obj.parameters())
+    params = obj.params() if walk.is_a(obj, "chainer", "Link") else ()
+    return any(it.update_rule and it.update_rule.enabled for it in params)
+
+
 def is_position(obj: Any) -> bool:
-    """Say whether it is an iterator that cannot be moved, or a cache of random numbers."""
+    """Say whether it is an iterator that cannot be moved, or a cache that would fill otherwise."""
     kind = type(obj)
     if is_lru_cache(obj):
-        return generators.may_draw(obj.__wrapped__)
+        function = obj.__wrapped__
+        return generators.may_draw(function) or any(map(learns, walk.children(function).values()))
     is_opaque = kind.__module__ in ("builtins", "itertools") or pytorch.is_loader(obj)
     return is_opaque and hasattr(kind, "__next__")
 

@@ -187,6 +187,7 @@ class Holder:
     def named_values(self) -> dict[Any, Any]:
         """Return the present attributes, and a dict's items."""
         items, attributes = self.read()
+        attributes.pop("training", None)  # A loop switches that of PyTorch's modules to and fro.
         return {**items, **attributes} if self.kind is Kind.MAPPING else attributes
 
     def change(self, since: tuple[Any, dict[str, Any]] | None = None) -> Change:

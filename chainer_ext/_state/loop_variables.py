@@ -1,32 +1,32 @@
-"""Finds what a plain loop's training depends on, and the script has not tracked.
+"""Finds what a plain loop's training depends on, and no snapshot of it holds.
 
-Such a variable is a gap. It is not restored unasked, as it may be meant for one launch alone.
+An untracked variable is a gap. It is not restored unasked, as it may be meant for one launch alone.
 """
 
 from __future__ import annotations
 
 import ast
-import collections
-import inspect
 import types
 import zlib
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
-from chainer_ext._npz.arrays import is_array
-from chainer_ext._state import fingerprint, flows, generators, helpers, pytorch, source, walk
-from chainer_ext._state.baseline import Baseline, is_connection, script_generators
+from chainer_ext._state import flows, helpers, repeats, source, untracked, walk
+from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.gaps import NEVER, Gaps
-from chainer_ext._state.scope import CODE, Scope, is_trained
+from chainer_ext._state.scope import Scope, is_trained
 from chainer_ext._state.stateful import Loading, Stateful
 from chainer_ext._store import tree
 
-_TRACK = "Pass it to track(). Keep a number in a dict, and track that."
+_TRACK = "Pass it to track(). Keep a number or a file in a dict, and track that."
 _COUNT = "Count by run.iteration or a tracked iterator, as in `while run.iteration < 1000:`."
-_FEW, _DEPTH = 64, 4
+_GUARD = (
+    "A resumed run would run that line again. Put it under a test of the count, such as "
+    "`if run.iteration % 100 == 0:`, and track what it makes."
+)
 
 
 class _Finding(NamedTuple):
-    """A variable, or the position in a ``for`` loop.
+    """A variable, or a place in the script.
 
     Attributes:
         state: Something that differs once it has changed.
@@ -44,10 +44,17 @@ class LoopVariables(Stateful):
     Args:
         run: The `Run` whose ``step`` the loop calls.
         saved: Returns the baseline and the gaps.
+        weights: Returns the tracked weights.
     """
 
-    def __init__(self, run: Any, saved: Callable[[], tuple[Baseline, Gaps]]) -> None:
-        self._run, self._saved = run, saved
+    def __init__(
+        self,
+        run: Any,
+        saved: Callable[[], tuple[Baseline, Gaps]],
+        weights: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        self._run, self._saved, self._weights = run, saved, weights
+        self._saved_ids: set[int] = set()
         self._first_states: dict[tuple[str, str], Any] = {}
         self._restored: Mapping[str, int] | None = None
         self.forget_frames()
@@ -66,39 +73,28 @@ class LoopVariables(Stateful):
 
     def is_entering_the_loop(self) -> bool:
         """Say whether the script is on the first line of a loop that calls a ``step``."""
-        if not (frames := source.own_frames()):
-            return False
-        frame = frames[0]
-        loops = self._scope(frame, frame.f_lineno, False).loops
-        calls = map(source.name_of_call, ast.walk(loops[0])) if loops else ()
-        return "step" in calls and frame.f_lineno < loops[0].body[0].lineno
+        for frame in source.own_frames()[:1]:
+            for loop in self._scope(frame, frame.f_lineno, False).loops[:1]:
+                return source.calls(loop, "step") and frame.f_lineno < loop.body[0].lineno
+        return False
 
     def find(self) -> list[_Finding]:
         """Call this in the first step too, so that it can tell what later steps change."""
-        frames = source.own_frames()
-        count = next((n for n, frame in enumerate(frames, 1) if frame in self._starts), 0)
-        findings: list[_Finding] = []
-        is_given_counts, is_outermost = False, True
-        for frame in reversed(frames[:count]):
-            scope = self._scope(frame, frame.f_lineno, is_given_counts)
-            if scope.loops:
-                if is_outermost:
-                    self._outermost = frame, frame.f_lineno, is_given_counts
-                findings += self._in_loops(scope, is_outermost)
-                is_outermost = False
-            is_given_counts = scope.passes_counts()
-        if is_outermost and self._outermost:
-            # The loop has ended. What only counted its rounds is of no use to a longer run.
-            scope = self._scope(*self._outermost)
-            findings += self._variables(scope, scope.loops[0], scope.feeding(with_headers=False))
-        return findings
+        self._saved_ids = {*self._saved()[0].by_id, *map(id, self._weights().values())}
+        if scopes := self._looping_scopes():
+            return [*self._in_loops(scopes), *self._on_the_way(scopes)]
+        if self._outermost is None:
+            return []
+        # The loop has ended. What only counted its rounds is of no use to a longer run.
+        scope = self._scope(*self._outermost)
+        return list(self._variables(scope, scope.loops[0], scope.feeding(with_headers=False)))
 
     def capture(self, arrays: tree.Arrays) -> Mapping[str, int] | None:
         findings = self.find()
         for name, _, advice in findings:
             if advice is not None:
                 self._saved()[1].add(name, advice, NEVER)
-        return _hashes(findings) or None if self._outermost else self._restored
+        return (_hashes(findings) or None) if self._outermost else self._restored
 
     def check(self, saved: Mapping[str, int] | None, loading: Loading) -> None:
         now = _hashes(self.find()) if loading.live else {}
@@ -111,108 +107,102 @@ class LoopVariables(Stateful):
         start, holders = self._starts.get(frame, 0), self._saved()[0].by_id
         return Scope(frame, line, start, self._run, holders, is_given_counts)
 
-    def _in_loops(self, scope: Scope, is_outermost: bool) -> Iterator[_Finding]:
-        feeding = scope.feeding(with_headers=True)
-        for loop in scope.loops:
-            # An inner loop that has had its last round would start anew in the unbroken run too.
-            is_over = not (is_outermost and loop is scope.loops[0]) and scope.is_in_last_round(loop)
-            found = list(self._variables(scope, loop, feeding))
-            if isinstance(loop, ast.For) and _starts_over(scope, loop, feeding):
-                found.append(self._position(scope, loop))
-            yield from (it._replace(advice=None) if is_over else it for it in found)
+    def _looping_scopes(self) -> list[Scope]:
+        """Return those between the resume and the step that are in a loop, the outermost first."""
+        frames = source.own_frames()
+        count = next((n for n, frame in enumerate(frames, 1) if frame in self._starts), 0)
+        scopes: list[Scope] = []
+        is_given_counts = False
+        for frame in reversed(frames[:count]):
+            scope = self._scope(frame, frame.f_lineno, is_given_counts)
+            if scope.loops and not scopes:
+                self._outermost = frame, frame.f_lineno, is_given_counts
+            scopes += [scope] if scope.loops else []
+            is_given_counts = scope.passes_counts()
+        return scopes
 
-    def _position(self, scope: Scope, loop: ast.For) -> _Finding:
-        own, known = flows.names(loop.target), scope.worked_out(loop.lineno, from_models=True)
+    def _in_loops(self, scopes: list[Scope]) -> Iterator[_Finding]:
+        for scope in scopes:
+            feeding = scope.feeding(with_headers=True)
+            for loop in scope.loops:
+                found = list(self._variables(scope, loop, feeding))
+                if isinstance(loop, ast.For):
+                    found += self._position(scope, loop, feeding)
+                # An inner loop that has had its last round starts anew in the unbroken run too.
+                is_over = loop is not scopes[0].loops[0] and scope.is_in_last_round(loop)
+                yield from (it._replace(advice=None) if is_over else it for it in found)
+
+    def _on_the_way(self, scopes: list[Scope]) -> Iterator[_Finding]:
+        """Yield the stage, and the lines before the innermost loop that must not run again."""
+        first, last = scopes[0], scopes[-1]
+        if first.first_stage() < first.loops[0].lineno:
+            yield _Finding(f"the stage {_quote(first, first.loops[0].lineno)}", None, None)
+        is_over = last.is_in_last_round(last.loops[-1])
+        for scope in scopes[:1] if is_over else scopes:
+            end = scope.loops[-1].lineno if scope is last else scope.line
+            begin = scope.first_stage() if scope is first else 0
+            for line in repeats.find(scope, begin, scope.loops[0].lineno if is_over else end):
+                yield _Finding(
+                    f"its place after {_quote(scope, line)}", self._run.iteration, _GUARD
+                )
+
+    def _position(self, scope: Scope, loop: ast.For, feeding: set[str]) -> Iterator[_Finding]:
+        """A resumed run enters a ``for`` loop anew, and a rollback stays in its round."""
+        own, named = flows.names(loop.target), flows.names(loop.iter)
+        values = [scope.values.get(name) for name in named]
+        if source.range_of(loop):
+            starts_over = not source.ends_by_count(loop) or bool(own & feeding)
+        elif any(hasattr(type(it), "__next__") for it in values):
+            return
+        else:
+            starts_over = loop is scope.loops[-1] and any(map(untracked.is_gone_through, values))
+        is_stage = loop is not scope.loops[-1] and own & feeding
+        if not (starts_over or is_stage):
+            return
+        known = scope.worked_out(loop.lineno, from_models=True)
         tests = (it.test for it in ast.walk(loop) if isinstance(it, (ast.If, ast.While)))
         catches_up = any(names & own and names & known for names in map(flows.names, tests))
-        return _Finding(
-            f"the position in {source.quote(scope.code.co_filename, loop)}",
-            [self._state_of(scope.values.get(name)) for name in sorted(own)],
-            None if catches_up or flows.names(loop.iter) & known else _COUNT,
+        yield _Finding(
+            f"the position in {_quote(scope, loop.lineno)}",
+            [untracked.state_of(scope.values.get(name), self._saved_ids) for name in sorted(own)],
+            None if catches_up or named & known or not starts_over else _COUNT,
         )
 
     def _variables(self, scope: Scope, loop: source.Loop, feeding: set[str]) -> Iterator[_Finding]:
-        in_header, holders = flows.names(source.header(loop)), self._saved()[0].by_id
-        for name in sorted(flows.uses_in(loop).carried & feeding & scope.values.keys()):
-            value = scope.values[name]
-            if id(value) in holders and holders[id(value)].has_state:
+        uses, in_header = flows.uses_in(loop), flows.names(source.header(loop))
+        needed = (uses.carried & feeding) | (scope.results() - uses.renewed)
+        for name in sorted((needed & scope.values.keys()) - scope.tracked):
+            value, saved = scope.values[name], self._saved_ids
+            if id(value) in saved and type(value) is not types.FunctionType:
                 continue
-            used = scope.used_by(name).items()
-            found = {at: self._run.iteration for at, it in used if self._moves(it, at in in_header)}
+            used = scope.used_by(name).items() if name in uses.carried else ()
+            moving = (at for at, it in used if untracked.moves(it, loop, at in in_header, saved))
+            found = dict.fromkeys(moving, self._run.iteration)
             if not found and self._has_changed(scope, loop, name):
-                found[name] = self._state_of(value)
+                found[name] = untracked.state_of(value, saved)
             known = scope.worked_out(loop.lineno, type(value) in walk.ATOMS) if found else ()
             for at, state in found.items():
                 yield _Finding(f"the loop's variable {at}", state, None if at in known else _TRACK)
 
     def _has_changed(self, scope: Scope, loop: source.Loop, name: str) -> bool:
         value, uses = scope.values[name], flows.uses_in(loop)
-        if name in uses.changed:
-            state = self._state_of(value)
-            return bool(self._first_states.setdefault((scope.code.co_name, name), state) != state)
-        if name not in uses.assigned or helpers.is_a_time(value):
+        if name in uses.assigned:
+            atoms = self._atoms.get(scope.code, {})
+            if helpers.is_a_time(value):
+                return False
+            if name in atoms and name not in scope.set_before(loop, scope.start):
+                return type(value) not in walk.ATOMS or repr(atoms[name]) != repr(value)
+            # One that has no value before the loop cannot be read in error without a NameError.
+            return "." in name or name in scope.set_before(loop)
+        if not (name in uses.changed or is_trained(value) or scope.caches_a_model(name)):
             return False
-        atoms = self._atoms.get(scope.code, {})
-        if name in atoms and name not in scope.set_before(loop, scope.start):
-            return repr(atoms[name]) != repr(value)
-        # One that has no value before the loop cannot be read in error without a NameError.
-        return "." in name or name in scope.set_before(loop)
-
-    def _moves(self, value: Any, is_in_header: bool) -> bool:
-        """Say whether each use leaves state in an object that no snapshot holds."""
-        holders = self._saved()[0].by_id
-        if id(value) in holders or is_connection(value):
-            return False
-        if generators.is_generator(value):
-            is_saved = any(value is it for _, it in script_generators())
-            return generators.has_own_state(value) and not is_saved
-        if hasattr(type(value), "__next__"):
-            return (is_in_header or getattr(value, "repeat", True)) and helpers.has_position(value)
-        if walk.is_a(value, "chainer", "Optimizer") and value.target is not None:
-            rules = (param.update_rule for param in value.target.params())
-            return id(value.target) not in holders or any(it and it.state for it in rules)
-        if pytorch.is_a(value, "optim.Optimizer"):
-            return any(it is not None for state in value.state.values() for it in state.values())
-        return walk.is_a(value, "torch", "LRScheduler")
-
-    def _state_of(self, value: Any, depth: int = _DEPTH) -> Any:
-        """Look into a container or a helper, but not into a dataset or a wrapper of the model."""
-        holders = self._saved()[0].by_id
-        value = value.array if walk.is_a(value, "chainer", "Variable") else value
-        if type(value) in walk.ATOMS:
-            return None if helpers.is_a_time(value) else repr(value)
-        if pytorch.is_tensor(value) or (is_array(value) and not value.dtype.hasobject):
-            return fingerprint.of_array(value)
-        is_container = isinstance(value, (list, tuple, dict, set, collections.deque))
-        if is_container and (len(value) > _FEW or isinstance(value, set)):
-            return len(value), fingerprint.of_example(value)
-        is_dataset = not is_container and hasattr(type(value), "__getitem__")
-        if not depth or is_dataset or is_connection(value) or isinstance(value, CODE):
-            return None
-        held = walk.children(value).values()
-        if any(it is self._run or (id(it) in holders and is_trained(it)) for it in held):
-            return None
-        return [self._state_of(it, depth - 1) for it in held if id(it) not in holders]
+        state = untracked.state_of(value, self._saved_ids)
+        return bool(self._first_states.setdefault((scope.code.co_name, name), state) != state)
 
 
-def _starts_over(scope: Scope, loop: ast.For, feeding: set[str]) -> bool:
-    """Say whether it matters that a resumed run enters a ``for`` loop anew."""
-    if source.range_of(loop):
-        return not source.ends_by_count(loop) or bool(flows.names(loop.target) & feeding)
-    values = [scope.values.get(name) for name in flows.names(loop.iter)]
-    if loop is not scope.loops[-1] or any(hasattr(type(it), "__next__") for it in values):
-        return False
-    return any(map(_is_gone_through, values))
+def _quote(scope: Scope, line: int) -> str:
+    return source.quote(scope.code.co_filename, line)
 
 
-def _is_gone_through(value: Any) -> bool:
-    """Say whether a loop over it, or over its result, has an order that it keeps to."""
-    if type(value) is types.FunctionType and inspect.isgeneratorfunction(value):
-        nodes = (it for tree in source.definitions(value) for it in ast.walk(tree))
-        return any(isinstance(it, (ast.For, ast.YieldFrom)) for it in nodes)
-    is_data = type(value) in (list, tuple) or is_array(value) or walk.is_dataset(value)
-    return is_data or pytorch.is_loader(value)
-
-
-def _hashes(findings: list[_Finding]) -> dict[str, int]:
+def _hashes(findings: Iterable[_Finding]) -> dict[str, int]:
     return {it.name: zlib.crc32(ascii(it.state).encode()) for it in findings}

@@ -58,6 +58,8 @@ def attributes(obj: Any, held: dict[str, Any]) -> dict[str, Any]:
     """Return a module's or a tensor's attributes as the script names them. ``held`` is its dict."""
     if is_tensor(obj):
         return {"requires_grad": obj.requires_grad, "grad": obj.grad} if obj.is_leaf else {}
+    if is_a(obj, "optim.Optimizer"):  # A scheduler wraps the method, and keeps it there.
+        held.pop("step", None)
     if not is_a(obj, "nn.Module"):
         return held
     private = sys.modules["torch"].nn.Module.__annotations__.keys() - {"training"}

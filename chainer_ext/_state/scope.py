@@ -9,7 +9,8 @@ import inspect
 import types
 from typing import AbstractSet, Any, Iterator, Mapping
 
-from chainer_ext._state import flows, pytorch, source, walk
+from chainer_ext._state import flows, inlining, pytorch, source, walk
+from chainer_ext._state.baseline import is_connection
 from chainer_ext._state.holders import Holder, Role
 
 CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
@@ -44,11 +45,14 @@ class Scope:
         self.code, self.line, self.start = frame.f_code, line, start
         self._node, loops = source.place_of(self.code.co_filename, line)
         is_lambda = self.code.co_name != getattr(self._node, "name", "<module>")
-        self.loops = [loop for loop in loops if loop.lineno > start and not is_lambda]
+        loops = [loop for loop in loops if loop.lineno > start and not is_lambda]
         values = self.values = source.variables_of(frame)
         values.update((f"self.{k}", it) for k, it in walk.attributes(values.get("self")).items())
+        self.loops = [inlining.inlined(loop, values, self.code.co_filename) for loop in loops]
         held = {name: holders[id(it)] for name, it in values.items() if id(it) in holders}
         self.tracked = {n for n, it in held.items() if it.role is Role.TRACKED and it.has_state}
+        if "self" in self.tracked:
+            self.tracked.update(name for name in values if name.startswith("self."))
         self._run = {name for name, value in values.items() if value is run}
         self._parameters = set(self.code.co_varnames[: self.code.co_argcount])
         self._given = self._parameters if is_given_counts else set()
@@ -66,7 +70,7 @@ class Scope:
                 an object that is made from one, such as a scheduler, starts afresh.
         """
         sources = {it for it in self.tracked if from_models or not is_trained(self.values[it])}
-        steps = [(it.sources, self._holding(it.targets)) for it in self._flows_before(line)]
+        steps = [(it.sources, self._holding(it.targets)) for it in self.flows_before(line)]
         return flows.spread(sources | self._run | self._given, steps)
 
     def passes_counts(self) -> bool:
@@ -82,7 +86,10 @@ class Scope:
         trained = {name for name, value in self.values.items() if is_trained(value)}
         steps: list[tuple[AbstractSet[str], AbstractSet[str]]] = []
         for flow in flows.of(self.loops[0]):
-            steps.append((self._holding(flow.targets), flow.sources))
+            shown = {
+                it for it in flow.targets if flow.called and is_connection(self.values.get(it))
+            }
+            steps.append((self._holding(flow.targets) - shown, flow.sources))
             # What else goes into a call with a model may be for a report.
             is_step = self._trains(flow)
             if is_step or flow.arguments & trained:
@@ -90,6 +97,23 @@ class Scope:
         headers = {name for loop in self.loops for name in flows.names(source.header(loop))}
         found = flows.spread({flows.STEERING, *trained, *self.tracked}, steps)
         return flows.spread(found | headers, steps) if with_headers else found - headers
+
+    def first_stage(self) -> int:
+        """Return the first line of the first loop since the resume that calls a ``step``."""
+        earlier = (line for line in source.stages(self._node) if self.start < line <= self.line)
+        return min([*earlier, self.loops[0].lineno])
+
+    def results(self) -> set[str]:
+        """Return the models and their copies that are used after the loop, as the best one is."""
+        after = [it for it in flows.of(self._node) if it.line > (self.loops[0].end_lineno or 0)]
+        models = {name for it in after for name in it.sources if is_trained(self.values.get(name))}
+        return models.union(*(it.arguments for it in after if it.called in flows.COPIES))
+
+    def caches_a_model(self, name: str) -> bool:
+        """Say whether a container gets a tracked model's output if it lacks that."""
+        models = {it for it in self.tracked if is_trained(self.values[it])}
+        fills = (it for it in flows.of(self.loops[0]) if name in it.targets & it.conditions)
+        return any(models & (it.sources - it.conditions) for it in fills)
 
     def used_by(self, name: str) -> dict[str, Any]:
         """Return a variable, or for a function of the script's the variables that it uses."""
@@ -119,7 +143,7 @@ class Scope:
                 return is_active and any(map(_is_optimizer, used))
         return False
 
-    def _flows_before(self, line: int) -> Iterator[flows.Flow]:
+    def flows_before(self, line: int) -> Iterator[flows.Flow]:
         """Yield those since the resume, without the conditions of the loops around the line."""
         first = self.loops[0].lineno if self.loops else line
         yield from (it for it in flows.of(self._node) if self.start <= it.line < first)
@@ -139,13 +163,11 @@ class Scope:
 
 
 def is_trained(value: Any) -> bool:
-    """Say whether it is a model or an optimizer."""
+    """Say whether it is a model, an optimizer or a scheduler."""
     is_model = walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module")
-    return is_model or _is_optimizer(value)
+    return is_model or pytorch.is_entered(value) or _is_optimizer(value)
 
 
 def _is_optimizer(value: Any) -> bool:
-    is_chainers = walk.is_a(value, "chainer", "Optimizer") or "actual_optimizer" in walk.attributes(
-        value
-    )
-    return is_chainers or pytorch.is_a(value, "optim.Optimizer")
+    value = walk.attributes(value).get("actual_optimizer", value)  # ChainerMN's wraps one.
+    return walk.is_a(value, "chainer", "Optimizer") or pytorch.is_a(value, "optim.Optimizer")

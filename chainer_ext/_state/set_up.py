@@ -1,7 +1,8 @@
 """Notices a line after the resume that undoes what the run has done.
 
-What the script sets there wins, so that it can overrule a snapshot. But a line that an earlier
-launch has run too, such as one that loads the first weights, would take the run back each time.
+What the script sets there wins, so that it can overrule a snapshot. But a line that is part of
+every launch would take the run back each time. It is known by what it sets: weights, a value as the
+script had it before the resume, or one that an earlier launch has set there too.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from chainer_ext._store import tree
 
 # By the start of their names, functions that each return some of the state.
 Groups = Mapping[str, Callable[[], Mapping[Any, Any]]]
+WEIGHTS = ""
 
 
 class SetUp(Stateful):
@@ -31,19 +33,24 @@ class SetUp(Stateful):
         self._find_groups = groups
         self._groups: Groups = {}
         self._before: dict[str, dict[str, int]] = {}
+        self._scripted: dict[str, dict[str, int]] = {}
         self._edits: dict[str, dict[str, tuple[int, int]]] = {}
         self._is_strict = False
 
+    def note_script(self) -> None:
+        """Call this before the resume."""
+        self._groups = self._find_groups()
+        self._scripted = {group: self._read(group) for group in self._groups if group != WEIGHTS}
+
     def start(self) -> None:
         """Call this as the resume returns."""
-        self._groups = self._find_groups()
         self._before = {group: self._read(group) for group in self._groups}
 
     def skip(self) -> None:
         """Call this in place of `finish` if the first step has come unannounced."""
         self._before = {}
 
-    def finish(self) -> tuple[list[str], list[str]]:
+    def finish(self, has_trained: bool) -> tuple[list[str], list[str]]:
         """Call this before the first step. Returns what has been set, and what of it undoes."""
         before, self._before, edited, undoing = self._before, {}, [], []
         for group, old in before.items():
@@ -52,8 +59,10 @@ class SetUp(Stateful):
                 if now not in (old.get(name), last):
                     self._edits.setdefault(group, {})[name] = now, now
                     edited.append(group + name)
-                    undoing += [group + name] if now == first and self._is_strict else []
-        return edited, undoing
+                    scripted = self._scripted.get(group, {}).get(name)
+                    if group == WEIGHTS or now in (first, scripted):
+                        undoing.append(group + name)
+        return edited, undoing if has_trained and self._is_strict else []
 
     def capture(self, arrays: tree.Arrays) -> dict[str, Any] | None:
         for group, edits in () if self._before else self._edits.items():

@@ -58,14 +58,21 @@ def place_of(file: str, line: int) -> tuple[Any, list[Loop]]:
     return scope, loops
 
 
+@functools.lru_cache(maxsize=256)
+def stages(scope: ast.AST) -> list[int]:
+    """Return the first lines of the loops that call a ``step``."""
+    loops = (it for it in ast.walk(scope) if isinstance(it, (ast.For, ast.While)))
+    return sorted(loop.lineno for loop in loops if calls(loop, "step"))
+
+
 def header(loop: Loop) -> ast.expr:
     """Return what a loop tests, or what it goes through."""
     return loop.test if isinstance(loop, ast.While) else loop.iter
 
 
-def quote(file: str, loop: Loop) -> str:
-    """Return a loop's first line, for a message."""
-    return f"`{linecache.getline(file, loop.lineno).partition('#')[0].strip().rstrip(':')}`"
+def quote(file: str, line: int) -> str:
+    """Return a line for a message."""
+    return f"`{linecache.getline(file, line).partition('#')[0].strip().rstrip(':')}`"
 
 
 def range_of(loop: Loop) -> tuple[str, ast.expr, ast.expr] | None:
@@ -100,6 +107,12 @@ def ends_by_count(loop: Loop) -> bool:
         for node in ast.walk(loop)
         if isinstance(node, ast.If)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def calls(node: ast.AST, name: str) -> bool:
+    """Say whether some code calls a function or a method of this name."""
+    return name in map(name_of_call, ast.walk(node))
 
 
 def name_of_call(node: ast.AST) -> str | None:

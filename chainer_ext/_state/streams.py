@@ -47,7 +47,8 @@ def _is_read_by_the_script(holder: Holder) -> bool:
     if not isinstance(file, io.IOBase) or file is sys.stdin:
         return False
     owner = holder.place[0].obj if holder.place else None
-    is_own = owner is None or callable(owner) or walk.is_own(type(owner).__module__)
+    is_own = owner is None or type(owner) is dict or callable(owner)
+    is_own = is_own or walk.is_own(type(owner).__module__)
     if file.closed:  # It may have opened the file anew.
         file = holder.present()
     is_open = isinstance(file, io.IOBase) and not file.closed

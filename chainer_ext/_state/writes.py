@@ -75,6 +75,13 @@ def of_the_run(holders: Sequence[Holder], loading: Container[Any]) -> set[str]:
     return found - {""}
 
 
+def works_in_place(function: Any) -> bool:
+    """Say whether it has a line such as ``image -= mean``, for one of its own variables."""
+    trees = source.definitions(function) if type(function) is types.FunctionType else ()
+    updated = (it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.AugAssign))
+    return any(isinstance(_container_of(it.target), ast.Name) for it in updated)
+
+
 def seeks_to_examples(holders: Iterable[Holder]) -> bool:
     """Say whether the script moves about in a file, and does not only read on or rewind."""
     functions = (it.obj for it in holders if it.kind is Kind.FUNCTION)

@@ -39,7 +39,6 @@ class PlainLoop(Loop, Member):
         self.iteration = 0
         self.stopped_at: int | None = None
         self.is_setting_up = False
-        self.variables = LoopVariables(run, lambda: (self._state.baseline, self._state.gaps))
         self.commands = SavedCommands()
         self._store = SnapshotStore(directory)
         self._log = MetricsLog(self._store.path("log"))
@@ -52,7 +51,8 @@ class PlainLoop(Loop, Member):
         self._earlier_epochs = 0
         self._position = 0.0
         self._started = time.monotonic()
-        self._state = RunState(is_plain_loop=True)
+        state = self._state = RunState(is_plain_loop=True)
+        self.variables = LoopVariables(run, lambda: (state.baseline, state.gaps), state.weights)
         self._state.more_parts.update(
             {
                 "iteration": Value.attribute(self, "iteration"),
@@ -90,7 +90,7 @@ class PlainLoop(Loop, Member):
         if not self.variables.is_entering_the_loop():
             return
         self.is_setting_up = False
-        edited = resuming.end_set_up(self._state, self.engine.request)
+        edited = resuming.end_set_up(self, self.engine.request)
         if self.iteration > 0:  # In the unbroken run, these lines drew their numbers long ago.
             self._state.data.restore_generators(self._generators)
             return

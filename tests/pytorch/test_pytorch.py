@@ -210,3 +210,39 @@ def test_the_manuals_example_runs_and_resumes(tmp_path):
         process = harness.Process([sys.executable, example], tmp_path)
         process.wait(0)
         assert ("Resumed from" in process.output) == is_resumed
+
+
+def scheduled(out, end, make):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with chainer_ext.Run(out) as run:
+        run.track(model=model, optimizer=optimizer)
+        run.resume()
+        if make == "from the count":
+            done = run.iteration - 1
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (1 + n), done)
+            while run.iteration < end:
+                model(torch.rand(3)).backward()
+                optimizer.step()
+                schedule.step()
+                run.step()
+        else:
+            other = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+            while run.iteration < end:
+                optimizer.step()
+                other.step()
+                run.step()
+    return model.weight.tolist()
+
+
+def test_a_scheduler_that_is_made_from_the_count_needs_no_tracking(tmp_path):
+    scheduled(tmp_path / "broken", 3, "from the count")
+    ends = [scheduled(tmp_path / out, 6, "from the count") for out in ("broken", "unbroken")]
+    assert ends[0] == ends[1]
+
+
+def test_any_other_untracked_scheduler_is_refused(tmp_path):
+    scheduled(tmp_path, 3, "afresh")
+    with pytest.raises(chainer_ext.SnapshotError, match="variable other"):
+        scheduled(tmp_path, 6, "afresh")

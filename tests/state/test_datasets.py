@@ -373,7 +373,7 @@ class Cached(chainer.dataset.DatasetMixin):
 
 class Taught(Cached):
     def load(self, i):
-        return self.model.predictor(self.x[i : i + 1]).array[0]
+        return self.predict(self.x[i : i + 1]).array[0]
 
 
 class Mixed(Cached):
@@ -390,6 +390,14 @@ class Worn(Cached):
         return image[:3].copy(), self.labels[i]
 
 
+class Normalised(Cached):
+    def get_example(self, i):
+        super().get_example(i)
+        image = self.cache[i]
+        image -= 0.1
+        return image[:3].copy(), self.labels[i]
+
+
 @pytest.mark.parametrize(
     ("kind", "change"),
     [
@@ -397,13 +405,14 @@ class Worn(Cached):
         (Taught, lambda data, n: None),
         (Mixed, lambda data, n: None),
         (Worn, lambda data, n: None),
+        (Normalised, lambda data, n: None),
     ],
 )
 def test_a_large_cache_that_would_be_filled_otherwise_is_saved(assert_exact, kind, change):
     def build(out):
         trainer = rig.trainer(out, data=(data := kind()))
         if kind is Taught:
-            data.model = rig.model_of(trainer)
+            data.predict = rig.model_of(trainer).predictor.forward
         return nudged(trainer, lambda _, n: change(data, n))
 
     assert_exact(build)
@@ -473,4 +482,15 @@ def test_a_file_that_cannot_tell_its_position_is_refused(tmp_path):
 
     rig.launch(build(), 7)
     with pytest.raises(chainer_ext.SnapshotError, match="position in the file"):
+        rig.launch(build())
+
+
+def test_an_lru_cache_of_the_models_outputs_is_refused(tmp_path):
+    def build():
+        model = rig.model_of(trainer := rig.trainer(tmp_path))
+        label = functools.lru_cache(lambda i: model(*rig.examples()._datasets).array)
+        return nudged(trainer, lambda _, n: label(n % 3))
+
+    rig.launch(build(), 7)
+    with pytest.raises(chainer_ext.SnapshotError, match="label"):
         rig.launch(build())

@@ -109,6 +109,53 @@ LOST = {
         "        train()\nagent, noise = Agent(), 1.0\nagent.optimizer = optimizer",
         loop("agent.learn(noise)", "noise *= 0.9"),
     ),
+    "self.n": (
+        "class Job:\n    n = 0\n    def one(self):\n        self.n += 1\n        train(self.n)\n"
+        f"    def fit(self, run):\n        {WHILE}\n            self.one()\n            run.step()",
+        "Job().fit(run)",
+    ),
+    "WARM": (
+        "global WARM\nWARM = 0\ndef one():\n    global WARM\n    WARM += 1\n    train(WARM)",
+        loop("one()"),
+    ),
+    "teacher": (
+        "teacher = model.copy('copy')",
+        loop(
+            "train(teacher(*data._datasets).array)",
+            "if run.iteration % 5 == 0: teacher.copyparams(model)",
+        ),
+    ),
+    "kept": (
+        "kept = None",
+        loop("train()", "if run.iteration == 3: kept = model.copy('copy')")
+        + "\nif kept: model.copyparams(kept)",
+    ),
+    "lines": ("lines = open(__file__)", loop("train(len(lines.readline()))")),
+    "labels": (
+        "labels = {}",
+        loop(
+            "i = run.iteration % 4",
+            "if i not in labels: labels[i] = model(*data._datasets).array",
+            "train(labels[i])",
+        ),
+    ),
+    "for j": ("import tqdm", "bar = tqdm.trange(12)\n" + loop("train()", header="for j in bar:")),
+    "`optimizer.lr /= 2": (
+        "",
+        loop("train()", header="while run.iteration < 4:")
+        + "\noptimizer.lr /= 2\n"
+        + loop("train()"),
+    ),
+    "`batches.reset": (
+        "",
+        f"{WHILE}\n    batches.reset()\n    while batches.epoch < 1:\n"
+        "        train()\n        run.step()",
+    ),
+    "`order = numpy": (
+        "",
+        f"{WHILE}\n    order = numpy.random.permutation(4)\n"
+        "    for k in range(run.iteration % 4, 4):\n        train(order[k])\n        run.step()",
+    ),
     "for i": ("", loop("train()", header="for i in range(12):")),
     "for batch": (
         "parts = [data[:4], data[4:8], data[8:12], data[12:]]",
@@ -132,7 +179,9 @@ def test_what_the_training_depends_on_is_refused(launch, caplog, name):
     expected = launch(*LOST[name], "unbroken")
     assert "track" in caplog.text or "run.iteration" in caplog.text
     launch(*LOST[name], stop=7)
-    with pytest.raises(SnapshotError, match=f"(variable |position in `){NAMES.get(name, name)}"):
+    with pytest.raises(
+        SnapshotError, match=f"(variable |position in `|place after ){NAMES.get(name, name)}"
+    ):
         launch(*LOST[name])
     assert launch(*LOST[name], accept=True) != expected
 
@@ -147,6 +196,31 @@ HARMLESS = {
     "a report of the rate": (
         "total = 0\ndef report(total, of): print(total, optimizer.lr, of.t)",
         loop("total += train()", "report(total, optimizer)"),
+    ),
+    "a bar": (
+        "import tqdm\nmean = 0",
+        "bar = tqdm.trange(0)\n"
+        + loop(
+            "mean = (mean + train()) / 2",
+            "bar.set_description(str(mean))",
+            header=f"{WHILE[:-1]} or bar.n:",
+        ),
+    ),
+    "a class that is tracked": (
+        "class Job:\n    def fit(self, run):\n"
+        f"        {WHILE}\n            self.n += 1\n            train(self.n)\n"
+        "            run.step()\n"
+        "state['job'] = job = Job()\njob.n = 0",
+        "job.fit(run)",
+    ),
+    "a copy to evaluate": (
+        "twin = model.copy('copy')",
+        loop("train()", "twin.copyparams(model)", "state['n'] = twin(*data._datasets).array"),
+    ),
+    "an order for each epoch": (
+        "",
+        f"{WHILE}\n    order = numpy.random.RandomState(run.iteration // 4).permutation(4)\n"
+        "    for k in range(run.iteration % 4, 4):\n        train(order[k])\n        run.step()",
     ),
     "a timer": (
         "last = time.time()",
@@ -207,6 +281,17 @@ WORKED_OUT = {
         "stream = in_order()",
         "for _ in range(run.iteration): next(stream)\n" + loop("train(1, next(stream))"),
     ),
+    "two stages": (
+        "",
+        loop("train(2)", header="while run.iteration < 5:")
+        + "\nif run.iteration == 5: optimizer.lr /= 2\n"
+        + loop("train()"),
+    ),
+    "stages in a list": (
+        "",
+        "for optimizer.lr, end in [(0.1, 5), (0.2, 12)]:\n    while run.iteration < end:\n"
+        "        train()\n        run.step()",
+    ),
     "an argument": (
         "def fit(run, at):\n    for i in range(at, 12):\n        train(i)\n        run.step()",
         "fit(run, run.iteration)",
@@ -222,7 +307,10 @@ def test_any_other_resumes_exactly(launch, caplog, name):
     assert rig.warnings(caplog) == [] or name == "whole rounds"
 
 
-@pytest.mark.parametrize("name", ["a range", "a count", "caught up", "a sum for a report"])
+@pytest.mark.parametrize(
+    "name",
+    ["a range", "a count", "caught up", "two stages", "stages in a list", "a sum for a report"],
+)
 def test_a_rollback_is_refused_unless_no_variable_would_have_to_go_back(tmp_path, launch, name):
     script = {**HARMLESS, **WORKED_OUT}[name]
     rig.send(tmp_path / "out", "snapshot at iteration 3", "rollback to iteration 3 at iteration 8")
@@ -251,6 +339,10 @@ def test_a_finished_run_is_not_made_longer_without_its_variable(launch):
 SET_AGAIN = {
     "model/predictor/0/W": ("model.predictor[0].W.array[...] = 0.5", "pass"),
     "optimizer's lr": ("optimizer.lr = 0.5", "optimizer.lr *= 0.9"),
+    "optimizer's momentum": ("optimizer.momentum = 0.9", "optimizer.momentum /= 2"),
+    "model/predictor/1/W": ("model.predictor[1].W.array *= numpy.random.rand()", "pass"),
+    "count of updates": ("optimizer.setup(model)", "pass"),
+    "position of batches": ("batches.reset()", "pass"),
     "state.n": ("state['n'] = 1", "state['n'] += 1"),
     "hook WeightDecay": (
         "optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))",
@@ -264,17 +356,17 @@ def test_a_line_after_the_resume_may_not_undo_the_run(launch, name):
     line, change = SET_AGAIN[name]
     body = loop("train(state['n'] + 1)", change)
     launch("", f"{line}\n{body}", stop=7)
-    with pytest.raises(SnapshotError, match=f"{name} as it did in an earlier launch"):
+    with pytest.raises(SnapshotError, match=f"{name}, and so undoes"):
         launch("", f"{line}\n{body}")
-    # A hook that is moved there counts as a new one.
-    assert "hook" in name or launch(line, body) == launch(line, body, "unbroken")
+    guarded = f"if not resumed: {line}\n{body}"
+    assert launch("", guarded) == launch("", guarded, "unbroken")
 
 
 def test_a_new_line_after_the_resume_wins_once(launch):
     body = loop("train()", "optimizer.lr *= 0.9", "state['n'] = optimizer.lr")
     launch("", body, stop=3)
     launch("", f"optimizer.lr = 0.5\n{body}", stop=5)
-    with pytest.raises(SnapshotError, match="lr as it did"):
+    with pytest.raises(SnapshotError, match="lr, and so undoes"):
         launch("", f"optimizer.lr = 0.5\n{body}")
     same = body.replace("train()", "if run.iteration == 3: optimizer.lr = 0.5\n    train()")
     assert launch("", body) == launch("", same, "unbroken")

@@ -282,6 +282,6 @@ def test_a_line_after_the_resume_may_not_undo_the_run_again(tmp_path, name, line
         return rig.launch(trainer, until, lambda it: (it.resume(**options), line(trainer)))
 
     launch(7)
-    with pytest.raises(chainer_ext.SnapshotError, match=f"{name} as it did in an earlier launch"):
+    with pytest.raises(chainer_ext.SnapshotError, match=f"{name}, and so undoes"):
         launch()
     assert launch(accept_changes=True).updater.iteration == 16

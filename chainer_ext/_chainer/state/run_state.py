@@ -17,7 +17,7 @@ from chainer_ext._state.baseline import Baseline, kind_of
 from chainer_ext._state.changes import Changes
 from chainer_ext._state.gaps import Gaps
 from chainer_ext._state.holders import Holder, Kind, Role
-from chainer_ext._state.set_up import Groups, SetUp
+from chainer_ext._state.set_up import WEIGHTS, Groups, SetUp
 from chainer_ext._state.stateful import Notes, Stateful
 from chainer_ext._state.streams import Streams
 
@@ -233,9 +233,11 @@ class RunState(LoopState):
         return all(map(conversion.is_finite_on_device, self.weights().values()))
 
     def _settable(self) -> Groups:
-        groups: dict[str, Callable[[], Mapping[Any, Any]]] = {"": self.weights}
+        groups: dict[str, Callable[[], Mapping[Any, Any]]] = {WEIGHTS: self.weights}
         for name, optimizer in {**self.own_optimizers(), **self.optimizers()}.items():
             groups[f"{name}'s "] = functools.partial(self._settings_of, optimizer)
+        for name, (_, iterator) in self.keyed_iterators().items():
+            groups[f"the position of {name}"] = functools.partial(_position_of, iterator)
         for path, holder in self.baseline.holders.items():
             has_names = holder.kind in (Kind.MAPPING, Kind.INSTANCE, Kind.SERIALIZABLE)
             if has_names and not (holder.is_bulk or holder.role is Role.DATA):
@@ -245,10 +247,19 @@ class RunState(LoopState):
     def _settings_of(self, optimizer: Any) -> Mapping[str, Any]:
         values = getattr(optimizer, "hyperparam", {})
         values = values if isinstance(values, dict) else values.get_dict()
-        return {**values, **{f"hook {name}": True for name in self.hooks(optimizer)}}
+        values = {**values, **{f"hook {name}": True for name in self.hooks(optimizer)}}
+        if conversion.is_link(getattr(optimizer, "target", None)):
+            rules = (param.update_rule for param in optimizer.target.params())
+            frozen = [not (rule and rule.enabled) for rule in rules]
+            values.update({"count of updates": optimizer.t, "frozen parameters": bytes(frozen)})
+        return values
 
     def _parameters(self) -> Mapping[str, Any]:
         return self.chainer.parameters() if self.chainer else {}
+
+
+def _position_of(iterator: Any) -> Mapping[str, Any]:
+    return {"": repr([getattr(iterator, name, None) for name in ("epoch", "current_position")])}
 
 
 def _may_be_weights(array: Any) -> bool:
