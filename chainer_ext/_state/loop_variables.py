@@ -74,8 +74,9 @@ class LoopVariables(Stateful):
     def is_entering_the_loop(self) -> bool:
         """Say whether the script is on the first line of a loop that calls a ``step``."""
         for frame in source.own_frames()[:1]:
-            for loop in self._scope(frame, frame.f_lineno, False).loops[:1]:
-                return source.calls(loop, "step") and frame.f_lineno < loop.body[0].lineno
+            scope = self._scope(frame, frame.f_lineno, False)
+            for loop in scope.loops[:1]:
+                return scope.takes_steps(loop) and frame.f_lineno < loop.body[0].lineno
         return False
 
     def find(self) -> list[_Finding]:
@@ -135,12 +136,13 @@ class LoopVariables(Stateful):
     def _on_the_way(self, scopes: list[Scope]) -> Iterator[_Finding]:
         """Yield the stage, and the lines before the innermost loop that must not run again."""
         first, last = scopes[0], scopes[-1]
-        if first.first_stage() < first.loops[0].lineno:
+        stages = [loop.lineno for loop in first.earlier_stages()]
+        if stages:
             yield _Finding(f"the stage {_quote(first, first.loops[0].lineno)}", None, None)
         is_over = last.is_in_last_round(last.loops[-1])
         for scope in scopes[:1] if is_over else scopes:
             end = scope.loops[-1].lineno if scope is last else scope.line
-            begin = scope.first_stage() if scope is first else 0
+            begin = min([*stages, first.loops[0].lineno]) if scope is first else 0
             for line in repeats.find(scope, begin, scope.loops[0].lineno if is_over else end):
                 yield _Finding(
                     f"its place after {_quote(scope, line)}", self._run.iteration, _GUARD

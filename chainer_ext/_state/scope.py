@@ -70,7 +70,8 @@ class Scope:
                 an object that is made from one, such as a scheduler, starts afresh.
         """
         sources = {it for it in self.tracked if from_models or not is_trained(self.values[it])}
-        steps = [(it.sources, self._holding(it.targets)) for it in self.flows_before(line)]
+        passed = self.flows_before(line)
+        steps = [(it.sources, self._holding(it.targets) - self.tracked) for it in passed]
         return flows.spread(sources | self._run | self._given, steps)
 
     def passes_counts(self) -> bool:
@@ -98,10 +99,16 @@ class Scope:
         found = flows.spread({flows.STEERING, *trained, *self.tracked}, steps)
         return flows.spread(found | headers, steps) if with_headers else found - headers
 
-    def first_stage(self) -> int:
-        """Return the first line of the first loop since the resume that calls a ``step``."""
-        earlier = (line for line in source.stages(self._node) if self.start < line <= self.line)
-        return min([*earlier, self.loops[0].lineno])
+    def takes_steps(self, loop: source.Loop) -> bool:
+        """Say whether a loop calls the run's ``step``, or hands the run to other code."""
+        used = (it.targets if it.called == "step" else it.arguments for it in flows.of(loop))
+        return any(names & self._run for names in used)
+
+    def earlier_stages(self) -> list[source.Loop]:
+        """Return the loops since the resume that have taken steps before this one."""
+        first = self.loops[0].lineno if self.loops else self.line
+        loops = (it for it in source.loops_in(self._node) if self.start < it.lineno < first)
+        return list(filter(self.takes_steps, loops))
 
     def results(self) -> set[str]:
         """Return the models and their copies that are used after the loop, as the best one is."""
@@ -146,7 +153,9 @@ class Scope:
     def flows_before(self, line: int) -> Iterator[flows.Flow]:
         """Yield those since the resume, without the conditions of the loops around the line."""
         first = self.loops[0].lineno if self.loops else line
-        yield from (it for it in flows.of(self._node) if self.start <= it.line < first)
+        staged = {id(it.node) for loop in self.earlier_stages() for it in flows.of(loop)}
+        before = (it for it in flows.of(self._node) if self.start <= it.line < first)
+        yield from (it for it in before if id(it.node) not in staged)
         for loop in self.loops:
             own = [it for it in flows.of(loop) if it.line == loop.lineno]
             inside = [it for statement in loop.body for it in flows.of(statement)]

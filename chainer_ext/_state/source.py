@@ -59,10 +59,8 @@ def place_of(file: str, line: int) -> tuple[Any, list[Loop]]:
 
 
 @functools.lru_cache(maxsize=256)
-def stages(scope: ast.AST) -> list[int]:
-    """Return the first lines of the loops that call a ``step``."""
-    loops = (it for it in ast.walk(scope) if isinstance(it, (ast.For, ast.While)))
-    return sorted(loop.lineno for loop in loops if calls(loop, "step"))
+def loops_in(scope: ast.AST) -> list[Loop]:
+    return [it for it in ast.walk(scope) if isinstance(it, (ast.For, ast.While))]
 
 
 def header(loop: Loop) -> ast.expr:

@@ -139,6 +139,12 @@ LOST = {
             "train(labels[i])",
         ),
     ),
+    "rate": (
+        "rate = 1",
+        loop("rate *= 0.9", "train()", header="while run.iteration < 4:")
+        + "\n"
+        + loop("rate *= 0.9", "train(rate)"),
+    ),
     "for j": ("import tqdm", "bar = tqdm.trange(12)\n" + loop("train()", header="for j in bar:")),
     "`optimizer.lr /= 2": (
         "",
