@@ -145,7 +145,10 @@ LOST = {
         + "\n"
         + loop("rate *= 0.9", "train(rate)"),
     ),
-    "for j": ("import tqdm", "bar = tqdm.trange(12)\n" + loop("train()", header="for j in bar:")),
+    "for j": (
+        "import tqdm",
+        "bar = tqdm.trange(12, disable=True)\n" + loop("train()", header="for j in bar:"),
+    ),
     "`optimizer.lr /= 2": (
         "",
         loop("train()", header="while run.iteration < 4:")
@@ -205,7 +208,7 @@ HARMLESS = {
     ),
     "a bar": (
         "import tqdm\nmean = 0",
-        "bar = tqdm.trange(0)\n"
+        "bar = tqdm.trange(0, disable=True)\n"
         + loop(
             "mean = (mean + train()) / 2",
             "bar.set_description(str(mean))",
