@@ -300,7 +300,7 @@ train(2)
 try:
     train(4)
 except chainer_ext.SnapshotError as error:
-    print("Refused:", "state/numbers" in str(error))
+    print("Refused: %s" % ("state/numbers" in str(error)))  # In one piece, as two ranks print.
 """
     process = harness.start_script(tmp_path, source, 2)
     process.wait(0)
