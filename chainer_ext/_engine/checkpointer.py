@@ -35,12 +35,17 @@ REFRESH, SAVE = 1, 2
 
 
 class Save(NamedTuple):
-    """One snapshot to take. ``reason`` and ``notes`` go into its record."""
+    """One snapshot to take. ``reason`` and ``notes`` go into its record.
+
+    Attributes:
+        taken: The record and the arrays of an earlier moment, to write in place of the present.
+    """
 
     store: SnapshotStore
     options: SaveOptions
     reason: str
     notes: Mapping[str, Any] = {}
+    taken: tuple[Record, dict[str, Any]] | None = None
 
 
 class Checkpointer(member.Member):

@@ -19,7 +19,7 @@ import contextlib
 import functools
 import os
 import time
-from typing import Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 from chainer_ext._engine import history, launcher_events, progress, resuming, script_end
 from chainer_ext._engine.checkpointer import Checkpointer, Save
@@ -208,7 +208,8 @@ class Engine:
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
         if not loop.goes_on_setting_up:
-            ranks.run_on_all(lambda: resuming.end_set_up(loop, self.request))
+            has_trained = self.began_at > 0
+            ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request, has_trained))
         if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):
             self.join(resuming.GapCheck(self, self.restored, self.request.method))
         self.seeds_cuda = any(state.seeds_cuda for state in self._states)
@@ -346,7 +347,8 @@ class Engine:
     def save(self, save: Save, state: LoopState | None = None) -> str:
         """Take one snapshot of all ranks, at a safe point or outside the loop. Returns its path."""
         started, state = time.monotonic(), state or self.loop.state
-        path, record = save.store.path(save.options.name), self.record(save.reason)
+        path = save.store.path(save.options.name)
+        record, taken = save.taken or (self.record(save.reason), None)
         absolute = os.path.abspath(path)
         if self.is_running:
             self._start_uploads()
@@ -368,7 +370,7 @@ class Engine:
                 with contextlib.suppress(OSError):
                     results.delete_unnamed(folder)
 
-        arrays = self.ranks.run_on_all(lambda: stateful.capture(state.parts()))
+        arrays = taken or self.ranks.run_on_all(lambda: stateful.capture(state.parts()))
         snapshots.save(
             self.ranks,
             save.store,
@@ -378,7 +380,7 @@ class Engine:
         )
         return path
 
-    def save_start(self) -> None:
+    def save_start(self, taken: tuple[Record, dict[str, Any]] | None = None) -> None:
         """Give rollbacks a snapshot to go back to, in ``older``, where a resume does not look."""
         for checkpointer in self.checkpointers[:1] if self.lineage else []:
             assert self.lineage is not None
@@ -387,7 +389,8 @@ class Engine:
                 f"snapshot_{unit}_{self.loop.progress().iteration}.start-{self.lineage.branch}.npz"
             )
             store = SnapshotStore(checkpointer.store.path(OLDER))
-            self.save(Save(store, SaveOptions(name, in_background=True), START), checkpointer.state)
+            options = SaveOptions(name, in_background=True)
+            self.save(Save(store, options, START, taken=taken), checkpointer.state)
 
     def result_names(self, owner: str) -> set[str]:
         """Return an owner's files in the restored snapshot, and in the history that it has left."""

@@ -151,9 +151,9 @@ class GapCheck(Member):
             raise refusal([lacks(path, overdue)], self._method)
 
 
-def end_set_up(loop: Loop, request: Request | None) -> list[str]:
+def end_set_up(state: LoopState, request: Request | None, has_trained: bool) -> list[str]:
     """Refuse the script's lines after its resume if they undo the run. Returns what they set."""
-    edited, undoing = loop.state.set_up.finish(loop.progress().iteration > 0)
+    edited, undoing = state.set_up.finish(has_trained)
     if undoing and request:
         objection = (
             f"After {request.method}(), the script sets {summary(undoing)}, and so undoes what the "

@@ -13,7 +13,12 @@ from chainer_ext._state import source
 
 STEERING = "<steering>"  # The target of what ends a loop, cuts a round short, or is differentiated.
 COPIES = ("copyparams", "load_state_dict", "load_npz")
-_OVERWRITING = (*COPIES[:2], "fit", "fit_transform")  # These leave nothing of their object's state.
+_OVERWRITING = (
+    *COPIES[:2],
+    "fit",
+    "fit_transform",
+    "reset",
+)  # These leave nothing of their object's state.
 _CONSUMERS = ("next", "shuffle")  # These change their argument.
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)
 
@@ -70,7 +75,7 @@ def uses_in(loop: source.Loop) -> Uses:
     own = names(loop.target) if isinstance(loop, ast.For) else set()
     renewed = _follow(loop.body, own, carried)
     plain = (it for node in ast.walk(loop) if isinstance(node, ast.Assign) for it in node.targets)
-    filled = _roots(it for it in plain if isinstance(it, ast.Subscript) and not _has_text(it.slice))
+    filled = _roots(it for it in plain if isinstance(it, ast.Subscript) and not texts(it.slice))
     targets = {name for flow in of(loop) for name in flow.targets}
     changed = targets - filled - set(map(variable, _stored(loop)))
     return Uses(carried, _assigned(loop), changed, renewed)
@@ -99,6 +104,15 @@ def names(node: ast.AST) -> set[str]:
     for part in getattr(node, "generators", ()):  # A comprehension has variables of its own.
         found -= names(part.target)
     return found - {it.arg for it in node.args.args} if isinstance(node, ast.Lambda) else found
+
+
+@functools.lru_cache(maxsize=1024)
+def texts(node: ast.AST) -> set[str]:
+    """Return the strings and keywords in some code, which may be the keys of a dict."""
+    found = (
+        it.arg if isinstance(it, ast.keyword) else getattr(it, "value", 0) for it in ast.walk(node)
+    )
+    return {it for it in found if isinstance(it, str)}
 
 
 def _flows(node: ast.AST, conditions: AbstractSet[str]) -> Iterator[Flow]:
@@ -170,7 +184,3 @@ def _roots(nodes: Iterable[ast.AST]) -> set[str]:
             node = node.func if isinstance(node, ast.Call) else node.value
         found.add(variable(node) or "")
     return found - {""}
-
-
-def _has_text(node: ast.AST) -> bool:
-    return any(isinstance(it, ast.Constant) and isinstance(it.value, str) for it in ast.walk(node))

@@ -45,7 +45,7 @@ class Gaps(Stateful):
         if what not in self._named and len(self._named) < _MOST_WARNINGS:
             self._named.add(what)
             logger.warning(
-                "The run changes %s, which cannot be saved, so a resume may be refused. %s",
+                "The run changes %s, which no snapshot holds, so a resume may be refused. %s",
                 *(what, advice),
             )
 

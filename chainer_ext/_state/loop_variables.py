@@ -6,10 +6,12 @@ An untracked variable is a gap. It is not restored unasked, as it may be meant f
 from __future__ import annotations
 
 import ast
+import contextlib
 import types
 import zlib
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
+from chainer_ext._log import logger
 from chainer_ext._state import flows, helpers, repeats, source, untracked, walk
 from chainer_ext._state.baseline import Baseline
 from chainer_ext._state.gaps import NEVER, Gaps
@@ -54,6 +56,8 @@ class LoopVariables(Stateful):
         weights: Callable[[], Mapping[str, Any]],
     ) -> None:
         self._run, self._saved, self._weights = run, saved, weights
+        self._has_failed = False
+        self._counts: dict[int, Any] = {}
         self._saved_ids: set[int] = set()
         self._first_states: dict[tuple[str, str], Any] = {}
         self._restored: Mapping[str, int] | None = None
@@ -71,6 +75,25 @@ class LoopVariables(Stateful):
             variables = source.variables_of(frame).items()
             self._atoms[frame.f_code] = {k: it for k, it in variables if type(it) in walk.ATOMS}
 
+    def note_counts(self, tracked: Iterable[Any]) -> None:
+        """Call this at the resume, for `had_ended`."""
+        self._counts = {id(it): _counts_in(it) for it in tracked}
+
+    def had_ended(self) -> bool:
+        """In the first step, say whether a test after it had ended the loop in the saved run."""
+        scopes = self._looping_scopes()
+        if len(scopes) != 1 or len(scopes[0].loops) != 1:
+            return False
+        scope, loop = scopes[0], scopes[0].loops[0]
+        unchanged = scope.values.keys() - flows.uses_in(loop).assigned
+        values = {name: scope.values[name] for name in unchanged}
+        values = {name: self._counts.get(id(value), value) for name, value in values.items()}
+        for test in source.tests_for_the_end(loop, scope.line):
+            with contextlib.suppress(Exception):  # It needs more than those values.
+                if source.evaluate(test, values):
+                    return True
+        return False
+
     def is_entering_the_loop(self) -> bool:
         """Say whether the script is on the first line of a loop that calls a ``step``."""
         for frame in source.own_frames()[:1]:
@@ -81,14 +104,13 @@ class LoopVariables(Stateful):
 
     def find(self) -> list[_Finding]:
         """Call this in the first step too, so that it can tell what later steps change."""
-        self._saved_ids = {*self._saved()[0].by_id, *map(id, self._weights().values())}
-        if scopes := self._looping_scopes():
-            return [*self._in_loops(scopes), *self._on_the_way(scopes)]
-        if self._outermost is None:
+        try:
+            return self._find()
+        except Exception as error:  # No odd object of the script's may stand in a save's way.
+            if not self._has_failed:
+                logger.warning("The loop could not be searched for untracked state: %r", error)
+            self._has_failed = True
             return []
-        # The loop has ended. What only counted its rounds is of no use to a longer run.
-        scope = self._scope(*self._outermost)
-        return list(self._variables(scope, scope.loops[0], scope.feeding(with_headers=False)))
 
     def capture(self, arrays: tree.Arrays) -> Mapping[str, int] | None:
         findings = self.find()
@@ -103,6 +125,16 @@ class LoopVariables(Stateful):
 
     def restore(self, saved: Mapping[str, int] | None, loading: Loading) -> None:
         self._restored = saved
+
+    def _find(self) -> list[_Finding]:
+        self._saved_ids = {*self._saved()[0].by_id, *map(id, self._weights().values())}
+        if scopes := self._looping_scopes():
+            return [*self._in_loops(scopes), *self._on_the_way(scopes)]
+        if self._outermost is None:
+            return []
+        # The loop has ended. What only counted its rounds is of no use to a longer run.
+        scope = self._scope(*self._outermost)
+        return list(self._variables(scope, scope.loops[0], scope.feeding(with_headers=False)))
 
     def _scope(self, frame: types.FrameType, line: int, is_given_counts: bool) -> Scope:
         start, holders = self._starts.get(frame, 0), self._saved()[0].by_id
@@ -155,11 +187,12 @@ class LoopVariables(Stateful):
         if source.range_of(loop):
             starts_over = not source.ends_by_count(loop) or bool(own & feeding)
         elif any(hasattr(type(it), "__next__") for it in values):
-            return
+            starts_over = False
         else:
             starts_over = loop is scope.loops[-1] and any(map(untracked.is_gone_through, values))
         is_stage = loop is not scope.loops[-1] and own & feeding
-        if not (starts_over or is_stage):
+        counts = [name for name in own & feeding if type(scope.values.get(name)) is int]
+        if not (starts_over or is_stage or (counts and source.calls(loop.iter, "enumerate"))):
             return
         known = scope.worked_out(loop.lineno, from_models=True)
         tests = (it.test for it in ast.walk(loop) if isinstance(it, (ast.If, ast.While)))
@@ -172,19 +205,27 @@ class LoopVariables(Stateful):
 
     def _variables(self, scope: Scope, loop: source.Loop, feeding: set[str]) -> Iterator[_Finding]:
         uses, in_header = flows.uses_in(loop), flows.names(source.header(loop))
-        needed = (uses.carried & feeding) | (scope.results() - uses.renewed)
+        # A reset leaves an environment's generator as it is.
+        reset = {name for it in flows.of(loop) if it.called == "reset" for name in it.targets}
+        drawing = {
+            n for n in reset if untracked.has_own_generator(scope.values.get(n), self._saved_ids)
+        }
+        carried = uses.carried | drawing
+        needed = (carried & feeding) | (scope.results() - uses.renewed)
         for name in sorted((needed & scope.values.keys()) - scope.tracked):
             value, saved = scope.values[name], self._saved_ids
             if id(value) in saved and type(value) is not types.FunctionType:
                 continue
-            used = scope.used_by(name).items() if name in uses.carried else ()
+            used = scope.used_by(name).items() if name in carried else ()
             moving = (at for at, it in used if untracked.moves(it, loop, at in in_header, saved))
             found = dict.fromkeys(moving, self._run.iteration)
             if not found and self._has_changed(scope, loop, name):
                 found[name] = untracked.state_of(value, saved)
             known = scope.worked_out(loop.lineno, type(value) in walk.ATOMS) if found else ()
             for at, state in found.items():
-                yield _Finding(f"the loop's variable {at}", state, None if at in known else _TRACK)
+                yield _Finding(
+                    f"the untracked variable {at}", state, None if at in known else _TRACK
+                )
 
     def _has_changed(self, scope: Scope, loop: source.Loop, name: str) -> bool:
         value, uses = scope.values[name], flows.uses_in(loop)
@@ -200,6 +241,13 @@ class LoopVariables(Stateful):
             return False
         state = untracked.state_of(value, self._saved_ids)
         return bool(self._first_states.setdefault((scope.code.co_name, name), state) != state)
+
+
+def _counts_in(obj: Any) -> Any:
+    if type(obj) is dict:
+        return {key: it for key, it in obj.items() if type(it) in walk.ATOMS}
+    counts = {name: getattr(obj, name, None) for name in ("epoch", "epoch_detail", "t")}
+    return types.SimpleNamespace(**{name: it for name, it in counts.items() if it is not None})
 
 
 def _quote(scope: Scope, line: int) -> str:

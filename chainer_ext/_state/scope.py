@@ -47,8 +47,10 @@ class Scope:
         is_lambda = self.code.co_name != getattr(self._node, "name", "<module>")
         loops = [loop for loop in loops if loop.lineno > start and not is_lambda]
         values = self.values = source.variables_of(frame)
-        values.update((f"self.{k}", it) for k, it in walk.attributes(values.get("self")).items())
-        self.loops = [inlining.inlined(loop, values, self.code.co_filename) for loop in loops]
+        owners = [name for name, it in values.items() if name == "self" or _wraps(it, holders)]
+        for owner in owners:
+            values.update((f"{owner}.{k}", it) for k, it in walk.attributes(values[owner]).items())
+        self.loops = [inlining.inlined(it, values, owners, self.code.co_filename) for it in loops]
         held = {name: holders[id(it)] for name, it in values.items() if id(it) in holders}
         self.tracked = {n for n, it in held.items() if it.role is Role.TRACKED and it.has_state}
         if "self" in self.tracked:
@@ -70,7 +72,7 @@ class Scope:
                 an object that is made from one, such as a scheduler, starts afresh.
         """
         sources = {it for it in self.tracked if from_models or not is_trained(self.values[it])}
-        passed = self.flows_before(line)
+        passed = (it for it in self.flows_before(line) if not self._reads_a_constant(it))
         steps = [(it.sources, self._holding(it.targets) - self.tracked) for it in passed]
         return flows.spread(sources | self._run | self._given, steps)
 
@@ -161,6 +163,12 @@ class Scope:
             inside = [it for statement in loop.body for it in flows.of(statement)]
             yield from (it for it in own + inside if it.line < line and self._is_outside(it, loop))
 
+    def _reads_a_constant(self, flow: flows.Flow) -> bool:
+        """Say whether it is like ``noise = state["noise"]``, which the loop never writes back."""
+        value = getattr(flow.node, "value", None)
+        keys = flows.texts(value.slice) if isinstance(value, ast.Subscript) and self.loops else ()
+        return bool(keys) and flows.texts(self.loops[0]).isdisjoint(keys)
+
     def _is_outside(self, flow: flows.Flow, loop: source.Loop) -> bool:
         """Say whether a flow in one of the loops comes before the next."""
         return all(flow.line < it.lineno for it in self.loops if it.lineno > loop.lineno)
@@ -175,6 +183,13 @@ def is_trained(value: Any) -> bool:
     """Say whether it is a model, an optimizer or a scheduler."""
     is_model = walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module")
     return is_model or pytorch.is_entered(value) or _is_optimizer(value)
+
+
+def _wraps(value: Any, holders: Mapping[int, Holder]) -> bool:
+    """Say whether it is an untracked object of the script's that holds a tracked model."""
+    if id(value) in holders or not walk.is_record(type(value)):
+        return False
+    return any(id(it) in holders and is_trained(it) for it in vars(value).values())
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -46,6 +46,12 @@ class SetUp(Stateful):
         """Call this as the resume returns."""
         self._before = {group: self._read(group) for group in self._groups}
 
+    def before_initializers(self) -> None:
+        """Forget what the script's lines have left alone, as the resume goes on from here."""
+        for group, old in list(self._before.items()):
+            if self._read(group) == old:
+                del self._before[group]
+
     def skip(self) -> None:
         """Call this in place of `finish` if the first step has come unannounced."""
         self._before = {}

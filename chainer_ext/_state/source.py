@@ -10,7 +10,7 @@ import sys
 import traceback
 import types
 import warnings
-from typing import Any, Union
+from typing import Any, Iterator, Union
 
 from chainer_ext._state import walk
 
@@ -105,6 +105,16 @@ def ends_by_count(loop: Loop) -> bool:
         for node in ast.walk(loop)
         if isinstance(node, ast.If)
     )
+
+
+def tests_for_the_end(loop: Loop, line: int) -> Iterator[ast.expr]:
+    """Yield the comparisons after a line that each make a loop end, if they are harmless."""
+    for node in (it for it in loop.body if isinstance(it, ast.If) and it.lineno > line):
+        if isinstance(node.body[-1], (ast.Break, ast.Return)):
+            test = node.test
+            is_any = isinstance(getattr(test, "op", None), ast.Or)
+            tests = test.values if isinstance(test, ast.BoolOp) and is_any else [test]
+            yield from (it for it in tests if isinstance(it, ast.Compare) and is_harmless(it))
 
 
 @functools.lru_cache(maxsize=256)

@@ -210,10 +210,14 @@ def restore_again(parts: Mapping[str, Stateful], document: Mapping[str, Any], no
         part.restore_again(_at(document, path), notes)
 
 
+def copy_arrays(parts: Mapping[str, Stateful]) -> tree.Arrays:
+    """Return what `capture` does, in arrays that later steps leave alone."""
+    return {key: numpy.array(to_host(array)) for key, array in capture(parts).items()}
+
+
 def copy_of(parts: Mapping[str, Stateful]) -> Shard:
     """Return the present state as a snapshot in memory."""
-    arrays = capture(parts).items()
-    return Shard("The state", {key: numpy.array(to_host(array)) for key, array in arrays})
+    return Shard("The state", copy_arrays(parts))
 
 
 def missing_object(file: str, name: str, what: str = "") -> SnapshotError:

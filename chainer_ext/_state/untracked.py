@@ -29,8 +29,7 @@ def moves(value: Any, loop: source.Loop, is_in_header: bool, saved: Container[in
         is_read = isinstance(value, io.IOBase) and not (value.closed or value.writable())
         return is_read and not source.calls(loop, "seek")
     if generators.is_generator(value):
-        is_saved = any(value is it for _, it in script_generators())
-        return generators.has_own_state(value) and not is_saved
+        return _is_unsaved_generator(value, saved)
     if hasattr(type(value), "__next__"):
         return (is_in_header or getattr(value, "repeat", True)) and helpers.has_position(value)
     if walk.is_a(value, "chainer", "Optimizer") and value.target is not None:
@@ -40,7 +39,8 @@ def moves(value: Any, loop: source.Loop, is_in_header: bool, saved: Container[in
         )
     if pytorch.is_a(value, "optim.Optimizer"):
         return any(it is not None for state in value.state.values() for it in state.values())
-    return pytorch.is_entered(value) and not pytorch.is_a(value, "nn.Module")  # A scheduler.
+    is_scheduler = pytorch.is_entered(value) and not pytorch.is_a(value, "nn.Module")
+    return is_scheduler or has_own_generator(value, saved)
 
 
 def state_of(value: Any, saved: Container[int], depth: int = _DEPTH) -> Any:
@@ -58,7 +58,8 @@ def state_of(value: Any, saved: Container[int], depth: int = _DEPTH) -> Any:
     if is_container and (len(value) > _FEW or isinstance(value, set)):
         return len(value), fingerprint.of_example(value)
     is_dataset = not is_container and hasattr(type(value), "__getitem__")
-    if not depth or is_dataset or is_connection(value) or isinstance(value, CODE):
+    is_iterator = hasattr(type(value), "__next__")  # `moves` has judged that.
+    if not depth or is_dataset or is_iterator or is_connection(value) or isinstance(value, CODE):
         return None
     held = walk.children(value).values()
     if any(
@@ -66,6 +67,14 @@ def state_of(value: Any, saved: Container[int], depth: int = _DEPTH) -> Any:
     ):
         return None
     return [state_of(it, saved, depth - 1) for it in held if id(it) not in saved]
+
+
+def has_own_generator(value: Any, saved: Container[int], depth: int = 2 * _DEPTH) -> bool:
+    """Say whether an environment, or one that it wraps, has a generator that no snapshot holds."""
+    if generators.is_generator(value):
+        return _is_unsaved_generator(value, saved)
+    held = walk.attributes(value).values() if depth and hasattr(type(value), "reset") else ()
+    return any(has_own_generator(it, saved, depth - 1) for it in held)
 
 
 def is_gone_through(value: Any) -> bool:
@@ -76,3 +85,8 @@ def is_gone_through(value: Any) -> bool:
     value = value.iterable if walk.is_a(value, "tqdm", "tqdm") else value
     is_data = type(value) in (list, tuple, range) or is_array(value) or walk.is_dataset(value)
     return is_data or pytorch.is_loader(value)
+
+
+def _is_unsaved_generator(generator: Any, saved: Container[int]) -> bool:
+    is_saved = id(generator) in saved or any(generator is it for _, it in script_generators())
+    return generators.has_own_state(generator) and not is_saved

@@ -119,6 +119,7 @@ class HookedState(RunState):
     def begin(self, document: Mapping[str, Any], notes: Notes) -> None:
         self.note_script()
         self.data.may_resize = set(self.iterators())  # `check_data` looks at them.
+        self.set_up.before_initializers()
         self.changes.before_initializers()
         super().begin(document, notes)
 

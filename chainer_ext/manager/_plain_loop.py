@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from typing import Any, Mapping
 
 from chainer_ext._chainer.metrics import scalars
 from chainer_ext._chainer.state.run_state import RunState
-from chainer_ext._engine import resuming
 from chainer_ext._engine.checkpointer import Save
 from chainer_ext._engine.engine import Engine
 from chainer_ext._engine.loop import Loop, Progress, Restored
 from chainer_ext._engine.member import Member
 from chainer_ext._mpi.ranks import CommArgument, find_ranks
-from chainer_ext._state import generators
-from chainer_ext._state.holders import Role
 from chainer_ext._state.loop_variables import LoopVariables
 from chainer_ext._state.stateful import Value
 from chainer_ext._steering.saved_state import SavedCommands
 from chainer_ext._store.snapshot_store import SaveOptions, SnapshotStore
 from chainer_ext.manager._metrics_log import MetricsLog
+from chainer_ext.manager._opening import Opening
 
 
 class PlainLoop(Loop, Member):
@@ -28,7 +25,6 @@ class PlainLoop(Loop, Member):
 
     Attributes:
         stopped_at: The iteration at which a command ended the run.
-        is_setting_up: Whether the script is between its resume and its loop.
     """
 
     kind, goes_on_setting_up = "run", True
@@ -38,7 +34,6 @@ class PlainLoop(Loop, Member):
         self.engine = Engine(self, lambda: find_ranks(comm))
         self.iteration = 0
         self.stopped_at: int | None = None
-        self.is_setting_up = False
         self.commands = SavedCommands()
         self._store = SnapshotStore(directory)
         self._log = MetricsLog(self._store.path("log"))
@@ -46,13 +41,12 @@ class PlainLoop(Loop, Member):
         self._latest: dict[str, Any] = {}
         self._metrics: dict[str, Any] = {}
         self._counter: Any = None
-        self._has_stepped = False
-        self._generators: dict[str, Any] = {}
         self._earlier_epochs = 0
         self._position = 0.0
         self._started = time.monotonic()
         state = self._state = RunState(is_plain_loop=True)
         self.variables = LoopVariables(run, lambda: (state.baseline, state.gaps), state.weights)
+        self.opening = Opening(self.engine, state, self.variables)
         self._state.more_parts.update(
             {
                 "iteration": Value.attribute(self, "iteration"),
@@ -63,6 +57,7 @@ class PlainLoop(Loop, Member):
                 "run/earlier_epochs": Value.attribute(self, "_earlier_epochs"),
                 "run/commands": self.commands,
                 "run/variables": self.variables,
+                "run/has_entered": Value.attribute(self.opening, "has_entered"),
             }
         )
 
@@ -79,34 +74,9 @@ class PlainLoop(Loop, Member):
         # Chainer's optimizers have an `epoch` too, which a plain loop leaves at 0.
         self._counter = next((obj for obj in counters if not hasattr(obj, "target")), None)
 
-    def start_set_up(self) -> None:
-        """Call this as the resume returns."""
-        self.variables.note_frames()
-        self._state.set_up.start()
-        self._generators, self.is_setting_up = self._read_generators(), True
-
-    def end_set_up(self) -> None:
-        """Call this when the script reads a count, which it does on the first line of its loop."""
-        if not self.variables.is_entering_the_loop():
-            return
-        self.is_setting_up = False
-        edited = resuming.end_set_up(self, self.engine.request)
-        if self.iteration > 0:  # In the unbroken run, these lines drew their numbers long ago.
-            self._state.data.restore_generators(self._generators)
-            return
-        if pickle.dumps(self._read_generators()) != pickle.dumps(self._generators):
-            edited.append("the random generators")
-        # Hooks and the configuration see to that themselves.
-        lost = (name for name in edited if "'s hook " not in name and "config." not in name)
-        self._state.set_up.not_in_start += [f"{name} as set after resume()" for name in lost]
-
     def advance(self, metrics: Mapping[str, object]) -> None:
         """Count an iteration, and note its metrics."""
         self.iteration += 1
-        if not self._has_stepped:
-            self._has_stepped, self.is_setting_up = True, False
-            self._state.set_up.skip()
-            self.variables.find()
         self._count_epochs()
         self._latest = scalars(metrics)
         self._metrics = {**self._metrics, **self._latest}  # Another thread may be reading the old.
@@ -163,6 +133,7 @@ class PlainLoop(Loop, Member):
 
     def after_restore(self, restored: Restored, is_live: bool) -> None:
         self._started = time.monotonic() - restored.record.notes["elapsed_time"]
+        self.opening.has_entered |= self.iteration > 0 or self.opening.has_stepped
         self._length, self._position = restored.document["run"]["length"], self._epoch_detail()
 
     def begin(self) -> None:
@@ -176,9 +147,6 @@ class PlainLoop(Loop, Member):
     def end(self, outcome: str) -> None:
         if self.engine.ranks.rank == 0:
             self._log.write()
-
-    def _read_generators(self) -> dict[str, Any]:
-        return generators.capture(self._state.data.generators(*Role))
 
     def _epoch_detail(self) -> float:
         return float(getattr(self._counter, "epoch_detail", getattr(self._counter, "epoch", 0)))

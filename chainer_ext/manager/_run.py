@@ -65,6 +65,7 @@ class Run:
         self._directory = directory = scratch.redirect(local_path(out))
         self._loop = PlainLoop(self, directory, comm)
         self._engine = engine = self._loop.engine
+        self._opening = self._loop.opening
         self._snapshots = LatestSnapshots(
             engine, lambda: directory, self._make_trigger, keep, mirror
         )
@@ -80,15 +81,15 @@ class Run:
     @property
     def iteration(self) -> int:
         """How often ``step`` has been called, in this launch and those before it."""
-        if self._loop.is_setting_up:
-            self._loop.end_set_up()
+        if self._opening.is_setting_up:
+            self._opening.on_reading_a_count()
         return self._loop.iteration
 
     @property
     def stopped(self) -> bool:
         """Whether a ``stop`` or ``until`` command has ended the run. The loop must test it."""
-        if self._loop.is_setting_up:
-            self._loop.end_set_up()
+        if self._opening.is_setting_up:
+            self._opening.on_reading_a_count()
         return self._loop.stopped_at is not None
 
     def track(self, **objects: object) -> None:
@@ -115,7 +116,7 @@ class Run:
         Call it just before the loop. It is also the first safe point, where waiting commands run.
 
         Returns:
-            Whether there was a snapshot.
+            Whether there was a snapshot. One that was taken before the loop began does not count.
         """
         self._require_block("resume")
         if self._engine.is_running:
@@ -127,8 +128,8 @@ class Run:
         )
         self._begin()
         self._pass_safe_point()
-        self._loop.start_set_up()
-        return restored is not None
+        self._opening.after_resume()
+        return restored is not None and self._opening.has_entered
 
     def step(self, **metrics: object) -> None:
         """End an iteration. This is the safe point, so make it the loop's last statement.
@@ -147,6 +148,8 @@ class Run:
             raise self._interruption
         if not self._engine.is_running:
             self._begin()
+        if not (self._opening.has_stepped or self._opening.first_step()):
+            return
         if self._loop.stopped_at == self._loop.iteration:
             self._engine.warn("The run was told to stop, but its loop does not test run.stopped.")
         self._loop.advance(metrics)

@@ -33,6 +33,8 @@ class Pool:
     def query(self):
         self.seen += 1
         return self.seen
+    def reset(self):
+        self.seen = 0
 
 def in_order():
     while True:
@@ -139,6 +141,20 @@ LOST = {
             "train(labels[i])",
         ),
     ),
+    "job.n": (
+        "class Job:\n    def rate(self):\n        self.n += 1\n        return 1 / self.n\n"
+        "    def one(self):\n        self.optimizer.lr = self.rate()\n        train()\n"
+        "job = Job()\njob.n, job.optimizer = 0, optimizer",
+        loop("job.one()"),
+    ),
+    "level": (
+        "state['first'] = 1",
+        "level = state['first']\n" + loop("level /= 2", "train(level)"),
+    ),
+    "env": (
+        "env = Pool()\nenv.noise = numpy.random.RandomState(0)",
+        loop("env.reset()", "train(env.noise.rand())"),
+    ),
     "rate": (
         "rate = 1",
         loop("rate *= 0.9", "train()", header="while run.iteration < 4:")
@@ -206,6 +222,16 @@ HARMLESS = {
         "total = 0\ndef report(total, of): print(total, optimizer.lr, of.t)",
         loop("total += train()", "report(total, optimizer)"),
     ),
+    "a reset before each use": (
+        "meter = Pool()",
+        loop("meter.reset()", "for _ in range(run.iteration): meter.query()", "train(meter.seen)"),
+    ),
+    "an evaluation now and then": (
+        "test = chainer.iterators.SerialIterator(data, 10, False, False)\n"
+        "def score():\n    test.reset()\n    return sum(map(len, test))",
+        loop("train()", "if run.iteration % 5 == 4: state['n'] += score()"),
+    ),
+    "many branches": ("", loop("if state is None: pass", *["elif data is None: pass"] * 50, "train()")),
     "a bar": (
         "import tqdm\nmean = 0",
         "bar = tqdm.trange(0, disable=True)\n"
@@ -248,7 +274,8 @@ HARMLESS = {
         loop("train()", "test.reset()", "for batch in test: state['n'] += len(batch)"),
     ),
     "drawn anew": (
-        "def draw():\n    while True:\n        yield numpy.random.rand()\nnoise = draw()",
+        "def draw():\n    while True:\n        x = numpy.random.rand()\n        yield x\n"
+        "noise = draw()",
         loop("train(next(noise))"),
     ),
     "a seed after the resume": ("", "numpy.random.seed(1)\n" + loop("train()")),
@@ -290,6 +317,14 @@ WORKED_OUT = {
         "stream = in_order()",
         "for _ in range(run.iteration): next(stream)\n" + loop("train(1, next(stream))"),
     ),
+    "enumerated": (
+        "",
+        loop(
+            "if run.iteration == 12: break",
+            "train(i, batch)",
+            header="for i, batch in enumerate(batches, run.iteration):",
+        ),
+    ),
     "two stages": (
         "",
         loop("train(2)", header="while run.iteration < 5:")
@@ -318,7 +353,15 @@ def test_any_other_resumes_exactly(launch, caplog, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["a range", "a count", "caught up", "two stages", "stages in a list", "a sum for a report"],
+    [
+        "a range",
+        "a count",
+        "caught up",
+        "enumerated",
+        "two stages",
+        "stages in a list",
+        "a sum for a report",
+    ],
 )
 def test_a_rollback_is_refused_unless_no_variable_would_have_to_go_back(tmp_path, launch, name):
     script = {**HARMLESS, **WORKED_OUT}[name]
@@ -382,8 +425,34 @@ def test_a_new_line_after_the_resume_wins_once(launch):
 
 
 @pytest.mark.parametrize("line", ["model.predictor[0].W.array[...] = 0.5", "numpy.random.seed(1)"])
-def test_a_rollback_to_before_such_a_line_is_refused(tmp_path, launch, line):
+def test_the_start_that_a_run_goes_back_to_has_what_such_a_line_has_set(tmp_path, launch, line):
     script = "", f"{line}\n{loop('train()')}"
     rig.send(tmp_path / "out", "rollback to iteration 0 at iteration 5")
     assert launch(*script) == launch(*script, "unbroken")
-    assert "as set after resume()" in str(rig.responses(tmp_path / "out"))
+    assert rig.responses(tmp_path / "out")[0]["status"] == "SUCCESS"
+
+
+def test_a_snapshot_from_before_the_loop_does_not_count_as_resumed(tmp_path, launch):
+    after = f"if not resumed: model.predictor[0].W.array[...] = 0.5\n{loop('train()')}"
+    rig.send(tmp_path / "out", "snapshot")
+    with pytest.raises(ZeroDivisionError):
+        launch("", f"1 / 0\n{after}")
+    assert (tmp_path / "out/snapshot_iter_0").exists()
+    assert launch("", after) == launch("", after, "unbroken")
+
+
+@pytest.mark.parametrize("test", ["run.iteration >= 10 or run.stopped", "batches.epoch == 2"])
+def test_a_loop_that_tests_for_its_end_after_the_step_trains_no_further(launch, test):
+    script = "", loop("train()", header="while True:") + f"\n    if {test}: break"
+    expected = launch(*script, "unbroken")
+    launch(*script, stop=9)
+    launch(*script, stop=10)
+    assert [launch(*script), launch(*script)] == [expected, expected]
+
+
+def test_an_object_that_cannot_be_looked_into_does_not_hinder_the_save(launch, caplog):
+    before = "class Odd(list):\n    __len__ = None\nodd = Odd()"
+    script = before, loop("odd.append(1)", "train(odd[0])")
+    launch(*script, stop=7)
+    assert [line[:30] for line in rig.warnings(caplog)] == ["The loop could not be searched"]
+    assert launch(*script) == launch(*script, "unbroken")

@@ -125,6 +125,7 @@ class TrainerState(RunState):
 
     def before_initializers(self, document: Mapping[str, Any], notes: Notes) -> None:
         """Prepare for ``trainer.run()``, given the restored document."""
+        self.set_up.before_initializers()
         self.note_script()
         assert self.chainer is not None
         self.chainer.start()
