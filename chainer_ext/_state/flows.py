@@ -144,10 +144,10 @@ def _assigned(node: ast.AST) -> set[str]:
         return {name} if isinstance(getattr(node, "ctx", None), ast.Store) else set()
     if isinstance(node, (*source.SCOPES, ast.comprehension)):
         return set()
-    found = {name for child in ast.iter_child_nodes(node) for name in _assigned(child)}
     if isinstance(node, ast.If) and _tests_for_none(node.test):
-        return found - names(node.test) | {name for it in node.orelse for name in _assigned(it)}
-    return found
+        first, other = (set().union(*map(_assigned, it)) for it in (node.body, node.orelse))
+        return (first - names(node.test)) | other
+    return {name for child in ast.iter_child_nodes(node) for name in _assigned(child)}
 
 
 def _tests_for_none(test: ast.expr) -> bool:

@@ -231,7 +231,10 @@ HARMLESS = {
         "def score():\n    test.reset()\n    return sum(map(len, test))",
         loop("train()", "if run.iteration % 5 == 4: state['n'] += score()"),
     ),
-    "many branches": ("", loop("if state is None: pass", *["elif data is None: pass"] * 50, "train()")),
+    "many branches": (
+        "",
+        loop("if state is None: pass", *["elif data is None: pass"] * 50, "train()"),
+    ),
     "a bar": (
         "import tqdm\nmean = 0",
         "bar = tqdm.trange(0, disable=True)\n"
