@@ -19,6 +19,7 @@ from chainer_ext._store import tree
 # By the start of their names, functions that each return some of the state.
 Groups = Mapping[str, Callable[[], Mapping[Any, Any]]]
 WEIGHTS = ""
+_SAMPLE = 251  # So many items of an array are hashed.
 
 
 class SetUp(Stateful):
@@ -97,5 +98,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _hash(value: Any) -> int:
-    is_atom = type(value) in walk.ATOMS
-    return zlib.crc32(ascii(value).encode() if is_atom else fingerprint.of_array(value))
+    if type(value) in walk.ATOMS:
+        return zlib.crc32(ascii(value).encode())
+    flat = value.reshape(-1)
+    return zlib.crc32(fingerprint.of_array(flat[:: len(flat) // _SAMPLE + 1]))
