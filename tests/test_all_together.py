@@ -54,6 +54,7 @@ def snapshots(folder):
 
 
 @pytest.mark.mpi
+@pytest.mark.long
 def test_signalled_killed_and_resumed_it_matches_the_unbroken_run(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert launch(whole) == 0

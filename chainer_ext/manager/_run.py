@@ -172,6 +172,7 @@ class Run:
         is_over = self._interruption is not None or self._loop.stopped_at == self._loop.iteration
         try:
             if error is None and self._engine.is_running and not is_over:
+                self._opening.has_entered = True
                 self._engine.ranks.run_on_all(self._refuse_old_result)
                 self._engine.end(FINISHED)
         except BaseException as failure:

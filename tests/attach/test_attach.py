@@ -101,6 +101,7 @@ def test_the_newer_of_our_snapshot_and_the_scripts_file_wins(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("options", ["", pytest.param("--out result", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_trainers_with_one_out_each_resume_from_their_own_state(tmp_path, options):
     run(tmp_path / "whole", f"--seed 0 {options}", "--trainers 2")
     run(tmp_path, f"--seed 0 {options}", "--trainers 2 --signal-at 27", expect=75)
@@ -153,7 +154,7 @@ def test_the_run_method_of_a_subclass_is_called_once(tmp_path):
 
 
 @pytest.mark.mpi
-@pytest.mark.slow
+@pytest.mark.long
 def test_ranks_draw_differently_and_scatter_the_same_way_in_each_run(tmp_path):
     run(tmp_path / "whole", arguments="--mpi", ranks=2)
     run(tmp_path, "--seed 0 --restarts 1", "--mpi --signal-at 7 --kill", ranks=2)
@@ -171,6 +172,7 @@ def test_ranks_resume_exactly_with_another_seed(tmp_path):
     harness.assert_identical(weights(tmp_path), weights(tmp_path / "whole"))
 
 
+@pytest.mark.long
 def test_a_refused_resume_names_the_seed_that_brings_the_split_back(tmp_path):
     """It does so also after the disk is lost, as the snapshots hold the seed too."""
     run(tmp_path, "--mirror far", "--shuffle --signal-at 7", expect=75)

@@ -131,7 +131,7 @@ def test_without_shortcuts_it_names_what_it_did_not_reach(tmp_path):
     assert "Not covered: an epoch's end" in output and "Not covered: preview, which" in output
 
 
-@slow
+@pytest.mark.long
 def test_attach_gives_a_script_with_no_manager_one(tmp_path):
     options = ["--attach", "--iterations", "2"]
     assert "Exact" in check(tmp_path, 0, sys.executable, UNEDITED, options=options)

@@ -52,6 +52,7 @@ def test_500_appended_lines_and_100_sends_each_run_once_on_both_ranks(tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.long
 def test_two_ranks_act_as_one_and_a_kill_loses_no_decision(tmp_path):
     plan = """
         fail_on 1
@@ -88,7 +89,7 @@ def test_two_ranks_stop_with_no_manager(tmp_path):
     assert [harness.finals(tmp_path)[f"final.{rank}.npz:iteration"] for rank in (0, 1)] == [3, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_kills_amid_a_stream_of_commands_lose_and_repeat_none(tmp_path):
     generator, sent = random.Random(3), 0
     for _ in range(3):

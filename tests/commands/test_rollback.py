@@ -254,7 +254,7 @@ def test_commands_of_the_users_own_that_are_not_repeated_are_named(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_kill_at_any_step_of_a_rollback_loses_nothing(tmp_path, monkeypatch):
     """The folder is copied before each of the rollback's syncs, renames, links and removals."""
 

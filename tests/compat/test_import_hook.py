@@ -95,7 +95,7 @@ def test_every_patch_finds_its_text_and_keeps_the_line_numbers(module):
 
 
 @needs_the_hook
-@pytest.mark.slow
+@pytest.mark.long
 def test_patched_code_is_never_cached_on_disk(tmp_path):
     done = python(
         tmp_path,

@@ -74,7 +74,7 @@ def rolled_back(loop, kind, out):
 
 
 def cells():
-    """Every run tries one event in each loop, and so all of them for a kind. The rest are long."""
+    """Every run tries each kind in half of the loops, with one event in each. The rest are long."""
     events = signalled, killed, rolled_back
     for row, kind in enumerate(KINDS):
         training = build(kind)
@@ -82,7 +82,9 @@ def cells():
             lacks_track = training.tracked and not loop.can_track
             lacks_trainer = training.extensions and not loop.has_trainer
             for event in () if lacks_track or lacks_trainer else events:
-                is_quick = event is events[(row + column) % len(events)]
+                turn = (row + column) % (2 * len(events))
+                is_quick = turn % 2 == 0 and event is events[turn // 2]
+                is_quick |= bool(training.extensions) and column == 0 and event is signalled
                 marks = () if is_quick else pytest.mark.long
                 yield pytest.param(
                     name, kind, event, id=f"{name}-{kind}-{event.__name__}", marks=marks

@@ -104,7 +104,7 @@ def saved_by_release_0_1(run):
 def cost(loop, promise, ranks):
     """Return the marks that say how often a case runs, as each launch is a process."""
     if promise is signalled:
-        return [pytest.mark.long] if ranks and loop not in ("manager", "plain") else []
+        return [pytest.mark.long] if ranks and loop != "manager" else []
     if promise is saved_by_release_0_1:  # These matter most on the oldest Python and NumPy.
         return [pytest.mark.long] if ranks else []
     if promise is killed:  # The matrix kills each loop, and so do the other promises.

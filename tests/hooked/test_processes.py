@@ -55,7 +55,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     "ranks", [pytest.param(None, marks=pytest.mark.long), pytest.param(2, marks=pytest.mark.mpi)]
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_signals_at_random_moments_resume_bit_for_bit(tmp_path, unbroken, ranks):
     chance = random.Random(3)
     for _ in range(SIGNALS):

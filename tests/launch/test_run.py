@@ -313,7 +313,7 @@ with progress.reporting(Alone):
     assert ("last seen at" if "STOP" in how else "in stuck") in process.output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_set_up_a_restore_a_save_and_a_suspension_are_no_hang(run, tmp_path):
     source = """
 import numpy

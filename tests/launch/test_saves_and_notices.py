@@ -36,6 +36,7 @@ SLOW = """
 
 
 @pytest.mark.parametrize(("source", "status"), [(STALLED, 137), (SLOW, 0)], ids=["stalled", "slow"])
+@pytest.mark.long
 def test_only_a_save_that_has_stalled_is_a_hang(tmp_path, source, status):
     command = [*RUN, "--hang-timeout", "1", "--", sys.executable, "-c", PRELUDE + source]
     process = harness.Process(command, tmp_path)

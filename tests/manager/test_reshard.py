@@ -108,6 +108,7 @@ def test_from_2_ranks_to_3_to_1_each_example_comes_once_an_epoch(tmp_path, kind)
     "kind",
     ["shuffled", *(pytest.param(k, marks=pytest.mark.long) for k in ("in_order", "by_hand"))],
 )
+@pytest.mark.long
 def test_it_is_repeatable_and_later_resumes_are_exact(tmp_path, kind):
     once, twice = tmp_path / "once", tmp_path / "twice"
     launch(once, kind, 2, stop=4)
@@ -124,7 +125,7 @@ def test_ranks_whose_weights_differ_are_refused(tmp_path):
     assert "differs between rank 0 and rank 1" in launch(tmp_path, "own_weights", 1, expect=1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rollback_reaches_a_change_of_ranks_and_no_further(tmp_path):
     launch(tmp_path, "in_order", 2, stop=4)
     launch(tmp_path, "in_order", 1, stop=6)

@@ -155,7 +155,7 @@ def test_the_frozen_sample_resumes_and_a_newer_format_is_refused(tmp_path, train
         train(lose_disk=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_check_of_the_script_leaves_the_mirror_alone(tmp_path):
     command = harness.job_command(epochs=1, manager={"mirror": tmp_path / "mirror"})
     check = [sys.executable, "-m", "chainer_ext", "check", "--", *command]

@@ -116,7 +116,7 @@ def test_an_exception_on_one_rank_aborts_the_job(tmp_path):
     assert "Rank 1 ended alone" in process.output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_exception_on_one_rank_between_two_trainings_aborts_the_job(tmp_path):
     source = """
 import job, chainer_ext
@@ -178,6 +178,7 @@ def test_the_size_of_an_outer_srun_step_is_not_taken_for_ours(tmp_path):
 
 
 @pytest.mark.parametrize("comm", ["None", "MPI.COMM_WORLD"])
+@pytest.mark.long
 def test_groups_with_an_optimizer_each_need_the_worlds_communicator(tmp_path, comm):
     source = f"""
 import chainermn, job, chainer_ext

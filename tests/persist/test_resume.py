@@ -197,6 +197,7 @@ def test_a_full_disk_ends_the_run_and_costs_no_checkpoint(monkeypatch):
 @pytest.mark.parametrize(
     "resumer", ["Manager", pytest.param("Snapshotter", marks=pytest.mark.slow)]
 )
+@pytest.mark.long
 def test_a_kill_between_any_two_changes_of_the_disk_is_made_good(monkeypatch, resumer):
     """A copy of the folders, taken as a call is about to change them, is what kill -9 leaves."""
 

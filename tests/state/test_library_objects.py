@@ -147,7 +147,7 @@ def test_a_setting_of_chainers_own_extension(assert_exact, make, name, value):
 def test_a_queue_and_a_cache_of_random_numbers_are_named(tmp_path, caplog, make, use, name):
     held = make()
     rig.launch(nudged(rig.trainer(tmp_path), lambda _, n: use(held, n)), 3)
-    named = [it for it in rig.warnings(caplog) if "cannot be saved" in it]
+    named = [it for it in rig.warnings(caplog) if "The run changes" in it]
     assert [name in it and ".held" in it for it in named] == ([True] if name else [])
 
 

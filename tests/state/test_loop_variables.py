@@ -57,6 +57,11 @@ def loop(*lines, header=WHILE):
     return "\n    ".join([header, *lines, "run.step()"])
 
 
+def in_turn(names):
+    """Leave every other case to the long tests."""
+    return [pytest.param(it, marks=[pytest.mark.long] * (n % 2)) for n, it in enumerate(names)]
+
+
 @pytest.fixture(params=["in a function", pytest.param("in a module", marks=pytest.mark.long)])
 def launch(request, tmp_path):
     """Return a function that runs a script to its end, or to a signal after a step."""
@@ -199,7 +204,7 @@ LOST = {
 NAMES = {"set later": "scale", "own": "0", "in a callee": "for k", "done": "(done|t)"}
 
 
-@pytest.mark.parametrize("name", LOST)
+@pytest.mark.parametrize("name", in_turn(LOST))
 def test_what_the_training_depends_on_is_refused(launch, caplog, name):
     expected = launch(*LOST[name], "unbroken")
     assert "track" in caplog.text or "run.iteration" in caplog.text
@@ -346,7 +351,7 @@ WORKED_OUT = {
 }
 
 
-@pytest.mark.parametrize("name", [*HARMLESS, *WORKED_OUT])
+@pytest.mark.parametrize("name", in_turn([*HARMLESS, *WORKED_OUT]))
 def test_any_other_resumes_exactly(launch, caplog, name):
     script = {**HARMLESS, **WORKED_OUT}[name]
     launch(*script, stop=7)
@@ -459,3 +464,19 @@ def test_an_object_that_cannot_be_looked_into_does_not_hinder_the_save(launch, c
     launch(*script, stop=7)
     assert [line[:30] for line in rig.warnings(caplog)] == ["The loop could not be searched"]
     assert launch(*script) == launch(*script, "unbroken")
+
+
+def test_clearing_the_gradients_after_the_resume_is_refused_only_if_they_are_accumulated(launch):
+    step = "model(*data._datasets).backward()", "if STEPS() == STOP: rig.interrupt()"
+    accumulating = loop(*step, "if run.iteration % 4 == 3: optimizer.update(); model.cleargrads()")
+    launch("", f"model.cleargrads()\n{accumulating}", stop=7)
+    with pytest.raises(SnapshotError, match="the gradients"):
+        launch("", f"model.cleargrads()\n{accumulating}")
+    script = "", f"model.cleargrads()\n{loop('train()')}"
+    launch(*script, "other", stop=7)
+    assert launch(*script, "other") == launch(*script, "unbroken")
+
+
+def test_a_block_that_has_ended_without_a_step_counts_as_resumed(launch):
+    launch("", "assert not resumed")
+    assert launch("", "assert resumed")[1] == 0

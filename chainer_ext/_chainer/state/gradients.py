@@ -70,6 +70,11 @@ class Gradients(Stateful):
         if self._are_pending or self._updates:
             self._watch()
 
+    def first_carried(self) -> Any:
+        """Return one of the gradients, if each step starts from those of the one before."""
+        held = (it._grad for it in self._optimizer.target.params() if it._grad is not None)
+        return next(held, None) if self._are_carried else None
+
     def capture(self, arrays: tree.Arrays) -> dict[str, Any]:
         # The public `grad` raises for a parameter that has not had a gradient yet.
         params = dict(self._optimizer.target.namedparams())

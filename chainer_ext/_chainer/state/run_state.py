@@ -23,6 +23,7 @@ from chainer_ext._state.streams import Streams
 
 if TYPE_CHECKING:
     from chainer_ext._chainer.state.chainer_parts import ChainerParts
+    from chainer_ext._chainer.state.gradients import Gradients
 
 
 class RunState(LoopState):
@@ -39,6 +40,7 @@ class RunState(LoopState):
         tracked: What the script has passed to ``track``, by name.
         first_parts: The loop's own parts that are restored first, by path.
         more_parts: Those that are restored last.
+        gradients: The watches on the gradients of the loop's own optimizers, by name.
         set_up: The part for what the script sets after its resume.
         chainer: The parts for Chainer's objects, once the script has imported it.
     """
@@ -50,6 +52,7 @@ class RunState(LoopState):
         self.tracked: dict[str, Any] = {}
         self.first_parts: dict[str, Stateful] = {}
         self.more_parts: dict[str, Stateful] = {}
+        self.gradients: dict[str, Gradients] = {}
         self.seeds_cuda = False
         self.observe: Callable[[], bool] = bool
         self._arguments = Arguments()
@@ -233,7 +236,7 @@ class RunState(LoopState):
         return all(map(conversion.is_finite_on_device, self.weights().values()))
 
     def _settable(self) -> Groups:
-        groups: dict[str, Callable[[], Mapping[Any, Any]]] = {WEIGHTS: self.weights}
+        groups: dict[str, Callable[[], Mapping[Any, Any]]] = {WEIGHTS: self._trained}
         for name, optimizer in {**self.own_optimizers(), **self.optimizers()}.items():
             groups[f"{name}'s "] = functools.partial(self._settings_of, optimizer)
         for name, (_, iterator) in self.keyed_iterators().items():
@@ -243,6 +246,16 @@ class RunState(LoopState):
             if has_names and not (holder.is_bulk or holder.role is Role.DATA):
                 groups[f"{path}."] = holder.named_values
         return {**groups, "chainer.": self.chainer.config} if self.chainer else groups
+
+    def _trained(self) -> Mapping[str, Any]:
+        watches = [
+            *self.gradients.values(),
+            *(self.chainer.tracked.gradients if self.chainer else ()),
+        ]
+        carried = {
+            f"the gradients of optimizer {n}": it.first_carried() for n, it in enumerate(watches)
+        }
+        return {**self.weights(), **carried}
 
     def _settings_of(self, optimizer: Any) -> Mapping[str, Any]:
         values = getattr(optimizer, "hyperparam", {})

@@ -49,7 +49,7 @@ class TrainerState(RunState):
         self._extensions = ExtensionState(trainer, lambda: self._hyperparams.restarted_shifts)
         self._has_begun = False
         self.scripted_iterators: dict[str, Any] = {}  # The run may have replaced them.
-        self._gradients = {
+        self.gradients = {
             name: Gradients(optimizer)
             for name, optimizer in self._optimizers.items()
             if not always_clears(trainer.updater, optimizer)
@@ -119,7 +119,7 @@ class TrainerState(RunState):
             "optimizers": OptimizerState(self._optimizers, needs_all=True),
             "hyperparams": self._hyperparams,
             "extensions": self._extensions,
-            **{f"gradients/{quote(name, safe='')}": part for name, part in self._gradients.items()},
+            **{f"gradients/{quote(name, safe='')}": part for name, part in self.gradients.items()},
             "observation": Value(self._read_observation, self._write_observation),
         }
 
@@ -145,7 +145,7 @@ class TrainerState(RunState):
         self.changes.after_initializers()
         self.note_script()
         assert self.chainer is not None
-        self.chainer.gradients = list(self._gradients.values())
+        self.chainer.gradients = list(self.gradients.values())
         self.chainer.is_yet_to_fork = lambda: layout.is_yet_to_fork(self._trainer.updater)
         if document:
             self._write_observation(document["observation"])
