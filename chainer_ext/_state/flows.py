@@ -78,7 +78,7 @@ def uses_in(loop: source.Loop) -> Uses:
     filled = _roots(it for it in plain if isinstance(it, ast.Subscript) and not texts(it.slice))
     targets = {name for flow in of(loop) for name in flow.targets}
     changed = targets - filled - set(map(variable, _stored(loop)))
-    return Uses(carried, _assigned(loop), changed, renewed)
+    return Uses(carried & _named_elsewhere(loop), _assigned(loop), changed, renewed)
 
 
 def spread(known: AbstractSet[str], steps: Iterable[tuple[AbstractSet[str], ...]]) -> set[str]:
@@ -148,6 +148,25 @@ def _assigned(node: ast.AST) -> set[str]:
         first, other = (set().union(*map(_assigned, it)) for it in (node.body, node.orelse))
         return (first - names(node.test)) | other
     return {name for child in ast.iter_child_nodes(node) for name in _assigned(child)}
+
+
+def _named_elsewhere(node: ast.AST) -> set[str]:
+    """Return the variables outside any block such as ``if run.iteration == 500 and not tried:``.
+
+    A flag there matters in no later step. It is meant to stay as it is when the run goes back.
+    """
+    if isinstance(node, ast.If) and _picks_one_step(node.test):
+        return set().union(*map(_named_elsewhere, node.orelse))
+    name = variable(node)
+    return {name} if name else set().union(*map(_named_elsewhere, ast.iter_child_nodes(node)))
+
+
+def _picks_one_step(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp):
+        return isinstance(test.op, ast.And) and any(map(_picks_one_step, test.values))
+    if not (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq)):
+        return False
+    return getattr(test.left, "attr", getattr(test.left, "id", "")).endswith("iteration")
 
 
 def _tests_for_none(test: ast.expr) -> bool:

@@ -480,3 +480,10 @@ def test_clearing_the_gradients_after_the_resume_is_refused_only_if_they_are_acc
 def test_a_block_that_has_ended_without_a_step_counts_as_resumed(launch):
     launch("", "assert not resumed")
     assert launch("", "assert resumed")[1] == 0
+
+
+def test_a_flag_for_one_step_does_not_hinder_a_rollback(tmp_path, launch):
+    once = "if run.iteration == 5 and not tried: tried = True; model.predictor[0].W.array[...] = 9"
+    expected = launch("", loop("train()"), "unbroken")
+    rig.send(tmp_path / "out", "rollback to iteration 0 at iteration 6")
+    assert launch("tried = False", loop("train()", once)) == expected
