@@ -80,37 +80,35 @@ class LoopVariables(Stateful):
         self._counts = {id(it): _counts_in(it) for it in tracked}
 
     def had_ended(self) -> bool:
-        """In the first step, say whether a test after it had ended the loop in the saved run."""
-        scopes = self._looping_scopes()
-        if len(scopes) != 1 or len(scopes[0].loops) != 1:
-            return False
-        scope, loop = scopes[0], scopes[0].loops[0]
-        unchanged = scope.values.keys() - flows.uses_in(loop).assigned
-        values = {name: scope.values[name] for name in unchanged}
-        values = {name: self._counts.get(id(value), value) for name, value in values.items()}
-        for test in source.tests_for_the_end(loop, scope.line):
-            with contextlib.suppress(Exception):  # It needs more than those values.
-                if source.evaluate(test, values):
-                    return True
+        """In the first step, say whether a test after it ends the loop, as it did at the resume."""
+        with self._guarded():
+            scopes = self._looping_scopes()
+            if len(scopes) == 1 and len(scopes[0].loops) == 1:
+                scope, loop = scopes[0], scopes[0].loops[0]
+                uses = flows.uses_in(loop)
+                moved = uses.assigned | (uses.changed - scope.tracked - scope.run_names)
+                now = {name: it for name, it in scope.values.items() if name not in moved}
+                then = {name: self._counts.get(id(it), it) for name, it in now.items()}
+                after = types.SimpleNamespace(iteration=self._run.iteration + 1)
+                now.update(dict.fromkeys(scope.run_names, after))
+                tests = source.tests_for_the_end(loop, scope.line)
+                return any(_holds(test, then) and _holds(test, now) for test in tests)
         return False
 
     def is_entering_the_loop(self) -> bool:
         """Say whether the script is on the first line of a loop that calls a ``step``."""
-        for frame in source.own_frames()[:1]:
-            scope = self._scope(frame, frame.f_lineno, False)
-            for loop in scope.loops[:1]:
-                return scope.takes_steps(loop) and frame.f_lineno < loop.body[0].lineno
+        with self._guarded():
+            for frame in source.own_frames()[:1]:
+                scope = self._scope(frame, frame.f_lineno, False)
+                for loop in scope.loops[:1]:
+                    return scope.takes_steps(loop) and frame.f_lineno < loop.body[0].lineno
         return False
 
     def find(self) -> list[_Finding]:
         """Call this in the first step too, so that it can tell what later steps change."""
-        try:
+        with self._guarded():
             return self._find()
-        except Exception as error:  # No odd object of the script's may stand in a save's way.
-            if not self._has_failed:
-                logger.warning("The loop could not be searched for untracked state: %r", error)
-            self._has_failed = True
-            return []
+        return []
 
     def capture(self, arrays: tree.Arrays) -> Mapping[str, int] | None:
         findings = self.find()
@@ -125,6 +123,16 @@ class LoopVariables(Stateful):
 
     def restore(self, saved: Mapping[str, int] | None, loading: Loading) -> None:
         self._restored = saved
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """No odd object of the script's may stand in the way of a step or a save."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                logger.warning("The loop could not be searched for untracked state: %r", error)
+            self._has_failed = True
 
     def _find(self) -> list[_Finding]:
         self._saved_ids = {*self._saved()[0].by_id, *map(id, self._weights().values())}
@@ -246,8 +254,14 @@ class LoopVariables(Stateful):
 def _counts_in(obj: Any) -> Any:
     if type(obj) is dict:
         return {key: it for key, it in obj.items() if type(it) in walk.ATOMS}
-    counts = {name: getattr(obj, name, None) for name in ("epoch", "epoch_detail", "t")}
+    counts = {name: getattr(obj, name, None) for name in ("epoch", "t")}
     return types.SimpleNamespace(**{name: it for name, it in counts.items() if it is not None})
+
+
+def _holds(test: ast.expr, values: dict[str, Any]) -> bool:
+    with contextlib.suppress(Exception):  # It needs more than these values.
+        return bool(source.evaluate(test, values))
+    return False
 
 
 def _quote(scope: Scope, line: int) -> str:

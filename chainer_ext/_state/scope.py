@@ -31,6 +31,7 @@ class Scope:
         loops: Those around the line that begin after the resume, the outermost first.
         values: Its variables, by the names that `flows` gives them.
         tracked: The names of those that a snapshot holds.
+        run_names: The names of the run.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Scope:
         self.tracked = {n for n, it in held.items() if it.role is Role.TRACKED and it.has_state}
         if "self" in self.tracked:
             self.tracked.update(name for name in values if name.startswith("self."))
-        self._run = {name for name, value in values.items() if value is run}
+        self.run_names = {name for name, value in values.items() if value is run}
         self._parameters = set(self.code.co_varnames[: self.code.co_argcount])
         self._given = self._parameters if is_given_counts else set()
 
@@ -74,14 +75,14 @@ class Scope:
         sources = {it for it in self.tracked if from_models or not is_trained(self.values[it])}
         passed = (it for it in self.flows_before(line) if not self._reads_a_constant(it))
         steps = [(it.sources, self._holding(it.targets) - self.tracked) for it in passed]
-        return flows.spread(sources | self._run | self._given, steps)
+        return flows.spread(sources | self.run_names | self._given, steps)
 
     def passes_counts(self) -> bool:
         """Say whether the call on its line is given what is worked out, as ``run.iteration`` is."""
         known = self.worked_out(self.line, from_models=True)
         calls = (it for it in flows.of(self._node) if it.line == self.line)
         return any(
-            (it.operands | (it.arguments - self.tracked - self._run)) & known for it in calls
+            (it.operands | (it.arguments - self.tracked - self.run_names)) & known for it in calls
         )
 
     def feeding(self, with_headers: bool) -> set[str]:
@@ -104,7 +105,7 @@ class Scope:
     def takes_steps(self, loop: source.Loop) -> bool:
         """Say whether a loop calls the run's ``step``, or hands the run to other code."""
         used = (it.targets if it.called == "step" else it.arguments for it in flows.of(loop))
-        return any(names & self._run for names in used)
+        return any(names & self.run_names for names in used)
 
     def earlier_stages(self) -> list[source.Loop]:
         """Return the loops since the resume that have taken steps before this one."""
@@ -176,7 +177,9 @@ class Scope:
     def _holding(self, names: AbstractSet[str]) -> set[str]:
         """Leave out code and the run, which keep nothing of what they are called with."""
         values = {name: self.values.get(name, getattr(builtins, name, None)) for name in names}
-        return {name for name, value in values.items() if not isinstance(value, CODE)} - self._run
+        return {
+            name for name, value in values.items() if not isinstance(value, CODE)
+        } - self.run_names
 
 
 def is_trained(value: Any) -> bool:

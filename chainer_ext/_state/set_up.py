@@ -99,6 +99,6 @@ def _is_plain(value: Any) -> bool:
 
 def _hash(value: Any) -> int:
     if type(value) in walk.ATOMS:
-        return zlib.crc32(ascii(value).encode())
+        return zlib.crc32((hex(value) if type(value) is int else ascii(value)).encode())
     flat = value.reshape(-1)
     return zlib.crc32(fingerprint.of_array(flat[:: len(flat) // _SAMPLE + 1]))

@@ -487,3 +487,8 @@ def test_a_flag_for_one_step_does_not_hinder_a_rollback(tmp_path, launch):
     expected = launch("", loop("train()"), "unbroken")
     rig.send(tmp_path / "out", "rollback to iteration 0 at iteration 6")
     assert launch("tried = False", loop("train()", once)) == expected
+
+
+def test_a_loop_that_takes_a_few_steps_in_each_launch_goes_on(launch):
+    script = "", loop("train()", header="while True:") + "\n    if run.iteration % 3 == 0: break"
+    assert [launch(*script)[1] for _ in range(3)] == [3, 6, 9]

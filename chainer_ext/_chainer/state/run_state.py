@@ -259,7 +259,7 @@ class RunState(LoopState):
 
     def _settings_of(self, optimizer: Any) -> Mapping[str, Any]:
         values = getattr(optimizer, "hyperparam", {})
-        values = values if isinstance(values, dict) else values.get_dict()
+        values = values if isinstance(values, dict) else getattr(values, "get_dict", dict)()
         values = {**values, **{f"hook {name}": True for name in self.hooks(optimizer)}}
         if conversion.is_link(getattr(optimizer, "target", None)):
             rules = (param.update_rule for param in optimizer.target.params())
