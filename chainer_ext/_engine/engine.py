@@ -207,7 +207,7 @@ class Engine:
             notes = Notes()
             ranks.run_on_all(functools.partial(state.begin, document, notes))
             self.report(notes)
-        if not loop.goes_on_setting_up:
+        if not loop.state.is_plain_loop:
             has_trained = self.began_at > 0
             ranks.run_on_all(lambda: resuming.end_set_up(loop.state, self.request, has_trained))
         if self.restored and self.request and any(ranks.allgather(bool(loop.state.gaps.inherited))):

@@ -56,11 +56,13 @@ class LoopState(Protocol):
             spans it, and may soon be cut.
         seeds_cuda: Whether `reseed` has anything to do.
         set_up: What the script sets between its resume and the first step.
+        is_plain_loop: Whether the script may go on setting up after the first safe point.
     """
 
     observe: Callable[[], bool]
     seeds_cuda: bool
     set_up: SetUp
+    is_plain_loop: bool
 
     def note_script(self, allow_pickle: bool | None = None) -> None:
         """Note what the script has set up, before a restore or a step changes it."""
@@ -111,14 +113,12 @@ class Loop(Protocol):
         unit: What messages call a step: ``iteration`` or ``step``.
         tag: The Manager's name for the training, if there is one.
         subject: The first argument of a command's receiver.
-        goes_on_setting_up: Whether lines of the script may come between `begin` and the first step.
     """
 
     kind: str
     unit: str = "iteration"
     tag: str | None = None
     subject: Any
-    goes_on_setting_up: bool = False
 
     @property
     def state(self) -> LoopState:

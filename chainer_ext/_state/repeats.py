@@ -11,7 +11,7 @@ import types
 from typing import Iterator
 
 from chainer_ext._state import flows, generators, source
-from chainer_ext._state.scope import Scope, is_trained
+from chainer_ext._state.scope import Scope, is_model, is_trained
 
 _RESETS = ("reset", "reset_state", "shuffle", "setup", "apply", *flows.COPIES)
 _DRAWS = ("permutation", "shuffle", "choice", "sample", "randperm", "randint", "rand", "randn")
@@ -34,7 +34,7 @@ def _changes_saved_state(scope: Scope, flow: flows.Flow) -> bool:
         return bool(flow.targets & scope.tracked)
     if isinstance(flow.node, ast.Assign):
         is_item = any(isinstance(it, ast.Subscript) for it in flow.node.targets)
-        return is_item and any(_is_model(scope.values[it]) for it in flow.targets & scope.tracked)
+        return is_item and any(is_model(scope.values[it]) for it in flow.targets & scope.tracked)
     names = flow.arguments if flow.called == "load_npz" else flow.targets
     used = flows.names(scope.loops[-1]) if scope.loops else names
     # A meter is reset too, and so is the iterator of an evaluation.
@@ -68,7 +68,3 @@ def _is_random_module(value: object) -> bool:
 def _goes_on(value: object) -> bool:
     """Say whether it is an iterator, an environment or an order."""
     return any(hasattr(type(value), name) for name in ("__next__", "step", "sort"))
-
-
-def _is_model(value: object) -> bool:
-    return is_trained(value) and hasattr(value, "children")

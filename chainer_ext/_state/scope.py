@@ -182,10 +182,13 @@ class Scope:
         } - self.run_names
 
 
+def is_model(value: Any) -> bool:
+    return walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module")
+
+
 def is_trained(value: Any) -> bool:
     """Say whether it is a model, an optimizer or a scheduler."""
-    is_model = walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module")
-    return is_model or pytorch.is_entered(value) or _is_optimizer(value)
+    return is_model(value) or pytorch.is_entered(value) or _is_optimizer(value)
 
 
 def _wraps(value: Any, holders: Mapping[int, Holder]) -> bool:

@@ -32,8 +32,10 @@ class Streams(Stateful):
         return positions or None
 
     def restore(self, saved: Mapping[str, str] | None, loading: Loading) -> None:
-        for holder in self._find() if saved else ():
-            if saved and holder.path in saved and not holder.obj.closed:
+        if not saved:
+            return
+        for holder in self._find():
+            if holder.path in saved and not holder.obj.closed:
                 holder.obj.seek(int(saved[holder.path]))
 
     def _find(self) -> list[Holder]:

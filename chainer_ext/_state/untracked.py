@@ -12,7 +12,7 @@ from typing import Any, Container
 from chainer_ext._npz.arrays import is_array
 from chainer_ext._state import fingerprint, generators, helpers, pytorch, source, walk
 from chainer_ext._state.baseline import is_connection, script_generators
-from chainer_ext._state.scope import CODE, is_trained
+from chainer_ext._state.scope import CODE, is_model, is_trained
 
 _FEW, _DEPTH = 64, 4
 
@@ -45,7 +45,7 @@ def moves(value: Any, loop: source.Loop, is_in_header: bool, saved: Container[in
 
 def state_of(value: Any, saved: Container[int], depth: int = _DEPTH) -> Any:
     """Look into a model, a container or a helper, but not into a dataset or a model's wrapper."""
-    if walk.is_a(value, "chainer", "Link") or pytorch.is_a(value, "nn.Module"):
+    if is_model(value):
         is_link = hasattr(value, "namedparams")
         arrays = [it.array for it in value.params()] if is_link else value.parameters()
         return [state_of(it, saved) for it in arrays if id(it) not in saved]

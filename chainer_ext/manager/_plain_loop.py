@@ -27,7 +27,7 @@ class PlainLoop(Loop, Member):
         stopped_at: The iteration at which a command ended the run.
     """
 
-    kind, goes_on_setting_up = "run", True
+    kind = "run"
 
     def __init__(self, run: object, directory: str, comm: CommArgument) -> None:
         self.subject = run

@@ -48,7 +48,7 @@ class RunState(LoopState):
     def __init__(
         self, prefix: str = "", needs_all: bool = False, is_plain_loop: bool = False
     ) -> None:
-        self.prefix, self.needs_all, self._is_plain_loop = prefix, needs_all, is_plain_loop
+        self.prefix, self.needs_all, self.is_plain_loop = prefix, needs_all, is_plain_loop
         self.tracked: dict[str, Any] = {}
         self.first_parts: dict[str, Stateful] = {}
         self.more_parts: dict[str, Stateful] = {}
@@ -63,7 +63,7 @@ class RunState(LoopState):
         self.chainer: ChainerParts | None = None
         self.baseline = Baseline()
         self.changes = Changes(
-            self.baseline, self.prefix, self._parameters, self.needs_all, Gaps(self._is_plain_loop)
+            self.baseline, self.prefix, self._parameters, self.needs_all, Gaps(self.is_plain_loop)
         )
         self.data = DataState(self.changes, self.old_roots)
         self.set_up = SetUp(self._settable)
@@ -113,7 +113,7 @@ class RunState(LoopState):
             from chainer_ext._chainer.state.chainer_parts import ChainerParts
 
             self.chainer = ChainerParts(
-                self.baseline, self.changes, self.data, self.saved_by_loop, self._is_plain_loop
+                self.baseline, self.changes, self.data, self.saved_by_loop, self.is_plain_loop
             )
         roots = {Role.TRACKED: self.tracked if is_first else {}, **self.roots()}
         self.baseline.add(roots, self.chainer.parameter_objects() if self.chainer else ())
